@@ -1,0 +1,94 @@
+"""Run, test and ship secure multi-party computation written with CrypTen."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+import _mpcpack_hook
+from mpcpack._lazy import lazy_names as _lazy_names
+from mpcpack.errors import (
+    ConversionError,
+    DesyncError,
+    MpcpackError,
+    PackError,
+    PartyError,
+    PartyTimeout,
+)
+
+if _TYPE_CHECKING:
+    from mpcpack.models import (
+        convert,
+        load_shares,
+        pack_model,
+        reveal_model,
+        save_shares,
+        share_model,
+        unpack_model,
+    )
+    from mpcpack.numerics import Comparison, compare, simulate
+    from mpcpack.packing import pack_values, unpack_values
+    from mpcpack.runtime import (
+        Parties,
+        Party,
+        current_party,
+        launch,
+        per_rank,
+        run_multiprocess,
+        run_party,
+    )
+    from mpcpack.wire import Fault, Network
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Comparison",
+    "ConversionError",
+    "DesyncError",
+    "Fault",
+    "MpcpackError",
+    "Network",
+    "PackError",
+    "Parties",
+    "Party",
+    "PartyError",
+    "PartyTimeout",
+    "compare",
+    "convert",
+    "current_party",
+    "launch",
+    "load_shares",
+    "pack_model",
+    "pack_values",
+    "per_rank",
+    "reveal_model",
+    "run_multiprocess",
+    "run_party",
+    "save_shares",
+    "share_model",
+    "simulate",
+    "unpack_model",
+    "unpack_values",
+]
+
+_PUBLIC_MODULES = ("numerics", "testing", "utils", "weights")
+_load = _lazy_names(
+    __name__,
+    {
+        "packing": "pack_values unpack_values",
+        "wire": "Fault Network",
+        "runtime": "Parties Party current_party launch per_rank run_multiprocess run_party",
+        "models": "convert pack_model unpack_model share_model reveal_model "
+        "save_shares load_shares",
+        "numerics": "Comparison compare simulate",
+    },
+)
+
+# mpcpack needs a repaired CrypTen even where the start-up hook is turned off.
+_mpcpack_hook.install()
+
+
+def __getattr__(name: str) -> object:
+    return _import_module(f"mpcpack.{name}") if name in _PUBLIC_MODULES else _load(name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PUBLIC_MODULES, "__version__"])

@@ -1,0 +1,3 @@
+from mpcpack.cli import main
+
+main(prog_name="mpcpack")

@@ -1,0 +1,97 @@
+"""Finds the user's line and the model layer behind an operation deep inside CrypTen."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from types import FrameType
+from typing import Any, NamedTuple
+
+from mpcpack.compat import intercept
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+UNKNOWN_SITE = Site("<unknown>", 0)
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    names = ("mpcpack", "crypten", "torch", "multiprocess", "_pytest", "pluggy")
+    specs = filter(None, map(find_spec, names))
+    return tuple(os.path.dirname(spec.origin or "") + os.sep for spec in specs)
+
+
+@cache
+def is_library_file(file: str) -> bool:
+    """Whether a frame in this file is machinery, not the user's own code."""
+    if file.startswith((*_library_folders(), "<frozen ")):
+        return True
+    return file.startswith(sysconfig.get_path("stdlib") + os.sep) and "-packages" not in file
+
+
+def user_site(frame: FrameType | None = None) -> Site:
+    """The innermost line of user code at or above `frame`, by default the caller's."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        if not is_library_file(frame.f_code.co_filename):
+            return Site(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return UNKNOWN_SITE
+
+
+_running_modules: list[Any] = []
+_running_names: list[str] = []
+
+
+def current_layer() -> str | None:
+    """The dotted name of the `crypten.nn` layer that is running, inside `tracking_layers`."""
+    return _running_names[-1] if _running_names else None
+
+
+def _layer_name(module: Any) -> str:
+    if not _running_modules:
+        return type(module).__name__
+    parent = _running_modules[-1]
+    name = next((name for name, child in parent._modules.items() if child is module), None)
+    if name is None:  # held by a ModuleList or ModuleDict, which are never called themselves
+        nested = (name for name, child in parent.named_modules() if child is module)
+        name = next(nested, None) or type(module).__name__
+    return name if len(_running_modules) == 1 else f"{_running_names[-1]}.{name}"
+
+
+def _track(call: Callable[..., Any]) -> Callable[..., Any]:
+    def tracked_call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if _running_modules and _running_modules[-1] is module:  # tracking is nested
+            return call(module, *args, **kwargs)
+        _running_names.append(_layer_name(module))
+        _running_modules.append(module)
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            _running_modules.pop()
+            _running_names.pop()
+
+    return tracked_call
+
+
+@contextmanager
+def tracking_layers() -> Iterator[None]:
+    import crypten
+
+    with intercept(crypten.nn.Module, "__call__", _track):
+        yield
