@@ -1,0 +1,105 @@
+"""The fallback for objects with no native form.
+
+dill copies a class that cannot be imported, and an instance of the copy equals no instance of
+the original. So such classes travel beside the objects, each under a token, and a process that
+already has the class keeps its own.
+"""
+
+import io
+import secrets
+import sys
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import dill
+
+from mpcpack.errors import PackError
+from mpcpack.packing.encrypted import refuse_encrypted
+
+_PROTOCOL = 4
+_tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+
+
+class _Pickler(dill.Pickler):
+    def __init__(self, file: io.BytesIO, classes: dict[type, int] | None) -> None:
+        super().__init__(file, _PROTOCOL, recurse=True)
+        self._local_classes = classes
+
+    def persistent_id(self, obj: object) -> int | None:
+        # The one hook that sees every object, at any depth.
+        try:
+            refuse_encrypted(obj)
+        except TypeError as error:
+            raise _Encrypted(error) from None
+        if self._local_classes is None or not isinstance(obj, type) or not _is_local(obj):
+            return None
+        return self._local_classes.setdefault(obj, len(self._local_classes))
+
+
+class _Unpickler(dill.Unpickler):
+    classes: list[type]
+
+    def persistent_load(self, index: int) -> type:
+        return self.classes[index]
+
+
+class _Encrypted(BaseException):
+    """Carries the refusal past dill's handlers for things that it cannot pickle."""
+
+
+def _is_local(cls: type) -> bool:
+    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
+
+
+def _dump(value: object, classes: dict[type, int] | None) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, classes).dump(value)
+    return file.getvalue()
+
+
+def dumps(objects: Any) -> bytes:
+    classes: dict[type, int] = {}
+    try:
+        body = _dump(objects, classes)
+        definitions = _dump(list(classes), None)
+    except _Encrypted as refusal:
+        raise refusal.args[0] from None
+    except Exception as error:
+        names = ", ".join(dict.fromkeys(type(obj).__name__ for obj in objects))
+        raise TypeError(
+            f"Cannot pack {names}: {error}. Pack tensors, numbers, strings and containers instead."
+        ) from error
+    labels = [(_token(cls), cls.__module__, cls.__qualname__) for cls in classes]
+    return bytes(dill.dumps((labels, definitions, body), _PROTOCOL))
+
+
+def loads(data: bytes) -> Any:
+    try:
+        labels, definitions, body = dill.loads(data)
+        classes: Any = [_known_class(*label) for label in labels]
+        if None in classes:
+            copies = dill.loads(definitions)
+            classes = [
+                known or _classes.setdefault(token, copy)
+                for known, copy, (token, _, _) in zip(classes, copies, labels, strict=True)
+            ]
+        unpickler = _Unpickler(io.BytesIO(body), ignore=True)
+        unpickler.classes = classes
+        return unpickler.load()
+    except Exception as error:
+        raise PackError(
+            f"Cannot unpickle a packed object ({type(error).__name__}: {error}). "
+            "It needs the same Python version and modules as where it was packed."
+        ) from error
+
+
+def _token(cls: type) -> str:
+    token = _tokens.setdefault(cls, secrets.token_hex(16))
+    _classes[token] = cls
+    return token
+
+
+def _known_class(token: str, module: str, name: str) -> type | None:
+    namesake = getattr(sys.modules["__main__"], name, None) if module == "__main__" else None
+    return _classes.get(token) or (namesake if isinstance(namesake, type) else None)

@@ -1,0 +1,173 @@
+"""Rebuilds a value from a structure that nobody has vouched for."""
+
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from mpcpack.errors import PackError
+from mpcpack.packing.container import MAX_DEPTH, Container, damaged, too_deep
+from mpcpack.packing.model_state import PendingModels
+
+Node = Any
+
+_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAX_EQUAL_HASHES = 1000
+_MIN_VIEW_BYTES = 1 << 16
+_MAX_PINNED_RATIO = 1024
+
+
+class Reader:
+    """One value's trip back."""
+
+    def __init__(
+        self, container: Container, foreign: list[object], models: PendingModels, *, lend: bool
+    ) -> None:
+        self.take = container.take
+        self._foreign = foreign
+        self._models = models
+        self._depth = 0
+        self._seen: list[object] = []
+        view = container.view
+        self._lends = lend and not view.readonly
+        self._min_view_bytes = max(_MIN_VIEW_BYTES, len(view) // _MAX_PINNED_RATIO)
+
+    def value(self, node: Node) -> Any:
+        if type(node) is not list:
+            if type(node) is dict:
+                raise damaged("the structure holds a JSON object")
+            return node
+        tag, *fields = node
+        if read := _BUILTINS.get(tag):
+            return read(self, tag, fields)
+        if tag.startswith("torch."):
+            from mpcpack.packing import tensors
+
+            return tensors.READERS[tag](self, *fields)
+        if tag.startswith("numpy."):
+            from mpcpack.packing import arrays
+
+            return arrays.READERS[tag](self, *fields)
+        raise damaged(f"the structure has the unknown tag {tag[:40]!r}")
+
+    def values(self, nodes: list[Node]) -> list[Any]:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise too_deep()
+        values = list(map(self.value, nodes))
+        self._depth -= 1
+        return values
+
+    def may_view(self, data: memoryview, alignment: int) -> bool:
+        """Whether a tensor may live in the caller's buffer, which it would then keep alive."""
+        if not self._lends or len(data) < self._min_view_bytes:
+            return False
+        from mpcpack.packing.memory import address_of
+
+        return address_of(data) % alignment == 0
+
+    def _first(self, tag: str, fields: list[Node]) -> Any:
+        (node,) = fields
+        # Repeats of nested tuples would let a few bytes stand for an exponential hash.
+        if not node[0].startswith(("torch.", "numpy.", "model", "object")):
+            raise damaged("a plain value is marked for reuse")
+        value = self.value(node)
+        self._seen.append(value)
+        return value
+
+    def _again(self, tag: str, fields: list[Node]) -> Any:
+        return _item(self._seen, *fields)
+
+    def _object(self, tag: str, fields: list[Node]) -> Any:
+        return _item(self._foreign, *fields)
+
+    def _model(self, tag: str, fields: list[Node]) -> Any:
+        return self._models.match(self.value(*fields))
+
+    def _int(self, tag: str, fields: list[Node]) -> int:
+        (digits,) = fields
+        return int(digits, 16)
+
+    def _float(self, tag: str, fields: list[Node]) -> Any:
+        return struct.unpack(">d", bytes.fromhex(*fields))[0]
+
+    def _complex(self, tag: str, fields: list[Node]) -> complex:
+        real, imaginary = map(self.value, fields)
+        return complex(real, imaginary)
+
+    def _str(self, tag: str, fields: list[Node]) -> str:
+        return str(self.take(*fields), "utf-8", "surrogatepass")
+
+    def _bytes(self, tag: str, fields: list[Node]) -> bytes | bytearray:
+        (source,) = fields
+        data = bytes.fromhex(source) if type(source) is str else self.take(source)
+        return bytes(data) if tag == "bytes" else bytearray(data)
+
+    def _collection(self, tag: str, fields: list[Node]) -> Any:
+        return _collect(tag, self.values(fields))
+
+    def _numbers(self, tag: str, fields: list[Node]) -> Any:
+        collection, element, index = fields
+        code: Any = {"int64": "q", "float64": "d"}[element]
+        return _collect(collection, self.take(index).cast(code).tolist())
+
+    def _dict(self, tag: str, fields: list[Node]) -> dict[Any, Any]:
+        return dict(_pairs(self.values(fields)))
+
+    def _ordered_dict(self, tag: str, fields: list[Node]) -> OrderedDict[Any, Any]:
+        metadata, *items = self.values(fields)
+        ordered = OrderedDict(_pairs(items))
+        if metadata is not None:
+            vars(ordered)["_metadata"] = metadata
+        return ordered
+
+    def _steps(self, tag: str, fields: list[Node]) -> range | slice:
+        start, stop, step = self.values(fields)
+        return range(start, stop, step) if tag == "range" else slice(start, stop, step)
+
+
+def _item(items: list[object], index: object) -> object:
+    if type(index) is not int or not 0 <= index < len(items):
+        raise damaged("the structure refers to an object that is not there")
+    return items[index]
+
+
+def _collect(tag: str, items: list[Any]) -> Any:
+    if tag in ("set", "frozenset"):
+        _refuse_collisions(items)
+    return items if tag == "list" else _COLLECTIONS[tag](items)
+
+
+def _pairs(items: list[Any]) -> "zip[tuple[Any, Any]]":
+    keys = items[::2]
+    _refuse_collisions(keys)
+    return zip(keys, items[1::2], strict=True)
+
+
+def _refuse_collisions(keys: list[Any]) -> None:
+    """Numbers hash predictably, and a table of keys with one hash takes quadratic time."""
+    if len(keys) > _MAX_EQUAL_HASHES and max(Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES:
+        raise PackError(
+            f"A packed dict or set has more than {_MAX_EQUAL_HASHES} keys with the same hash. "
+            "Pack it as a list."
+        )
+
+
+_BUILTINS: dict[str, Callable[[Reader, str, list[Node]], Any]] = {
+    "first": Reader._first,
+    "again": Reader._again,
+    "object": Reader._object,
+    "model": Reader._model,
+    "int": Reader._int,
+    "float": Reader._float,
+    "complex": Reader._complex,
+    "str": Reader._str,
+    "bytes": Reader._bytes,
+    "bytearray": Reader._bytes,
+    **dict.fromkeys(_COLLECTIONS, Reader._collection),
+    "numbers": Reader._numbers,
+    "dict": Reader._dict,
+    "ordereddict": Reader._ordered_dict,
+    "range": Reader._steps,
+    "slice": Reader._steps,
+}
