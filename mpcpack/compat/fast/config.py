@@ -1,0 +1,103 @@
+"""Reads CrypTen's settings straight from OmegaConf's nodes.
+
+No value is kept on the side, so no way of assigning one can leave a stale copy. Whatever is not a
+plain value, such as an interpolation or a missing key, goes through OmegaConf as before.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from crypten.config import cfg
+from crypten.config.config import CrypTenConfig
+from omegaconf import DictConfig, OmegaConf
+
+_PLAIN_TYPES = frozenset({bool, int, float, type(None)})
+_MOST_SPARES = 64
+_own_attribute = object.__getattribute__
+_original_getattribute = CrypTenConfig.__getattribute__
+_cfg_state = vars(cfg)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is str:
+        return "${" not in value and "???" not in value
+    return type(value) in _PLAIN_TYPES
+
+
+class _Section(DictConfig):
+    """The class that a node such as `cfg.functions` takes on when it is first read."""
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            value = self.__dict__["_content"][key].__dict__["_val"]
+        except (KeyError, TypeError):
+            return super().__getattr__(key)
+        return value if _is_plain(value) else super().__getattr__(key)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return DictConfig, (None,), self.__getstate__()
+
+
+def getattribute(self: CrypTenConfig, name: str) -> Any:
+    state = _own_attribute(self, "__dict__")
+    if name in state:
+        return state[name]
+    try:
+        node = state["config"].__dict__["_content"][name]
+    except (AttributeError, KeyError, TypeError):
+        return _original_getattribute(self, name)
+    if type(node) is DictConfig:
+        object.__setattr__(node, "__class__", _Section)
+    if type(node) is _Section and type(node.__dict__["_content"]) is dict:
+        return node
+    return _original_getattribute(self, name)
+
+
+def setting(section: str, key: str) -> Any:
+    """`cfg.<section>.<key>`, for code that reads it on every operation."""
+    try:
+        node = _cfg_state["config"].__dict__["_content"][section].__dict__["_content"][key]
+        value = node.__dict__["_val"]
+        if type(value) in _PLAIN_TYPES or _is_plain(value):
+            return value
+    except (AttributeError, KeyError, TypeError):
+        pass
+    return getattr(getattr(cfg, section), key)
+
+
+def _snapshot(node: Any) -> Hashable:
+    """Equal for two nodes only if they hold the same values, of the same types."""
+    state = node.__dict__
+    if "_val" in state:
+        return repr(state["_val"])
+    content, flags = state["_content"], repr(state["_metadata"].flags)
+    if type(content) is dict:
+        return flags, tuple(content), *map(_snapshot, content.values())
+    if type(content) is list:
+        return flags, *map(_snapshot, content)
+    return flags, repr(content)
+
+
+# Merged configs that no block is using, each with its snapshot from when it was made.
+_spares: dict[Hashable, tuple[Any, Hashable]] = {}
+
+
+@contextmanager
+def temp_override(self: CrypTenConfig, override_dict: Mapping[str, Any]) -> Iterator[None]:
+    """Overrides settings inside the block, which works on a copy of the config."""
+    outer = self.config
+    assignments = [f"{name}={value}" for name, value in override_dict.items()]
+    request = (_snapshot(outer) if isinstance(outer, DictConfig) else object(), *assignments)
+    inner, as_made = _spares.pop(request, (None, None))
+    if inner is None or _snapshot(inner) != as_made:
+        inner = OmegaConf.merge(outer, OmegaConf.from_dotlist(assignments))
+        as_made = _snapshot(inner)
+    self.config = inner
+    try:
+        yield
+    finally:
+        self.config = outer
+        if len(_spares) >= _MOST_SPARES:
+            _spares.clear()
+        _spares[request] = inner, as_made
