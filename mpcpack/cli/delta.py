@@ -1,0 +1,59 @@
+"""`mpcpack delta create` and `mpcpack delta apply`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+_PATH = click.Path(path_type=Path)
+_force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+
+
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@click.group("delta")
+def command() -> None:
+    """Publish fine-tuned weights as an XOR against their base."""
+
+
+@command.command()
+@click.argument("base", type=_PATH)
+@click.argument("tuned", type=_PATH)
+@click.option("-o", "--out", type=_PATH, required=True, metavar="DELTA", help="The file to write.")
+@_force
+def create(base: Path, tuned: Path, out: Path, force: bool) -> None:
+    """Write the difference between BASE and TUNED, each a file or a folder.
+
+    A delta is not encryption. The report lists the bytes that are readable without BASE.
+    """
+    from mpcpack.weights.deltas import create_delta
+
+    with _progress_bar("Creating") as progress:
+        report = create_delta(base, tuned, out, overwrite=force, progress=progress)
+    click.echo(report)
+
+
+@command.command()
+@click.argument("base", type=_PATH)
+@click.argument("delta", type=_PATH)
+@click.option(
+    "-o", "--out", type=_PATH, required=True, metavar="OUT", help="The file or folder to write."
+)
+@_force
+def apply(base: Path, delta: Path, out: Path, force: bool) -> None:
+    """Rebuild the tuned file or folder from BASE and DELTA, byte for byte."""
+    from mpcpack.weights.deltas import apply_delta
+
+    with _progress_bar("Applying") as progress:
+        apply_delta(base, delta, out, overwrite=force, progress=progress)
+    click.echo(f"Wrote {click.format_filename(out)}; its checksums match the tuned original.")

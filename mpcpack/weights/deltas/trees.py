@@ -1,0 +1,90 @@
+"""Lists and reads the files on either side of a delta."""
+
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from mpcpack.errors import PackError
+
+BLOCK_BYTES = 4 << 20
+
+Progress = Callable[[int, int], object]
+
+
+class Meter:
+    """Tells a caller's `progress(done, total)` how many bytes have been handled."""
+
+    def __init__(self, progress: Progress | None, total: int) -> None:
+        self._progress, self._total, self._done = progress, total, 0
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        if self._progress is not None:
+            self._progress(self._done, self._total)
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    path: Path
+    size: int
+    executable: bool = False
+
+    def read(self, start: int, size: int) -> bytes:
+        with self.path.open("rb") as stream:
+            stream.seek(start)
+            data = stream.read(size)
+        if len(data) != size:
+            raise PackError(f"{self.path} shrank while it was being read. Run the command again.")
+        return data
+
+    def digest(self, meter: Meter | None = None) -> str:
+        digest = xxhash.xxh3_128()
+        for start in range(0, self.size, BLOCK_BYTES):
+            block = self.read(start, min(BLOCK_BYTES, self.size - start))
+            digest.update(block)
+            if meter is not None:
+                meter.advance(len(block))
+        return digest.hexdigest()
+
+
+@dataclass
+class Tree:
+    """One file, or all that a folder holds. Links count as what they point to."""
+
+    is_folder: bool
+    files: list[File] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+
+
+def regular_file(path: Path, name: str | None = None) -> File:
+    if not path.exists():
+        problem = "is a link to nothing" if path.is_symlink() else "does not exist"
+        raise FileNotFoundError(f"{path} {problem}.")
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise PackError(f"{path} is not a regular file.")
+    return File(name or path.name, path, status.st_size, bool(status.st_mode & stat.S_IXUSR))
+
+
+def list_tree(root: Path) -> Tree:
+    if not root.is_dir():
+        return Tree(is_folder=False, files=[regular_file(root)])
+    tree = Tree(is_folder=True)
+
+    def visit(folder: Path, ancestors: tuple[Path, ...]) -> None:
+        if folder.resolve() in ancestors:
+            raise PackError(f"{folder} links to a folder that holds it. Remove the link.")
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(root).as_posix()
+            if path.is_dir():
+                tree.folders.append(name)
+                visit(path, (*ancestors, folder.resolve()))
+            else:
+                tree.files.append(regular_file(path, name))
+
+    visit(root, ())
+    return tree
