@@ -68,8 +68,8 @@ def _changed_prefixes(
             owners[ending].append(name)
     votes: Counter[tuple[str, str]] = Counter()
     for tensor in tuned:
-        ending = next((each for each in _endings(tensor.name) if each in owners), None)
-        if ending is None:
+        ending = next((each for each in _endings(tensor.name) if each in owners), "")
+        if not ending:
             continue
         names = [ending] if ending in base else owners[ending]
         if len(names) > 1 or names[0] in taken:
