@@ -49,7 +49,7 @@ class _Memory:
         }
 
 
-def _bytes_of(contiguous: torch.Tensor, size: int) -> memoryview:
+def bytes_of(contiguous: torch.Tensor, size: int) -> memoryview:
     if size == 0:
         return memoryview(bytearray())
     start = int(contiguous.storage_offset()) * contiguous.element_size()
@@ -113,7 +113,7 @@ def _write_dense(writer: "Writer", tensor: torch.Tensor) -> list[Node]:
     tensor = tensor.contiguous()
     if not tensor.is_quantized:
         tensor = tensor.resolve_conj().resolve_neg()
-    data = _bytes_of(tensor, _stored_bytes(dtype, shape))
+    data = bytes_of(tensor, _stored_bytes(dtype, shape))
     return [dtype, shape, writer.payload(data, dtype, shape, tensor.element_size())]
 
 
@@ -151,7 +151,7 @@ def _read_dense(reader: "Reader", dtype: str, shape: list[int], index: int) -> t
 
 
 def _filled(tensor: torch.Tensor, data: memoryview) -> torch.Tensor:
-    memory.fill(_bytes_of(tensor, len(data)), [data])
+    memory.fill(bytes_of(tensor, len(data)), [data])
     return tensor
 
 

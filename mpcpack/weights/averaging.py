@@ -1,0 +1,140 @@
+"""The weighted average of packed models, taken without decrypting them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpcpack.errors import PackError
+from mpcpack.packing import document_kind, pack_document, unpack_document
+from mpcpack.weights import ckks, pipeline
+from mpcpack.weights.lossless import Zstd
+from mpcpack.weights.tree import Place, Tree, dtype_name, is_dense, tensor_view
+
+# Stages that an average may pass through while the values are encrypted.
+_LINEAR = ("noise", "bfloat16")
+
+
+def average(
+    packed: Iterable[bytes], weights: Iterable[float] | None = None, *, key: Any = None
+) -> bytes:
+    """Averages results of `pack_model` or of `encode` into bytes of the same kind.
+
+    `weights`, such as each party's number of samples, are scaled to sum to 1. What `Ckks`
+    encrypted stays encrypted, and `key` is then its public key.
+    """
+    if isinstance(packed, bytes | bytearray | memoryview):
+        raise TypeError("Expected a list with each party's packed bytes, not one party's bytes.")
+    packed = list(packed)
+    fractions = _fractions(weights, len(packed))
+    kind = document_kind(packed[0])
+    if kind not in ("model", pipeline.KIND):
+        raise PackError(
+            f"Cannot average packed {kind[:40]!r}. Pass results of pack_model() or codec.encode()."
+        )
+    documents = [unpack_document(one, kind) for one in packed]
+    with pipeline.blaming_the_bytes("the parties' weights"):
+        return pack_document(kind, _Averager(fractions, key).merge(documents, Place()))
+
+
+def _fractions(weights: Iterable[float] | None, count: int) -> list[float]:
+    if count == 0:
+        raise ValueError("There is nothing to average: the list is empty.")
+    given = [1.0] * count if weights is None else [float(weight) for weight in weights]
+    if len(given) != count:
+        raise ValueError(f"Got {len(given)} weights for {count} parties.")
+    if not all(0 <= weight < math.inf for weight in given) or not any(given):
+        raise ValueError(f"Weights must be finite, not negative and not all zero; got {given}.")
+    total = math.fsum(given)
+    return [weight / total for weight in given]
+
+
+def _differ(place: Place, difference: str) -> PackError:
+    return PackError(
+        f"The parties' bytes differ in {difference}{f' at {place}' if place.path else ''}. "
+        "They must pack the same architecture with the same codec."
+    )
+
+
+class _Averager:
+    def __init__(self, fractions: list[float], key: Any) -> None:
+        self._fractions = fractions
+        self._key = key
+
+    def merge(self, values: list[Any], place: Place) -> Any:
+        """Averages tensors, and requires everything else to be the same for all parties."""
+        first = values[0]
+        if any(type(value) is not type(first) for value in values):
+            raise _differ(place, "structure")
+        if isinstance(first, dict):
+            if any(value.keys() != first.keys() for value in values):
+                raise _differ(place, "names")
+            if pipeline.VERSION_KEY in first:
+                return self._merge_encoded(values)
+            merged = first.copy()
+            for name in first:
+                merged[name] = self.merge([value[name] for value in values], place.inside(name))
+            if hasattr(first, "_metadata"):
+                vars(merged).update(vars(first))
+            return merged
+        if type(first) in (list, tuple):
+            if any(len(value) != len(first) for value in values):
+                raise _differ(place, "length")
+            columns = enumerate(zip(*values, strict=True))
+            return type(first)(self.merge(list(parts), place.inside(i)) for i, parts in columns)
+        if is_dense(first):
+            return self._mean(values, place)
+        if isinstance(first, np.ndarray) and tensor_view(first) is not None:
+            return self._mean(list(map(tensor_view, values)), place).numpy()
+        if len({pack_document("value", value) for value in values}) > 1:
+            raise _differ(place, "a value that is not a weight")
+        return first
+
+    def _mean(self, tensors: list[Any], place: Place) -> torch.Tensor:
+        first = tensors[0]
+        forms = dict.fromkeys(f"{dtype_name(tensor)}{list(tensor.shape)}" for tensor in tensors)
+        if len(forms) > 1:
+            raise _differ(place, f"shape or dtype ({' and '.join(forms)})")
+        if all(torch.equal(tensor, first) for tensor in tensors[1:]):
+            return first
+        wide = torch.complex128 if first.is_complex() else torch.float64
+        mean = torch.zeros(first.shape, dtype=wide)
+        for tensor, fraction in zip(tensors, self._fractions, strict=True):
+            if fraction:
+                mean.add_(tensor.detach().to(wide), alpha=fraction)
+        if not (first.is_floating_point() or first.is_complex()):
+            mean.round_()
+        return mean.to(first.dtype).requires_grad_(first.requires_grad)
+
+    def _merge_encoded(self, chains: list[Any]) -> Any:
+        """Undoes every stage after Ckks, or every stage if there is no Ckks, then averages."""
+        sealed, opened = [], []
+        for chain in chains:
+            pipeline.check_chain(chain)
+            receiver = pipeline.receiver_for(chain, self._key)
+            names = [name for name, _ in chain["stages"]]
+            cut = names.index("ckks") + 1 if "ckks" in names else 0
+            if any(name not in (*_LINEAR, "ckks") for name in names[:cut]):
+                raise PackError(
+                    "Cannot average through a codec of your own that comes before Ckks, since it "
+                    "may not be linear. Put it after Ckks."
+                )
+            sealed.append([stage for stage in chain["stages"][:cut] if stage[0] != "noise"])
+            opened.append(
+                pipeline.undo(Tree(chain["data"]), chain["stages"][cut:], receiver).build()
+            )
+
+        stages = sealed[0]
+        if any(bool(other) != bool(stages) or other[:-1] != stages[:-1] for other in sealed):
+            raise _differ(Place(), "their codecs")
+        if stages:
+            notes = [other[-1][1] for other in sealed]
+            stages = [*stages[:-1], ("ckks", ckks.average_notes(notes, self._fractions, receiver))]
+        tree = Tree(self.merge(opened, Place()))
+        # Only the lossless stage is applied again: rounding the average would add to its error.
+        if "zstd" in names:
+            tree, records = pipeline.apply(tree, [Zstd()])
+            stages = [*stages, *records]
+        return {**chains[0], "stages": stages, "data": tree.build()}

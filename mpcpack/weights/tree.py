@@ -1,0 +1,245 @@
+"""The tensors inside nested data, and the part that each one plays."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpcpack.packing import refuse_encrypted
+from mpcpack.packing.container import MAX_DEPTH, too_deep
+from mpcpack.packing.encrypted import is_crypten_model
+
+FLOATS = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value sits in the data."""
+
+    path: tuple[object, ...] = ()
+    pair: tuple[object, ...] | None = None  # the path of the (features, labels) around it
+    batched: bool = False  # whether that pair holds many samples, along the first axis
+    is_label: bool = False
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    def __str__(self) -> str:
+        return repr(self.name) if self.path else "the tensor"
+
+    def inside(self, key: object) -> "Place":
+        return Place((*self.path, key), self.pair, self.batched, self.is_label)
+
+
+def map_values(fn: Callable[[Any, Place], Any], data: Any, place: Place | None = None) -> Any:
+    """Rebuilds `data` with `fn(value, place)` for each value that is not a container."""
+    place = place or Place()
+    if len(place.path) > MAX_DEPTH:
+        raise too_deep()
+    if isinstance(data, Mapping):
+        items = {key: map_values(fn, value, place.inside(key)) for key, value in data.items()}
+        if not isinstance(data, OrderedDict):
+            return items
+        ordered = OrderedDict(items)
+        vars(ordered).update(vars(data))
+        return ordered
+    if not isinstance(data, list | tuple) or isinstance(data, torch.Size):
+        return fn(data, place)
+    if place.pair is None and is_pair(data):
+        batched = batch_size(data) is not None
+        places = [Place((*place.path, side), place.path, batched, side == 1) for side in (0, 1)]
+    else:
+        places = [place.inside(index) for index in range(len(data))]
+    values = [map_values(fn, value, at) for value, at in zip(data, places, strict=True)]
+    return values if isinstance(data, list) else tuple(values)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _feature_arrays(features: Any) -> list[Any]:
+    """One array, or a flat dict of them; anything else is not features."""
+    parts = list(features.values()) if isinstance(features, Mapping) else [features]
+    return parts if all(map(_is_array, parts)) else []
+
+
+def batch_size(pair: Any) -> int | None:
+    """The number of samples, if features and labels agree on one."""
+    features, labels = pair
+    shapes = [tuple(array.shape[:1]) for array in _feature_arrays(features)]
+    if not shapes:
+        return None
+    if _is_array(labels):
+        shapes.append(tuple(labels.shape[:1]))
+    elif isinstance(labels, list | tuple) and not any(map(_is_array, labels)):
+        shapes.append((len(labels),))
+    else:
+        return None
+    return shapes[0][0] if shapes[0] and len(set(shapes)) == 1 else None
+
+
+def is_pair(data: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether this is (features, labels). A DataLoader makes lists of them, so those count too."""
+    if len(data) != 2 or not _feature_arrays(data[0]):
+        return False
+    is_label = _is_array(data[1]) or isinstance(data[1], int | float | str | np.generic)
+    return (isinstance(data, tuple) and is_label) or batch_size(data) is not None
+
+
+def is_dense(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+    )
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+class Tree:
+    """Nested data seen as a flat list of dense tensors, which is what a stage works on."""
+
+    def __init__(self, data: Any) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.places: list[Place] = []
+        self.others: list[tuple[Any, Place]] = []
+        self._skeleton = map_values(self._collect, data)
+
+    def _collect(self, value: Any, place: Place) -> Any:
+        if not is_dense(value):
+            self.others.append((value, place))
+            return value
+        self.tensors.append(value)
+        self.places.append(place)
+        return _Slot(len(self.tensors) - 1)
+
+    def build(self) -> Any:
+        return map_values(
+            lambda value, _: self.tensors[value.index] if type(value) is _Slot else value,
+            self._skeleton,
+        )
+
+    def weights(self) -> list[int]:
+        """The positions of the floating-point tensors that are not labels."""
+        return [
+            index
+            for index, (tensor, place) in enumerate(zip(self.tensors, self.places, strict=True))
+            if dtype_name(tensor) in FLOATS and not place.is_label
+        ]
+
+    def weights_to_protect(self, stage: str) -> list[int]:
+        """`weights`, for a stage that must not let any pass unprotected by accident."""
+        weights = self.weights()
+        unreachable = [
+            (tensor, place)
+            for tensor, place in zip(self.tensors, self.places, strict=True)
+            if dtype_name(tensor) not in FLOATS
+            and (tensor.is_floating_point() or tensor.is_complex())
+        ]
+        for value, place in [*unreachable, *self.others]:
+            fractional = isinstance(value, torch.Tensor) or (
+                isinstance(value, np.ndarray) and value.dtype.kind in "fcV"
+            )
+            if fractional and not place.is_label:
+                raise TypeError(
+                    f"{stage} cannot protect {place}, which would travel as it is. "
+                    "Convert it to a dense float32 or float64 tensor first."
+                )
+        if not weights:
+            raise TypeError(
+                f"{stage} found no floating-point tensor to protect, and it leaves integers and "
+                "labels alone. Convert the data first, with .float() for example."
+            )
+        return weights
+
+    def finite(self, index: int, stage: str) -> torch.Tensor:
+        tensor = self.tensors[index]
+        if not tensor.isfinite().all():
+            raise ValueError(
+                f"{stage} needs finite values, but {self.places[index]} holds NaN or infinity. "
+                "Replace them, with torch.nan_to_num() for example."
+            )
+        return tensor
+
+    def size(self) -> int:
+        return size_of([*self.tensors, *(value for value, _ in self.others)])
+
+
+@dataclass(frozen=True)
+class _Slot:
+    index: int
+
+
+def size_of(value: Any, seen: set[int] | None = None) -> int:
+    """The bytes in tensors, arrays and byte strings. With `seen`, repeats count once."""
+    if isinstance(value, dict | list | tuple):
+        items: Iterable[Any] = value.values() if isinstance(value, dict) else value
+        return sum(size_of(item, seen) for item in items)
+    if seen is not None:
+        if id(value) in seen:
+            return 0
+        seen.add(id(value))
+    if is_dense(value) or isinstance(value, np.ndarray):
+        return int(value.nbytes)
+    return len(value) if isinstance(value, bytes | bytearray) else 0
+
+
+def tensor_view(array: np.ndarray) -> torch.Tensor | None:
+    """A tensor on the array's memory where torch allows one; None if torch lacks the dtype."""
+    if array.dtype.kind not in "biufc" or not array.dtype.isnative or array.dtype.char in "gG":
+        return None
+    awkward = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if awkward or not array.flags.writeable or not array.flags.aligned:
+        array = array.copy()
+    return torch.from_numpy(array.view(array.dtype.str))
+
+
+def to_plain_tensors(data: Any) -> tuple[Tree, list[str]]:
+    """Turns arrays and parameters into plain CPU tensors, and notes what each one was."""
+    forms = []
+
+    def plain(value: Any, place: Place) -> Any:
+        refuse_encrypted(value)
+        if isinstance(value, torch.nn.Module) or is_crypten_model(value):
+            raise TypeError(
+                "A codec takes tensors, not a model. Pass model.state_dict(), or call "
+                "mpcpack.pack_model(model, codec=codec)."
+            )
+        if type(value) in (np.ndarray, np.memmap) and (tensor := tensor_view(value)) is not None:
+            forms.append("numpy")
+            return tensor
+        if not is_dense(value):
+            return value
+        form = "parameter" if isinstance(value, torch.nn.Parameter) else "tensor"
+        forms.append(f"{form}+grad" if value.requires_grad else form)
+        return value.detach().cpu().resolve_conj().resolve_neg()
+
+    return Tree(map_values(plain, data)), forms
+
+
+def from_plain_tensors(tree: Tree, forms: list[str]) -> Any:
+    def restore(tensor: torch.Tensor, form: str) -> Any:
+        if form == "numpy":
+            return tensor.numpy()
+        # Randomized response turns some tensors into integers.
+        grad = form.endswith("+grad") and (tensor.is_floating_point() or tensor.is_complex())
+        if form.startswith("parameter"):
+            return torch.nn.Parameter(tensor, grad)
+        return tensor.detach().requires_grad_() if grad else tensor
+
+    # A stage of the user's own may give back another structure than it was given.
+    if len(forms) == len(tree.tensors):
+        tree.tensors = list(map(restore, tree.tensors, forms))
+    return tree.build()
