@@ -1,1 +1,40 @@
+"""Models: from torch and ONNX to CrypTen, and from one party to the others.
 
+    torch module ── exporting ──> ONNX ── importing ──> Program + weights ──> ConvertedModel
+                                                            │ documents
+                                                            v
+                                                  bytes for a file or a peer
+
+A Program is all that is public about a model. Its steps name functions in operators/, which
+compute with secure/ on torch tensors and CrypTensors alike.
+"""
+
+from typing import TYPE_CHECKING
+
+from mpcpack._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from mpcpack.models.conversion import convert
+    from mpcpack.models.documents import pack_model, unpack_model
+    from mpcpack.models.shares import load_shares, save_shares
+    from mpcpack.models.sharing import reveal_model, share_model
+
+__all__ = [
+    "convert",
+    "load_shares",
+    "pack_model",
+    "reveal_model",
+    "save_shares",
+    "share_model",
+    "unpack_model",
+]
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "conversion": "convert",
+        "documents": "pack_model unpack_model",
+        "shares": "load_shares save_shares",
+        "sharing": "reveal_model share_model",
+    },
+)

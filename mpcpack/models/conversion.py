@@ -1,0 +1,144 @@
+"""From a torch module or ONNX to a CrypTen model."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import crypten
+import torch
+from onnx import ModelProto
+
+from mpcpack.errors import ConversionError
+from mpcpack.models import exporting, reading, signatures
+from mpcpack.models.graph import ConvertedModel, copy_module
+from mpcpack.models.importing import import_onnx
+from mpcpack.models.probing import pin_baked_sizes
+from mpcpack.models.program import Input
+from mpcpack.models.tracing import Traceable
+
+Exporter = Callable[[Traceable, int | None], ModelProto]
+
+# Each with the number of leading axes whose sizes may vary. Some layers export only at fixed sizes.
+_ROUTES: list[tuple[Exporter, int | None]] = [
+    (exporting.with_torchscript, None),
+    (exporting.with_torchscript, 1),
+    (exporting.with_torchscript, 0),
+    (exporting.with_dynamo, None),
+    (exporting.with_dynamo, 0),
+]
+_ONNX_SOURCES = (bytes, bytearray, memoryview, str, os.PathLike, ModelProto)
+
+
+def convert(model: Any, dummy_input: Any = None) -> crypten.nn.Module:
+    """Makes a CrypTen model, not yet encrypted, from a torch module, ONNX bytes or an ONNX path.
+
+    A torch module is traced on `dummy_input`: a tensor, a tuple of arguments or a dict of keyword
+    arguments. The module itself is left as it was, and the result is in the same mode. A CrypTen
+    model is returned as it is. ConversionError lists all that is not supported.
+    """
+    if isinstance(model, crypten.nn.Module):
+        return model
+    if isinstance(model, torch.nn.Module):
+        return from_pytorch(model, dummy_input)
+    return from_onnx(model)
+
+
+def from_onnx(source: Any) -> ConvertedModel:
+    if not isinstance(source, _ONNX_SOURCES) and not hasattr(source, "read"):
+        raise ConversionError(
+            f"Cannot convert a {type(source).__name__}. "
+            "Pass a torch.nn.Module, ONNX bytes or the path of an ONNX file."
+        )
+    return import_onnx(reading.load(source))
+
+
+def from_pytorch(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
+    converted = trace(model, dummy_input)
+    converted.pytorch_model = copy_module(model)
+    return converted
+
+
+def trace(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
+    """A converted model that keeps no copy of the torch one."""
+    if not isinstance(model, torch.nn.Module):
+        raise ConversionError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+    if dummy_input is None:
+        raise ConversionError(
+            "A torch model is converted by tracing it, so it needs an example input: "
+            "pass dummy_input=torch.zeros(1, ...) in the shape that the model takes."
+        )
+    with torch.random.fork_rng(devices=[]):
+        traceable = Traceable(model, dummy_input)
+        _rehearse(traceable)
+        converted = _first_that_works(traceable)
+    _copy_settings(model, converted)
+    return converted
+
+
+def _rehearse(traceable: Traceable) -> None:
+    """Tells a dummy input that does not fit from a model that does not export."""
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            outputs = traceable(*(tensor.clone() for tensor in traceable.inputs.values()))
+    except ConversionError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise ConversionError(f"The torch model itself fails on dummy_input. {reason}") from error
+    if not outputs:
+        raise ConversionError("The model returns no tensor.")
+
+
+def _first_that_works(traceable: Traceable) -> ConvertedModel:
+    refusals: list[ConversionError] = []
+    failures: list[Exception] = []
+    for export, free_axes in _ROUTES:
+        try:
+            exported = export(traceable, free_axes)
+        except ConversionError:
+            raise
+        except Exception as error:  # the exporters raise all kinds
+            failures.append(error)
+            continue
+        try:
+            converted = import_onnx(exported, traceable.exported_names, traceable.roles)
+        except ConversionError as refusal:
+            refusals.append(refusal)
+            continue
+        _restore_signature(traceable, converted)
+        if traceable.read_sizes or (export, free_axes) != _ROUTES[0]:
+            pin_baked_sizes(traceable, converted.eval())
+        return converted
+    if refusals:
+        raise refusals[0]
+    cause: BaseException = failures[-1]
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    reason = "\n".join(str(cause).strip().splitlines()[:6])
+    raise ConversionError(f"Torch cannot export this model to ONNX. {reason}") from failures[-1]
+
+
+def _restore_signature(traceable: Traceable, converted: ConvertedModel) -> None:
+    """Exporters flatten inputs and outputs, and drop the inputs that nothing reads."""
+    program = converted.program
+    program.inputs = [Input(name, list(x.shape)) for name, x in traceable.inputs.items()]
+    program.arguments = traceable.arguments
+    exported = dict(zip(traceable.output_names, program.outputs, strict=True))
+    program.result = signatures.renamed(traceable.result, exported)
+    converted.input_names = list(traceable.inputs)
+
+
+def _copy_settings(model: torch.nn.Module, converted: ConvertedModel) -> None:
+    converted.train(model.training)
+    layers = dict(model.named_modules())
+    for step in converted.program.steps:
+        layer = layers.get(step.layer)
+        if step.op == "BatchNormalization":
+            layer = layers.get(step.inputs[3].rpartition(".")[0], layer)
+            if getattr(layer, "momentum", 0) is None:  # a cumulative average; ONNX has none
+                step.attributes["momentum"] = math.nan
+        if layer is not None:
+            converted._modules[step.name].training = layer.training

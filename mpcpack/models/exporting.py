@@ -1,0 +1,78 @@
+"""Runs torch's two ONNX exporters, quietly and without changing either."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import onnx
+import torch
+
+from mpcpack.models.tracing import Traceable
+
+_OPSET = 20
+
+
+@contextmanager
+def _exporting(model: Traceable) -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    model.for_export(True)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        model.for_export(False)
+        logging.disable(disabled)
+
+
+def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor.clone() for tensor in model.inputs.values())
+
+
+def _names(model: Traceable) -> dict[str, Any]:
+    return {"input_names": list(model.inputs), "output_names": model.output_names}
+
+
+def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
+    """The fast exporter, which torch has deprecated. The first `free_axes` sizes may vary."""
+    file = io.BytesIO()
+    axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
+    with _exporting(model):
+        torch.onnx.export(
+            model,
+            _examples(model),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=_OPSET,
+            dynamic_axes=axes,
+            do_constant_folding=False,
+            training=torch.onnx.TrainingMode.PRESERVE,
+            # What it cannot translate stays in the graph, so that all of it can be reported.
+            operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
+            **_names(model),
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
+def with_dynamo(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
+    axes = tuple(
+        dict.fromkeys(range(x.dim())[:free_axes], torch.export.Dim.AUTO)
+        for x in model.inputs.values()
+    )
+    with _exporting(model):
+        exported = torch.onnx.export(
+            model,
+            _examples(model),
+            dynamo=True,
+            opset_version=_OPSET,
+            dynamic_shapes=(axes,),
+            optimize=False,  # which would fold weights together, and drop Dropout
+            verbose=False,
+            **_names(model),
+        )
+    assert exported is not None
+    return exported.model_proto

@@ -1,0 +1,209 @@
+"""The CrypTen module that runs a Program."""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import crypten
+import torch
+
+from mpcpack.errors import ConversionError, MpcpackError
+from mpcpack.models import signatures
+from mpcpack.models.operators import OPERATORS, Context
+from mpcpack.models.program import Program, Step
+from mpcpack.models.secure.values import Value, is_secret, lift, widened
+from mpcpack.models.weights import RunningVariance, Weight
+
+# An attention mask of -1e9 or -inf is scaled along with the scores, and would overflow. On the
+# way to a softmax, any constant as large as that becomes MASK, which hides a score just as well.
+MASK = 2.0**14
+_MASKS_FROM = 1e8
+_MASKING = {"Add", "Sub", "Mul", "Sum", "Where", "Max", "Min", "Concat", "Pad"}
+_BETWEEN_MASK_AND_SOFTMAX = _MASKING | {
+    *("Div", "Neg", "Cast", "CastLike", "Clip", "Identity", "If", "Reshape", "Flatten", "Squeeze"),
+    *("Unsqueeze", "Expand", "Tile", "Transpose", "Slice", "Gather", "Trilu"),
+}
+
+
+def _masking_steps(steps: list[Step]) -> set[str]:
+    scores: set[str] = set()
+    found = set()
+    for step in reversed(steps):
+        if step.op in ("Softmax", "LogSoftmax"):
+            scores.update(step.inputs)
+        elif step.op in _BETWEEN_MASK_AND_SOFTMAX and scores.intersection(step.outputs):
+            scores.update(step.inputs)
+            if step.op in _MASKING:
+                found.add(step.name)
+    return found
+
+
+def _softened(value: Value) -> Value:
+    if not torch.is_tensor(value) or not value.is_floating_point():
+        return value
+    return torch.where(value.abs() >= _MASKS_FROM, value.sign() * MASK, value)
+
+
+class Node(crypten.nn.Module):
+    """One step. It is a module so that it has a mode, and so that reports can name it."""
+
+    SUPPORTS_PLAINTEXT_INPUTS = True
+
+    def __init__(self, step: Step, masks: bool) -> None:
+        super().__init__()
+        self.step = step
+        self.masks = masks
+
+    def __repr__(self) -> str:
+        return f"{self.step.op} {'encrypted' if self.encrypted else 'unencrypted'} module"
+
+    def forward(self, inputs: list[Value], statistics: Any = None) -> tuple[Value, ...]:
+        step = self.step
+        operator, attributes = OPERATORS[step.op], step.attributes
+        for position, value in enumerate(inputs):
+            if is_secret(value) and (role := operator.public_input(position)):
+                raise ConversionError(
+                    f"{step.name} needs its {role} in the clear, but it is encrypted. "
+                    "Pass the input that it comes from as a torch tensor, the same on every party."
+                )
+        if self.masks and is_secret(*inputs):
+            inputs = [_softened(value) for value in inputs]
+        if operator.wants_context:
+            counts = len(step.outputs), tuple(step.integers)
+            context = Context(self.training, self.encrypted, *counts, statistics)
+            attributes = attributes | {"context": context}
+        result = operator.function(*inputs, **attributes)
+        return (result,) if operator.outputs == 1 else result
+
+
+class ConvertedModel(crypten.nn.Graph):
+    """What `convert` returns. Its children are its weights and its steps, under dotted names.
+
+    An encrypted model treats a torch tensor among its inputs as public.
+    """
+
+    SUPPORTS_PLAINTEXT_INPUTS = True
+
+    def __init__(
+        self, program: Program, weights: Mapping[str, torch.Tensor], trainable: Collection[str]
+    ) -> None:
+        super().__init__([entry.name for entry in program.inputs], list(program.outputs))
+        self.program = program
+        held = {name: Weight(tensor, name in trainable) for name, tensor in weights.items()}
+        self._statistics = {}
+        for step in program.steps:
+            names = step.inputs[3:5] if step.op == "BatchNormalization" else ()
+            if names and all(name in held and name not in trainable for name in names):
+                epsilon = step.attributes.get("epsilon", 1e-5)
+                held[names[1]] = RunningVariance(weights[names[1]], epsilon)
+                self._statistics[step.name] = names
+        for name, weight in held.items():
+            self.add_module(name, weight, [])
+        sources = {name: name for name in [*held, *self.input_names]}
+        masking = _masking_steps(program.steps)
+        for step in program.steps:
+            before = [sources[name] for name in step.inputs if name in sources]
+            self.add_module(step.name, Node(step, step.name in masking), before)
+            sources.update(dict.fromkeys(filter(None, step.outputs), step.name))
+
+    def weights(self) -> dict[str, Weight]:
+        return {name: child for name, child in self._modules.items() if isinstance(child, Weight)}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        program = self.program
+        inputs = signatures.bind(program.arguments, self.input_names, args, kwargs)
+        self._check(inputs)
+        given = {name: weight.data for name, weight in self.weights().items()} | inputs
+        values = program.constants | {name: widened(value) for name, value in given.items()}
+        last_reader = {name: step for step in program.steps for name in step.inputs}
+        kept = {*program.outputs, *(name for step in program.steps for name in step.guards)}
+        for step in program.steps:
+            if all(name in values and bool(values[name]) == on for name, on in step.guards.items()):
+                results = self._run(step, [values.get(name) for name in step.inputs], inputs)
+                values.update(pair for pair in zip(step.outputs, results, strict=False) if pair[0])
+            for name in step.inputs:
+                if last_reader[name] is step and name not in kept:
+                    values.pop(name, None)
+        outputs = {name: self._handed_out(values[name]) for name in program.outputs}
+        return signatures.assemble(program.result, outputs)
+
+    def _run(
+        self, step: Step, operands: list[Value], inputs: dict[str, Value]
+    ) -> tuple[Value, ...]:
+        statistics = tuple(self._modules[name] for name in self._statistics.get(step.name, ()))
+        try:
+            return self._modules[step.name](operands, statistics or None)
+        except (ValueError, IndexError, RuntimeError) as error:
+            if not isinstance(error, MpcpackError) and hasattr(error, "add_note"):
+                shapes = [list(value.shape) for value in operands if signatures.is_tensor(value)]
+                error.add_note(f"In {step.name}, on shapes {shapes}.{self._mismatches(inputs)}")
+            raise
+
+    def _mismatches(self, inputs: dict[str, Value]) -> str:
+        return "".join(
+            f" The model was exported with {entry.name} as {entry.shape}."
+            for entry in self.program.inputs
+            if entry.shape not in (None, list(inputs[entry.name].shape))
+        )
+
+    def _check(self, inputs: dict[str, Value]) -> None:
+        if is_secret(*inputs.values()) and not self.encrypted:
+            raise RuntimeError(
+                "The model is not encrypted, but its input is. Call encrypt() first."
+            )
+        for entry in self.program.inputs:
+            shape, declared = list(inputs[entry.name].shape), entry.shape or []
+            if any(shape[axis : axis + 1] != declared[axis : axis + 1] for axis in entry.pinned):
+                raise ValueError(
+                    f"{entry.name} has shape {shape}, but the model was exported for {declared} "
+                    f"and the size of axis {', '.join(map(str, entry.pinned))} is baked into it. "
+                    "Export or convert it again with an input of the new shape."
+                )
+
+    def _handed_out(self, value: Value) -> Value:
+        """A copy, since the value may be a weight or a constant of the model."""
+        if isinstance(value, list):
+            return [self._handed_out(item) for item in value]
+        return (lift(value) if self.encrypted else value).clone()
+
+    def to_pytorch(self, model: torch.nn.Module | None = None) -> torch.nn.Module:
+        """A torch model with this one's parameters, running statistics and mode.
+
+        By default it is a copy of the model that was converted. One that came from bytes has no
+        such copy: pass an instance of the class, and it is filled in.
+        """
+        if self.encrypted:
+            raise ValueError("The model is encrypted. Call decrypt() or reveal_model() first.")
+        if model is None:
+            if not hasattr(self, "pytorch_model"):
+                raise AttributeError(
+                    "This model came from ONNX or from packed bytes, so it does not know its torch "
+                    "class. Pass an instance to fill in: model.to_pytorch(MyModel())."
+                )
+            model = copy_module(self.pytorch_model)
+        named = [*model.named_parameters(), *model.named_buffers()]
+        targets: dict[str, torch.Tensor] = dict(named)
+        pairs = []
+        for name, weight in self.weights().items():
+            if name in targets and targets[name].shape == weight.data.shape:
+                pairs.append((targets[name], weight.data))
+            elif name in targets or weight._parameters:
+                raise ConversionError(
+                    f"{type(model).__name__} has no tensor {name!r} of shape "
+                    f"{list(weight.data.shape)}, so it is not the model that was converted."
+                )
+        with torch.no_grad():
+            for target, value in pairs:
+                target.copy_(value)
+        return model.train(self.training)
+
+
+def copy_module(model: torch.nn.Module) -> torch.nn.Module:
+    """A deep copy, even of a module that keeps computed tensors, as weight_norm does."""
+    kept = (
+        value
+        for module in model.modules()
+        for value in [*vars(module).values(), *module._buffers.values()]
+    )
+    computed = [value for value in kept if torch.is_tensor(value) and not value.is_leaf]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})

@@ -1,0 +1,182 @@
+"""Arithmetic, logic and casts."""
+
+from functools import reduce
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mpcpack.models.operators.registry import Context, Flag, operator
+from mpcpack.models.secure import curves, powers
+from mpcpack.models.secure.arithmetic import add, mul, sub
+from mpcpack.models.secure.comparisons import (
+    absolute,
+    clamp,
+    equal,
+    floor,
+    less,
+    maximum,
+    minimum,
+    negation,
+    polarity,
+    select,
+    truth,
+)
+from mpcpack.models.secure.values import INFINITY, Value, is_secret
+
+# By ONNX's type codes. Half floats widen to float32, and what torch cannot compute in to int64.
+DTYPES = {
+    1: torch.float32,
+    2: torch.uint8,
+    3: torch.int8,
+    4: torch.int64,
+    5: torch.int16,
+    6: torch.int32,
+    7: torch.int64,
+    9: torch.bool,
+    10: torch.float32,
+    11: torch.float64,
+    12: torch.int64,
+    13: torch.int64,
+    16: torch.float32,
+}
+TypeCode = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16]
+
+for _name, _function in {
+    "Abs": absolute,
+    "Add": add,
+    "Cos": curves.cos,
+    "Equal": equal,
+    "Erf": curves.erf,
+    "Exp": powers.exp,
+    "Floor": floor,
+    "Less": less,
+    "Log": powers.log,
+    "Mul": mul,
+    "Sin": curves.sin,
+    "Sqrt": powers.sqrt,
+    "Sub": sub,
+    "Greater": lambda a, b: less(b, a),
+    "GreaterOrEqual": lambda a, b: negation(less(a, b)) if is_secret(a, b) else a >= b,
+    "LessOrEqual": lambda a, b: negation(less(b, a)) if is_secret(a, b) else a <= b,
+    "Neg": lambda x: -x,
+    "Ceil": lambda x: -floor(-x),
+    "Reciprocal": lambda x: powers.divide(1, x),
+    "Not": lambda x: negation(truth(x)),
+    "And": lambda a, b: mul(truth(a), truth(b)),
+    "Or": lambda a, b: negation(mul(negation(truth(a)), negation(truth(b)))),
+    "Where": lambda condition, a, b: select(truth(condition), a, b),
+    "Sum": lambda *terms: reduce(add, terms),
+    "Mean": lambda *terms: mul(reduce(add, terms), 1 / len(terms)),
+    "Max": lambda *terms: reduce(maximum, terms),
+    "Min": lambda *terms: reduce(minimum, terms),
+}.items():
+    operator(_name)(_function)  # type: ignore[type-var]
+
+
+def _signed(x: Value) -> Value:
+    return polarity(x) if is_secret(x) else torch.where(x < 0, -1, 1)
+
+
+def _truncated_quotient(a: Value, b: Value) -> Value:
+    sign_a, sign_b = _signed(a), _signed(b)
+    return mul(powers.whole_quotient(mul(a, sign_a), mul(b, sign_b)), mul(sign_a, sign_b))
+
+
+@operator("Div")
+def div(a: Value, b: Value, *, context: Context) -> Value:
+    if is_secret(a, b):
+        return _truncated_quotient(a, b) if all(context.integers) else powers.divide(a, b)
+    floating = a.is_floating_point() or b.is_floating_point()
+    return torch.div(a, b, rounding_mode=None if floating else "trunc")
+
+
+@operator("Mod")
+def mod(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
+    if not is_secret(a, b):
+        return torch.fmod(a, b) if fmod else torch.remainder(a, b)
+    rest = sub(a, mul(_truncated_quotient(a, b), b))
+    return rest if fmod else add(rest, mul(less(mul(rest, _signed(b)), 0), b))
+
+
+@operator("Pow")
+def power(x: Value, exponent: Value, *, context: Context) -> Value:
+    result = powers.power(x, exponent)
+    return floor(add(result, 0.5)) if is_secret(result) and all(context.integers) else result
+
+
+@operator("Sign")
+def sign(x: Value) -> Value:
+    return sub(less(0, x), less(x, 0)) if is_secret(x) else x.sign()
+
+
+@operator("Round")
+def round_half_to_even(x: Value) -> Value:
+    if not is_secret(x):
+        return x.round()
+    nearest = floor(add(x, 0.5))
+    odd = less(mul(floor(mul(nearest, 0.5)), 2), nearest)
+    return sub(nearest, mul(odd, equal(sub(nearest, x), 0.5)))
+
+
+@operator("Xor")
+def exclusive_or(a: Value, b: Value) -> Value:
+    a, b = truth(a), truth(b)
+    return sub(add(a, b), mul(mul(a, b), 2)) if is_secret(a, b) else a ^ b
+
+
+@operator("Clip")
+def clip(x: Value, low: Value = None, high: Value = None) -> Value:
+    if is_secret(x) and not is_secret(low, high):
+        low = None if low is None or float(low) <= -INFINITY else float(low)
+        high = None if high is None or float(high) >= INFINITY else float(high)
+        if low is not None and high is not None and low < high:
+            return clamp(x, low, high)
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+@operator("IsNaN")
+def is_nan(x: Value) -> Tensor:
+    return torch.zeros(x.shape, dtype=torch.bool) if is_secret(x) else x.isnan()
+
+
+@operator("IsInf")
+def is_inf(x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
+    if is_secret(x):
+        return torch.zeros(x.shape, dtype=torch.bool)
+    return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
+
+
+@operator("Cast")
+def cast(
+    x: Value, *, to: TypeCode, saturate: int = 1, round_mode: str = "up", context: Context
+) -> Value:
+    """`saturate` and `round_mode` apply only to 8-bit floats, which `to` excludes."""
+    dtype = DTYPES[to]
+    if not is_secret(x):
+        return x.to(dtype)
+    if dtype is torch.bool:
+        return negation(equal(x, 0))
+    if dtype.is_floating_point or context.integers[0]:
+        return x
+    direction = polarity(x)
+    return mul(floor(mul(x, direction)), direction)
+
+
+@operator("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    """Reached only where the type of `like` could not be inferred; otherwise this is a Cast."""
+    return x if is_secret(x) else x.to(torch.float32 if is_secret(like) else like.dtype)
+
+
+@operator("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@operator("If", outputs=None)
+def branch(condition: Tensor, *results: Value) -> tuple[Value, ...]:
+    """Picks among the outputs of both branches. Only the steps of the taken one have run."""
+    half = len(results) // 2
+    return results[:half] if condition.item() else results[half:]

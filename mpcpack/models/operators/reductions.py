@@ -1,0 +1,86 @@
+"""Sums, extremes and norms over axes."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mpcpack.models.operators.registry import Flag, Ints, operator
+from mpcpack.models.secure import layout, powers
+from mpcpack.models.secure.arithmetic import dot, mean, mul, sub
+from mpcpack.models.secure.comparisons import absolute, fold, label_of_largest, largest
+from mpcpack.models.secure.values import Value, is_secret
+
+
+def _sum(rows: Value) -> Value:
+    return layout.total(rows, [-1])
+
+
+def _smallest(rows: Value) -> Value:
+    return -largest(-rows) if is_secret(rows) else rows.min(-1).values
+
+
+def _of_nothing(result: float, like: Value) -> float:
+    """An extreme over no elements, in a type that may have no infinity."""
+    if is_secret(like) or like.is_floating_point() or math.isfinite(result):
+        return result
+    if like.dtype is torch.bool:
+        return result > 0
+    return torch.iinfo(like.dtype).max if result > 0 else torch.iinfo(like.dtype).min
+
+
+def _register(name: str, reduce_rows: Callable[[Value], Value], of_nothing: float) -> None:
+    @operator(name)
+    def reduce(
+        x: Value,
+        given_axes: Tensor | None = None,
+        *,
+        axes: Ints = None,  # an attribute until opset 18
+        keepdims: Flag = 1,
+        noop_with_empty_axes: Flag = 0,
+    ) -> Value:
+        named = axes or ([] if given_axes is None else given_axes.reshape(-1).tolist())
+        if not named and not noop_with_empty_axes:
+            named = list(range(x.dim()))
+        gone = {axis % x.dim() for axis in named} if x.dim() else set()
+        rows = layout.gather_axes(x, list(gone))
+        shape = [n for axis, n in enumerate(rows.shape[:-1]) if keepdims or axis not in gone]
+        result = reduce_rows(rows) if rows.shape[-1] else None
+        if result is None:
+            dtype = torch.float32 if is_secret(x) else x.dtype
+            return torch.full(shape, _of_nothing(of_nothing, x), dtype=dtype)
+        return layout.reshape(result if is_secret(x) else result.to(x.dtype), shape)
+
+
+_register("ReduceSum", _sum, 0)
+_register("ReduceMean", lambda rows: mean(rows, [-1]), math.nan)
+_register("ReduceMax", largest, -math.inf)
+_register("ReduceMin", _smallest, math.inf)
+_register("ReduceProd", lambda rows: fold(rows, mul), 1)
+_register("ReduceL1", lambda rows: _sum(absolute(rows)), 0)
+_register("ReduceL2", lambda rows: powers.sqrt(dot(rows, rows)), 0)
+_register("ReduceSumSquare", lambda rows: dot(rows, rows), 0)
+_register("ReduceLogSum", lambda rows: powers.log(_sum(rows)), -math.inf)
+_register("ReduceLogSumExp", powers.log_sum_exp, -math.inf)
+
+
+@operator("ArgMax")
+def argmax(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
+    order = torch.arange(x.shape[axis])
+    order = order.flip(0) if select_last_index else order
+    index = label_of_largest(layout.take(layout.move_axis(x, axis, -1), -1, order), order)
+    return index.unsqueeze(axis) if keepdims else index
+
+
+@operator("ArgMin")
+def argmin(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
+    flipped = -x if is_secret(x) else -x.double()
+    return argmax(flipped, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+
+
+@operator("CumSum")
+def cumulative_sum(x: Value, axis: Tensor, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+    along = int(axis)
+    sums = x.flip([along]).cumsum(along).flip([along]) if reverse else x.cumsum(along)
+    return sub(sums, x) if exclusive else sums

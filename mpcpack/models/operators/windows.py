@@ -1,0 +1,72 @@
+"""The geometry that convolutions and pools share."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mpcpack.models.operators.registry import Ints
+from mpcpack.models.secure.layout import positions
+
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+
+PADDING = -1
+OVERHANG = -2  # where ceil_mode lets a window pass the padding too
+
+
+def split_padding(amount: int, auto_pad: AutoPad) -> tuple[int, int]:
+    half = amount // 2
+    return (half, amount - half) if auto_pad == "SAME_UPPER" else (amount - half, half)
+
+
+class Windows:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        kernel: Sequence[int],
+        strides: Ints = None,
+        dilations: Ints = None,
+        pads: Ints = None,
+        auto_pad: AutoPad = "NOTSET",
+        ceil_mode: int = 0,
+    ) -> None:
+        rank = len(kernel)
+        if len(shape) != rank:
+            raise ValueError(f"the kernel has {rank} spatial axes, but the input has {len(shape)}")
+        self.shape = tuple(shape)
+        self.strides = strides or [1] * rank
+        self.dilations = dilations or [1] * rank
+        self.spans = [
+            (size - 1) * gap + 1 for size, gap in zip(kernel, self.dilations, strict=True)
+        ]
+        self.ceil_mode = ceil_mode and auto_pad == "NOTSET"
+        pads = pads or [0] * 2 * rank
+        self.pads = list(zip(pads[:rank], pads[rank:], strict=True))
+        if auto_pad.startswith("SAME"):
+            self.pads = [
+                split_padding(
+                    max((math.ceil(size / stride) - 1) * stride + span - size, 0), auto_pad
+                )
+                for size, stride, span in zip(shape, self.strides, self.spans, strict=True)
+            ]
+
+    def _overhang(self, axis: int) -> int:
+        (before, after), size, stride = self.pads[axis], self.shape[axis], self.strides[axis]
+        room = before + size + after - self.spans[axis]
+        last_start = math.ceil(room / stride) * stride
+        return last_start - room if self.ceil_mode and last_start < before + size else 0
+
+    def index(self) -> Tensor:
+        """Flat input positions, or PADDING or OVERHANG, in the shape (*output, kernel size)."""
+        axes = range(len(self.shape))
+        grid = positions(self.shape)
+        grid = functional.pad(grid, [n for a in axes[::-1] for n in self.pads[a]], value=PADDING)
+        overhangs = [n for axis in axes[::-1] for n in (0, self._overhang(axis))]
+        grid = functional.pad(grid, overhangs, value=OVERHANG)
+        for axis in axes:
+            grid = grid.unfold(axis, self.spans[axis], self.strides[axis])
+            grid = grid[..., :: self.dilations[axis]]
+        return torch.flatten(grid, len(axes))

@@ -1,0 +1,92 @@
+"""The kinds of value in a converted model, and how a secret one gets its gradient.
+
+A secret is a fixed-point number, or a *whole* one, which has no fractional bits. Comparisons give
+whole secrets. A product with one needs no truncation, so it is exact and cannot fail.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import crypten
+import torch
+from crypten.encoder import FixedPointEncoder
+
+Value: TypeAlias = Any
+"""A torch tensor or a CrypTensor. Most functions take Python numbers too."""
+
+Gradient: TypeAlias = Callable[[Value], Value]
+
+# Stands for an infinity, or for a float's largest value, where one meets a secret.
+INFINITY = 2.0**30
+
+
+def is_secret(*values: Value) -> bool:
+    """Whether any of the values is secret."""
+    return any(isinstance(value, crypten.CrypTensor) for value in values)
+
+
+def precision() -> int:
+    return int(crypten.cfg.encoder.precision_bits)
+
+
+def fraction_bits(secret: Value) -> int:
+    return int(secret.encoder.scale).bit_length() - 1
+
+
+def is_whole(value: Value) -> bool:
+    return is_secret(value) and value.encoder.scale == 1
+
+
+def reinterpret(secret: Value, bits: int) -> Value:
+    """The same shares, read with another number of fractional bits."""
+    result = secret.shallow_copy()
+    result._tensor = result._tensor.shallow_copy()
+    result.encoder = FixedPointEncoder(bits)
+    return result
+
+
+def fixed(value: Value) -> Value:
+    """Gives a whole secret its fractional bits. Other values pass through."""
+    return reinterpret(value.mul(2 ** precision()), precision()) if is_whole(value) else value
+
+
+def widened(value: Value) -> Value:
+    """Half floats become float32, in which a converted model computes."""
+    half = torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if half else value
+
+
+def representable(public: Value) -> torch.Tensor:
+    """A public value as float64, with INFINITY for whatever the ring cannot hold."""
+    numbers = torch.as_tensor(public, dtype=torch.float64).detach().contiguous()
+    too_large = numbers.abs() >= 2.0 ** (60 - precision())
+    return torch.where(too_large, numbers.sign() * INFINITY, numbers)
+
+
+def lift(value: Value) -> Value:
+    """The value as a fixed-point secret."""
+    return fixed(value) if is_secret(value) else crypten.cryptensor(representable(value))
+
+
+class _Gradients:
+    """Takes the place of an AutogradFunction in CrypTen's graph."""
+
+    @staticmethod
+    def backward(context: Any, grad: Value) -> tuple[Value, ...]:
+        # CrypTen accumulates gradients in place, so no two may share memory.
+        return tuple(gradient(grad).clone() for gradient in context.saved_tensors)
+
+
+def differentiable(result: Value, *sources: tuple[Value, Gradient]) -> Value:
+    """Makes a new secret a function of its sources, each given with its gradient.
+
+    CrypTen's own gradients drop `expand` and `split`, mishandle repeated indices and grouped
+    convolutions, and spend rounds on operands that need none.
+    """
+    tracked = [source for source in sources if is_secret(source[0]) and source[0].requires_grad]
+    if tracked and crypten.CrypTensor.AUTOGRAD_ENABLED:
+        result.requires_grad = True
+        result.children = [value for value, _ in tracked]
+        result.grad_fn = _Gradients
+        result.ctx.save_multiple_for_backward(gradient for _, gradient in tracked)
+    return result

@@ -1,0 +1,55 @@
+"""The modules that hold a converted model's secrets."""
+
+from typing import Any
+
+import crypten
+import torch
+
+from mpcpack.models.secure.arithmetic import add
+from mpcpack.models.secure.powers import rsqrt
+from mpcpack.models.secure.values import Value, precision, representable
+
+
+class Weight(crypten.nn.Parameter):
+    """A parameter, buffer or folded constant. As in CrypTen's own graphs, its tensor is `data`."""
+
+    def __init__(self, tensor: torch.Tensor, trainable: bool) -> None:
+        super().__init__(tensor.detach(), trainable)
+        self.dtype = tensor.dtype
+
+    def update(self, value: Value) -> None:
+        self.data = value
+
+    def _replace_each(self, change: Any) -> None:
+        for held in (self._parameters, self._buffers):
+            for name, tensor in held.items():
+                changed = change(tensor.detach())
+                held[name] = changed.requires_grad_(tensor.requires_grad)
+
+    def encrypt(self, mode: bool = True, src: int = 0) -> "Weight":
+        if mode and not self.encrypted:
+            self.update(self.data)
+            # CrypTen's encoder rounds toward zero, which shrinks each layer's output a little.
+            scale = 2 ** precision()
+            self._replace_each(lambda tensor: (representable(tensor) * scale).round_().div_(scale))
+        super().encrypt(mode, src)
+        if not mode:
+            self._replace_each(lambda tensor: tensor.to(self.dtype))
+        return self
+
+
+class RunningVariance(Weight):
+    """A BatchNorm's variance, with its inverse root.
+
+    Pretrained variances reach far below the fixed-point resolution, so the owner takes the root
+    before encrypting. That also saves every inference the rounds of a secret root.
+    """
+
+    def __init__(self, tensor: torch.Tensor, epsilon: float) -> None:
+        super().__init__(tensor, trainable=False)
+        self.epsilon = epsilon
+        self.register_buffer("inverse_std", rsqrt(tensor.detach() + epsilon))
+
+    def update(self, value: Value) -> None:
+        self.data = value
+        self.inverse_std = rsqrt(add(value, self.epsilon))
