@@ -1,0 +1,147 @@
+"""Declassifies an ONNX model."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError, EncodeError, Message
+from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, helper
+
+from mpcpack.errors import PackError
+from mpcpack.packing.files import atomic_write, refuse_existing
+from mpcpack.weights.declassifying.flow import Flow, Stored
+from mpcpack.weights.declassifying.randomising import is_integer
+from mpcpack.weights.declassifying.scrubbing import Scrubber
+from mpcpack.weights.declassifying.tensor_data import (
+    Layout,
+    TensorWriter,
+    data_file,
+    is_external,
+    read_tensor,
+)
+from mpcpack.weights.declassifying.uses import find_uses
+from mpcpack.weights.outputs import refuse_replacing_inputs, scratch_folder
+
+_PROVENANCE = ("training_info", "producer_name", "producer_version", "domain", "model_version")
+_ATTRIBUTE_FIELDS = {
+    AttributeProto.FLOAT: ("f", np.float32),
+    AttributeProto.FLOATS: ("floats", np.float32),
+    AttributeProto.INT: ("i", np.int64),
+    AttributeProto.INTS: ("ints", np.int64),
+}
+
+
+def parse_model(data: bytes, name: object) -> ModelProto:
+    """Returns the model without its doc strings, metadata and training info."""
+    model = ModelProto()
+    try:
+        model.ParseFromString(data)
+    except DecodeError:
+        model.Clear()
+    # Protobuf accepts a file that is cut between two fields; the opsets come after the graph.
+    if not (model.ir_version and model.HasField("graph") and model.opset_import):
+        raise PackError(f"{name} is neither an ONNX nor a packed model, or it is truncated.")
+    model.DiscardUnknownFields()
+    for field in _PROVENANCE:
+        model.ClearField(field)
+    for message in _messages(model):
+        for field in ("doc_string", "metadata_props"):
+            if field in message.DESCRIPTOR.fields_by_name:
+                message.ClearField(field)
+    return model
+
+
+def _messages(message: Message) -> Iterator[Any]:
+    """Goes by the schema, so that nothing is missed for being in an unusual place."""
+    yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type is not None:
+            inner = getattr(message, field.name)
+            if not isinstance(inner, Message):
+                for each in inner:
+                    yield from _messages(each)
+            elif message.HasField(field.name):
+                yield from _messages(inner)
+
+
+def _stored_in(model: ModelProto, flow: Flow) -> list[Stored]:
+    """What the flow reached, and then every other tensor, as one with no use."""
+    stored, parts = dict(flow.stored), []
+    for message in _messages(model):
+        if isinstance(message, SparseTensorProto):
+            stored.setdefault(id(message), Stored(message.values.name, message))
+            parts = [message.values, message.indices]
+        elif isinstance(message, TensorProto) and not any(message is part for part in parts):
+            stored.setdefault(id(message), Stored(message.name, message))
+    return list(stored.values())
+
+
+def scrub_model(
+    model: ModelProto, flow: Flow, scrubber: Scrubber, folder: Path | None, writer: TensorWriter
+) -> None:
+    def scrub(stored: Stored, values: np.ndarray, sparse: bool = False) -> np.ndarray | None:
+        uses = find_uses(stored.values, is_float=not is_integer(values.dtype))
+        return scrubber.scrub(stored.name, values, uses, sparse=sparse)
+
+    for stored in _stored_in(model, flow):
+        message = stored.message
+        if isinstance(message, AttributeProto):
+            _set_attribute(message, scrub(stored, _read_attribute(message)))
+            continue
+        if sparse := isinstance(message, SparseTensorProto):
+            indices = read_tensor(message.indices, folder)
+            scrubber.keep(stored.name, indices, "indices of a sparse tensor")
+            writer.write(message.indices, indices, may_move=False)
+            message = message.values
+        values = read_tensor(message, folder)
+        new = scrub(stored, values, sparse)
+        if message.data_type != TensorProto.STRING:
+            writer.write(message, values if new is None else new, may_move=not sparse)
+
+
+def _read_attribute(attribute: AttributeProto) -> np.ndarray:
+    if attribute.type in _ATTRIBUTE_FIELDS:
+        return np.array(helper.get_attribute_value(attribute), _ATTRIBUTE_FIELDS[attribute.type][1])
+    return np.empty(len(attribute.strings) or (), object)
+
+
+def _set_attribute(attribute: AttributeProto, values: np.ndarray | None) -> None:
+    if values is None:
+        return
+    field = _ATTRIBUTE_FIELDS[attribute.type][0]
+    if values.ndim:
+        getattr(attribute, field)[:] = values.tolist()
+    else:
+        setattr(attribute, field, values.item())
+
+
+def declassify_onnx(
+    path: Path, out: Path, scrubber: Scrubber, layout: Layout | None, overwrite: bool
+) -> None:
+    model = parse_model(path.read_bytes(), path)
+    tensors = (each for each in _messages(model) if isinstance(each, TensorProto))
+    data_files = {data_file(tensor, path.parent) for tensor in tensors if is_external(tensor)}
+    refuse_replacing_inputs(out, data_files)
+    like_input: Layout = "per-tensor" if len(data_files) > 1 else "one-file"
+
+    with atomic_write(out, overwrite=overwrite) as stream, scratch_folder(out) as scratch:
+        writer = TensorWriter(scratch, out.name, layout or like_input, moves_out=bool(layout))
+        scrub_model(model, Flow(model), scrubber, path.parent, writer)
+        try:
+            stream.write(model.SerializeToString())
+        except (EncodeError, ValueError) as error:
+            raise PackError(
+                "The model is too large for one ONNX file. Pass --external-data one-file."
+            ) from error
+        for name in writer.files:
+            refuse_replacing_inputs(out.with_name(name), [path, *data_files])
+            if not overwrite or out.with_name(name).is_dir():
+                refuse_existing(out.with_name(name))
+            with (scratch / name).open("rb") as data:
+                os.fsync(data.fileno())
+        if writer.files and overwrite:
+            out.unlink(missing_ok=True)  # an old model must never be found beside new data
+        for name in writer.files:
+            (scratch / name).replace(out.with_name(name))
