@@ -67,7 +67,13 @@ def main() -> None:
     decoding = median_seconds(lambda: qsgd.decode(encoded))
 
     show("", "peer", "mpcpack", "ratio", "target")
-    show("Zstd, beside zstd on a pickle", f"{peer:.3f}x", f"{ours:.3f}x", f"{ours / peer:.2f}", "1.18x")
+    show(
+        "Zstd, beside zstd on a pickle",
+        f"{peer:.3f}x",
+        f"{ours:.3f}x",
+        f"{ours / peer:.2f}",
+        "1.18x",
+    )
     show("Qsgd, decoding a million values", "", f"{decoding * 1e3:.1f} ms", "", "10 ms")
 
     print()

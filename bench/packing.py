@@ -59,7 +59,13 @@ def main() -> None:
     peer, ours = seconds["safetensors"], seconds["mpcpack"]
     rows = [
         ("40 MB float32 tensor", "safetensors", "mpcpack", "ratio", "target"),
-        ("round trip", f"{peer * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{peer / ours:.2f}x", "1.3x"),
+        (
+            "round trip",
+            f"{peer * 1e3:.1f} ms",
+            f"{ours * 1e3:.1f} ms",
+            f"{peer / ours:.2f}x",
+            "1.3x",
+        ),
         ("copies while packing", f"{peer_pack:.2f}", f"{our_pack:.2f}", "", "1 copy"),
         ("copies while unpacking", f"{peer_unpack:.2f}", f"{our_unpack:.2f}", "", "1 copy"),
     ]

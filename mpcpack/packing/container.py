@@ -19,6 +19,7 @@ Chunk = bytes | memoryview
 VERSION = "1"
 MAX_DEPTH = 128
 MAX_DIMENSIONS = 64
+MAX_RANGE_BITS = 1024  # making a range divides, which takes quadratic time
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 # Types that every release of safetensors knows: our name, its code and the size of an element.

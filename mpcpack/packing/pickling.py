@@ -6,11 +6,13 @@ already has the class keeps its own.
 """
 
 import io
+import pickle
 import secrets
 import sys
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import cloudpickle
 import dill
 
 from mpcpack.errors import PackError
@@ -28,13 +30,15 @@ class _Pickler(dill.Pickler):
 
     def persistent_id(self, obj: object) -> int | None:
         # The one hook that sees every object, at any depth.
-        try:
-            refuse_encrypted(obj)
-        except TypeError as error:
-            raise _Encrypted(error) from None
+        _check(obj)
         if self._local_classes is None or not isinstance(obj, type) or not _is_local(obj):
             return None
         return self._local_classes.setdefault(obj, len(self._local_classes))
+
+
+class _ClassPickler(cloudpickle.Pickler):
+    def persistent_id(self, obj: object) -> None:
+        _check(obj)
 
 
 class _Unpickler(dill.Unpickler):
@@ -48,8 +52,19 @@ class _Encrypted(BaseException):
     """Carries the refusal past dill's handlers for things that it cannot pickle."""
 
 
+def _check(obj: object) -> None:
+    try:
+        refuse_encrypted(obj)
+    except TypeError as error:
+        raise _Encrypted(error) from None
+
+
 def _is_local(cls: type) -> bool:
-    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
+    """Whether a class written in Python is one that another process could not import."""
+    found = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return "__module__" in vars(cls) and (found is not cls or cls.__module__ == "__main__")
 
 
 def _dump(value: object, classes: dict[type, int] | None) -> bytes:
@@ -58,17 +73,27 @@ def _dump(value: object, classes: dict[type, int] | None) -> bytes:
     return file.getvalue()
 
 
+def _dump_classes(classes: list[type]) -> bytes:
+    """cloudpickle can copy an enum, which dill cannot; dill can copy a lock or an open file."""
+    file = io.BytesIO()
+    try:
+        _ClassPickler(file, _PROTOCOL).dump(classes)
+    except (TypeError, pickle.PicklingError):
+        return _dump(classes, None)
+    return file.getvalue()
+
+
 def dumps(objects: Any) -> bytes:
     classes: dict[type, int] = {}
     try:
         body = _dump(objects, classes)
-        definitions = _dump(list(classes), None)
+        definitions = _dump_classes(list(classes))
     except _Encrypted as refusal:
         raise refusal.args[0] from None
     except Exception as error:
         names = ", ".join(dict.fromkeys(type(obj).__name__ for obj in objects))
         raise TypeError(
-            f"Cannot pack {names}: {error}. Pack tensors, numbers, strings and containers instead."
+            f"Cannot pack {names} ({error}). Pack tensors, numbers, strings and containers instead."
         ) from error
     labels = [(_token(cls), cls.__module__, cls.__qualname__) for cls in classes]
     return bytes(dill.dumps((labels, definitions, body), _PROTOCOL))

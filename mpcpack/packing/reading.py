@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpcpack.errors import PackError
-from mpcpack.packing.container import MAX_DEPTH, Container, damaged, too_deep
+from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Container, damaged, too_deep
 from mpcpack.packing.model_state import PendingModels
 
 Node = Any
@@ -123,7 +123,11 @@ class Reader:
 
     def _steps(self, tag: str, fields: list[Node]) -> range | slice:
         start, stop, step = self.values(fields)
-        return range(start, stop, step) if tag == "range" else slice(start, stop, step)
+        if tag == "slice":
+            return slice(start, stop, step)
+        if max(map(int.bit_length, (start, stop, step))) > MAX_RANGE_BITS:
+            raise damaged("a range is too large")
+        return range(start, stop, step)
 
 
 def _item(items: list[object], index: object) -> object:

@@ -77,7 +77,7 @@ def write(writer: "Writer", value: Any) -> Node:
     cls = type(value)
     if cls is torch.Tensor or cls is torch.nn.Parameter:
         return _write_tensor(writer, value)
-    if cls is torch.Size:
+    if cls is torch.Size and len(value) <= MAX_DIMENSIONS:
         return ["torch.size", *value]
     if cls is torch.dtype:
         return ["torch.dtype", _name(value)]
@@ -191,6 +191,12 @@ def _read_sparse(
         return torch.sparse_compressed_tensor(*parts, layout=getattr(torch, layout), **options)
 
 
+def _read_size(reader: "Reader", *sizes: int) -> torch.Size:
+    if len(sizes) > MAX_DIMENSIONS:
+        raise damaged(f"a size has more than {MAX_DIMENSIONS} dimensions")
+    return torch.Size(sizes)
+
+
 def _read_result(reader: "Reader", name: str, *nodes: Node) -> Any:
     items = reader.values(list(nodes))
     if not all(item is None or isinstance(item, torch.Tensor) for item in items):
@@ -204,7 +210,7 @@ READERS: dict[str, Callable[..., Any]] = {
     "torch.sparse": _read_sparse,
     "torch.requires_grad": lambda reader, node: torch.Tensor.requires_grad_(reader.value(node)),
     "torch.parameter": lambda reader, node, grad: torch.nn.Parameter(reader.value(node), grad),
-    "torch.size": lambda reader, *sizes: torch.Size(sizes),
+    "torch.size": _read_size,
     "torch.dtype": lambda reader, name: _DTYPES[name],
     "torch.device": lambda reader, name: torch.device(str(name)),
     "torch.result": _read_result,

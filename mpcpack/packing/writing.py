@@ -15,7 +15,14 @@ from itertools import chain
 from typing import Any
 
 from mpcpack.packing import model_state
-from mpcpack.packing.container import MAX_DEPTH, Chunk, Payload, make_payload, too_deep
+from mpcpack.packing.container import (
+    MAX_DEPTH,
+    MAX_RANGE_BITS,
+    Chunk,
+    Payload,
+    make_payload,
+    too_deep,
+)
 from mpcpack.packing.encrypted import is_crypten_model, refuse_encrypted
 
 Node = Any
@@ -133,7 +140,10 @@ class Writer:
         return ["ordereddict", *self.nodes(items)]
 
     def _steps(self, value: range | slice) -> Node:
-        return [type(value).__name__, *self.nodes((value.start, value.stop, value.step))]
+        parts = (value.start, value.stop, value.step)
+        if type(value) is range and max(map(int.bit_length, parts)) > MAX_RANGE_BITS:
+            return self._once(value, Writer._foreign)
+        return [type(value).__name__, *self.nodes(parts)]
 
 
 def _has_surrogates(text: str) -> bool:

@@ -78,7 +78,11 @@ class Key:
         )
 
     def vector(self, ciphertext: bytes) -> Any:
-        return _tenseal().ckks_vector_from(self.context, ciphertext)
+        vector = _tenseal().ckks_vector_from(self.context, ciphertext)
+        # TenSEAL would read as many values as the ciphertext claims.
+        if not 0 < vector.size() <= self.slots or len(vector.ciphertext()) != 1:
+            raise ValueError("a ciphertext claims an impossible size")
+        return vector
 
 
 class Ckks(Codec):
@@ -145,6 +149,7 @@ class Ckks(Codec):
     def _masks(self, tree: Tree) -> dict[int, torch.Tensor]:
         weights = tree.weights_to_protect("Ckks")
         mask = as_tensors(self.mask)
+        chosen: dict[int, Any]
         if mask is None:
             chosen = dict.fromkeys(weights, True)
         elif isinstance(mask, torch.Tensor):
@@ -154,13 +159,19 @@ class Ckks(Codec):
         else:
             names = [mask] if isinstance(mask, str) else mask
             by_name = mask if isinstance(mask, Mapping) else dict.fromkeys(names, True)
-            chosen = {_find(tree, str(name)): part for name, part in by_name.items()}
+            positions = {place.name: index for index, place in enumerate(tree.places)}
+            chosen = {_find(positions, str(name)): part for name, part in by_name.items()}
         masks = {
             index: _as_mask(chosen[index], tree, index) for index in weights if index in chosen
         }
         if not masks:
             raise ValueError("The mask names no floating-point tensor, so nothing would be secret.")
-        return masks
+        # Tied weights are one tensor under two names, and what either name hides must stay hidden.
+        memory = {index: _memory_of(tree.tensors[index]) for index in weights}
+        hidden: dict[object, torch.Tensor] = {}
+        for index, mask in masks.items():
+            hidden[memory[index]] = mask | hidden.get(memory[index], False)
+        return {index: hidden[memory[index]] for index in weights if memory[index] in hidden}
 
     @staticmethod
     def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
@@ -186,16 +197,21 @@ class Ckks(Codec):
             tensor = torch.empty(count, dtype=FLOATS[dtype])
             tensor[mask], tensor[~mask] = secret.to(tensor.dtype), clear.to(tensor.dtype)
             tree.tensors[index] = tensor.view(shape)
+        if len(secrets):
+            raise ValueError("the ciphertexts hold more values than their tensors")
         return tree
 
 
-def _find(tree: Tree, name: str) -> int:
+def _memory_of(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _find(positions: dict[str, int], name: str) -> int:
     # CrypTen's name for a converted parameter is torch's with ".data" added.
-    names = [place.name for place in tree.places]
     for candidate in (name, f"{name}.data"):
-        if candidate in names:
-            return names.index(candidate)
-    shown = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+        if candidate in positions:
+            return positions[candidate]
+    shown = ", ".join(list(positions)[:8]) + (", ..." if len(positions) > 8 else "")
     raise ValueError(f"The mask names {name!r}, which is not among the tensors: {shown}")
 
 

@@ -125,6 +125,9 @@ class OwnStage(Codec):
     @staticmethod
     def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
         codec = _find_own(notes["class"], notes["settings"], receiver)
+        if type(codec).__module__.startswith("mpcpack."):
+            # Its `decode` would start afresh, past the limits on stages and size.
+            raise ValueError("a built-in codec is recorded as one of the user's own")
         if notes["dtypes"] is None:
             return Tree(codec.decode(tree.build()))
         for index, dtype in notes["dtypes"].items():
@@ -140,7 +143,7 @@ def _full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: type[Codec]) -> Iterator[type[Codec]]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

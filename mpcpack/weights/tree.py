@@ -28,6 +28,7 @@ class Place:
     pair: tuple[object, ...] | None = None  # the path of the (features, labels) around it
     batched: bool = False  # whether that pair holds many samples, along the first axis
     is_label: bool = False
+    listed: bool = False  # whether the pair is a list, as a layer's weight and bias might be
 
     @property
     def name(self) -> str:
@@ -37,7 +38,7 @@ class Place:
         return repr(self.name) if self.path else "the tensor"
 
     def inside(self, key: object) -> "Place":
-        return Place((*self.path, key), self.pair, self.batched, self.is_label)
+        return Place((*self.path, key), self.pair, self.batched, self.is_label, self.listed)
 
 
 def map_values(fn: Callable[[Any, Place], Any], data: Any, place: Place | None = None) -> Any:
@@ -55,8 +56,8 @@ def map_values(fn: Callable[[Any, Place], Any], data: Any, place: Place | None =
     if not isinstance(data, list | tuple) or isinstance(data, torch.Size):
         return fn(data, place)
     if place.pair is None and is_pair(data):
-        batched = batch_size(data) is not None
-        places = [Place((*place.path, side), place.path, batched, side == 1) for side in (0, 1)]
+        batched, listed = batch_size(data) is not None, isinstance(data, list)
+        places = [Place((*place.path, i), place.path, batched, i == 1, listed) for i in (0, 1)]
     else:
         places = [place.inside(index) for index in range(len(data))]
     values = [map_values(fn, value, at) for value, at in zip(data, places, strict=True)]
@@ -156,6 +157,12 @@ class Tree:
                 raise TypeError(
                     f"{stage} cannot protect {place}, which would travel as it is. "
                     "Convert it to a dense float32 or float64 tensor first."
+                )
+        for tensor, place in zip(self.tensors, self.places, strict=True):
+            if place.is_label and place.listed and tensor.is_floating_point():
+                raise TypeError(
+                    f"{stage} cannot tell whether a list of two tensors is a batch, whose labels "
+                    "it leaves alone, or two weights. Pass a batch as a tuple, weights as a dict."
                 )
         if not weights:
             raise TypeError(

@@ -1,0 +1,217 @@
+import copy
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tenseal
+import torch
+
+from mpcpack import PackError, pack_values
+from mpcpack.packing import pack_document, unpack_document
+from mpcpack.weights import (
+    BFloat16,
+    Ckks,
+    Codec,
+    Int8,
+    Laplace,
+    Pipeline,
+    Zstd,
+    average,
+    decode,
+)
+
+
+@pytest.fixture(scope="module")
+def owner():
+    return Ckks()
+
+
+@pytest.fixture(scope="module")
+def public(owner):
+    return Ckks(owner.public_key)
+
+
+@pytest.fixture(scope="module")
+def stranger():
+    return Ckks()
+
+
+def state(seed, width=5):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        "weight": torch.randn(6, width, generator=generator),
+        "bias": torch.randn(6, generator=generator, dtype=torch.float64),
+        "steps": torch.tensor(10 * seed),
+    }
+
+
+MASK = {"weight": torch.arange(30).view(6, 5) % 3 == 0, "bias": True}
+
+
+def test_weights_come_back_across_several_ciphertexts(owner, public):
+    data = state(0, width=1000) | {"array": np.float32([1, 2]), "empty": torch.ones(0)}
+    encoded = public.encode(data)
+    torch.testing.assert_close(decode(encoded, key=owner.secret_key), data, atol=1e-6, rtol=0)
+    assert 19 < len(encoded) / (2 * 4096 * 4) < 21
+
+
+def test_only_what_is_outside_the_mask_is_in_the_bytes(owner):
+    data = state(0)
+    encoded = Ckks(owner, mask=MASK).encode(data)
+    visible = [value.tobytes() in encoded for value in data["weight"].numpy().flat]
+    assert visible == (~MASK["weight"]).flatten().tolist()
+    torch.testing.assert_close(owner.decode(encoded), data, atol=1e-6, rtol=0)
+
+
+def test_a_mask_may_be_names_or_one_array(owner):
+    data = state(0)
+    encoded = Ckks(owner, mask=["bias"]).encode(data)
+    assert data["weight"].numpy().tobytes() in encoded
+    assert data["bias"].numpy().tobytes() not in encoded
+    back = owner.decode(Ckks(owner, mask=np.array([True, False])).encode(np.array([1.5, 2.5])))
+    assert back == pytest.approx([1.5, 2.5], abs=1e-6)
+
+
+def test_a_tied_weight_is_hidden_under_both_names(public):
+    weight = state(0)["weight"]
+    encoded = Ckks(public, mask=["embed"]).encode({"embed": weight, "head": weight.detach()})
+    assert weight.numpy().tobytes() not in encoded
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (["wieght"], "'wieght', which is not among the tensors: weight, bias"),
+        ({"weight": torch.ones(5, 6, dtype=torch.bool)}, r"shape \[6, 5\]"),
+        ({"bias": torch.rand(6)}, "booleans"),
+        (["steps"], "nothing would be secret"),
+        (torch.ones(6, dtype=torch.bool), "dict of masks"),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_refused(public, mask, message):
+    with pytest.raises(ValueError, match=message):
+        Ckks(public, mask=mask).encode(state(0))
+
+
+@pytest.mark.parametrize("value", [float("nan"), 1e6])
+def test_values_that_ckks_would_garble_are_refused(public, value):
+    with pytest.raises(ValueError, match="at most 262144"):
+        public.encode(torch.tensor([value]))
+
+
+def test_ckks_cannot_follow_a_stage_that_hides_the_floats(public):
+    for stages in ((Zstd(), public), (Int8(), public), (public, Laplace(1, 1))):
+        with pytest.raises(ValueError, match="cannot follow"):
+            Pipeline(stages)
+
+
+def test_a_missing_public_wrong_or_damaged_key_is_an_error(owner, public, stranger):
+    encoded = owner.encode(state(0))
+    for key, message in [
+        (None, "Pass key="),
+        (public, "public key cannot decrypt"),
+        (stranger.secret_key, "Wrong key"),
+        (b"not a key", "key is damaged"),
+    ]:
+        with pytest.raises(PackError, match=message):
+            decode(encoded, key=key)
+
+
+def test_ciphertexts_under_another_keys_name_are_caught_as_noise(owner, stranger):
+    ours, theirs = (unpack_document(key.encode(state(0)), "encoded") for key in (owner, stranger))
+    theirs["stages"][0][1]["key"] = ours["stages"][0][1]["key"]
+    with pytest.raises(PackError, match="decrypt to noise"):
+        owner.decode(pack_document("encoded", theirs))
+
+
+def test_the_secret_key_never_enters_packed_bytes(owner):
+    secret = owner.secret_key[-2000:-1000]
+    assert secret not in owner.public_key
+    assert all(secret not in packed for packed in (owner.encode(state(0)), pack_values(owner)))
+    assert not hasattr(pickle.loads(pickle.dumps(owner)), "secret_key")
+    assert copy.deepcopy(owner).secret_key == owner.secret_key
+
+
+def test_a_users_own_tenseal_context_serves_as_the_key():
+    context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, 4096, -1, [40, 28, 40], n_threads=1)
+    with pytest.raises(ValueError, match="global_scale"):
+        Ckks(context)
+    context.global_scale = 2**28
+    back = decode(Ckks(context).encode(torch.ones(3000)), key=context)
+    torch.testing.assert_close(back, torch.ones(3000), atol=1e-3, rtol=0)
+
+
+def test_without_tenseal_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tenseal", None)
+    with pytest.raises(ImportError, match=r"mpcpack\[ckks\]"):
+        Ckks()
+
+
+def weighted(states, weights):
+    return {
+        name: (sum(s[name] * w for s, w in zip(states, weights, strict=True)) / sum(weights)).to(
+            states[0][name].dtype
+        )
+        for name in states[0]
+    }
+
+
+@pytest.mark.parametrize(
+    ("chain", "error"),
+    [
+        (lambda key: Ckks(key), 1e-6),
+        (lambda key: Pipeline(Laplace(1e12, 1e3), Ckks(key, mask=MASK), Zstd()), 1e-6),
+        (lambda key: Pipeline(BFloat16(), Ckks(key, mask=MASK), Int8(), Zstd()), 0.02),
+        (lambda key: Pipeline(Int8(), Zstd()), 0.02),
+    ],
+    ids=["all", "masked", "masked and lossy", "no encryption"],
+)
+def test_the_public_key_suffices_for_a_weighted_average(owner, public, chain, error):
+    states, weights = [state(seed) for seed in (1, 2, 3, 4)], [5, 2, 3, 0]
+    mean = average([chain(public).encode(one) for one in states], weights, key=public)
+    torch.testing.assert_close(owner.decode(mean), weighted(states, weights), atol=error, rtol=0)
+
+
+def test_the_largest_values_can_be_averaged_twice_but_not_three_times(owner, public):
+    encoded = [public.encode(torch.full((4096,), value)) for value in (2.0**18, 0.0)]
+    once = average([encoded[0], encoded[0]], key=public)
+    twice = average([once, encoded[1]], [9, 1], key=public)
+    torch.testing.assert_close(owner.decode(twice), torch.full((4096,), 0.9 * 2**18))
+    with pytest.raises(PackError, match="as often as their key allows"):
+        average([twice, twice], key=public)
+
+
+class Cube(Codec):
+    def encode_tensor(self, tensor):
+        return tensor**3
+
+
+def test_bytes_that_cannot_be_averaged_together_are_refused(public, stranger):
+    first = public.encode(state(0))
+    for other, message in [
+        (stranger.encode(state(1)), "different keys"),
+        (Ckks(public, mask=MASK).encode(state(1)), "masks, shapes or dtypes differ"),
+        (Zstd().encode(state(1)), "differ in their codecs"),
+        (Pipeline(Cube(), public).encode(state(1)), "may not be linear"),
+    ]:
+        with pytest.raises(PackError, match=message):
+            average([first, other], key=public)
+    with pytest.raises(PackError, match="public_key"):
+        average([first, first])
+    with pytest.raises(PackError, match=r"float32\[6, 5\] and float32\[6, 4\]\) at 'weight'"):
+        average([Zstd().encode(state(0)), Zstd().encode(state(0, width=4))])
+
+
+@pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")]])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(ValueError, match=r"(?i)weights"):
+        average([Zstd().encode(state(0))] * 2, weights)
+
+
+def test_version_1_files_stay_readable():
+    folder = Path(__file__).parent / "golden"
+    key = (folder / "ckks-v1.test-key").read_bytes()
+    back = decode((folder / "ckks-v1.safetensors").read_bytes(), key=key)
+    assert back["weight"].tolist() == pytest.approx([1.5, -2, 3], abs=0.01)
