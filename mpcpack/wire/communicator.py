@@ -1,0 +1,281 @@
+"""CrypTen's communicator, with each call made as one step of direct messages."""
+
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from crypten.common import serial
+from crypten.communicator import DistributedCommunicator
+from crypten.communicator.communicator import _logging as crypten_statistics
+from torch.distributed import ReduceOp
+
+from mpcpack.wire.steps import Steps, off_the_record
+from mpcpack.wire.tensors import describe, describe_one, from_bytes, on_cpu, placed_like, to_bytes
+from mpcpack.wire.transport import Bytes
+
+_Combine = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+_REDUCTIONS: dict[Any, tuple[str, _Combine]] = {
+    ReduceOp.SUM: ("", torch.add),
+    ReduceOp.BXOR: (" xor", torch.bitwise_xor),
+    ReduceOp.BAND: (" and", torch.bitwise_and),
+    ReduceOp.BOR: (" or", torch.bitwise_or),
+    ReduceOp.PRODUCT: (" product", torch.mul),
+    ReduceOp.MIN: (" min", torch.minimum),
+    ReduceOp.MAX: (" max", torch.maximum),
+}
+
+
+class Request:
+    """What isend and irecv return."""
+
+    def __init__(self, finish: Callable[[], None] | None) -> None:
+        self._finish = finish
+
+    def wait(self, timeout: object = None) -> bool:
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._finish is None
+
+
+def _content(tensor: torch.Tensor) -> str:
+    # CrypTen itself receives a scalar into a tensor of one element.
+    return describe_one(tensor.dtype, tuple(size for size in tensor.shape if size != 1))
+
+
+def _pickled(obj: object) -> tuple[torch.Tensor, torch.Tensor]:
+    pickled = torch.frombuffer(bytearray(pickle.dumps(obj)), dtype=torch.int8)
+    return torch.tensor(len(pickled), dtype=torch.int32), pickled
+
+
+def _received_object(fill: Callable[[torch.Tensor], object]) -> Any:
+    length = torch.zeros((), dtype=torch.int32)
+    with off_the_record():
+        fill(length)
+    pickled = torch.empty(int(length), dtype=torch.int8)
+    fill(pickled)
+    return serial.restricted_loads(pickled.numpy().tobytes())
+
+
+class PartyCommunicator(DistributedCommunicator):
+    def __init__(self, rank: int, world_size: int, main_group: Any, whole_group: Any) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.distributed_backend = "gloo"
+        self.rendezvous = "env://"
+        self.main_group = main_group
+        self.ttp_group = self.ttp_comm_group = whole_group
+        self.ttp_initialized = whole_group.size() > world_size
+        self.last_sender = -1
+        self._others = [peer for peer in range(world_size) if peer != rank]
+
+    def begin_job(self, steps: Steps) -> None:
+        self._steps = steps
+        self._name = f"rank{self.rank}"
+        self._open_receives: defaultdict[int | None, deque[torch.Tensor]] = defaultdict(deque)
+        self.reset_communication_stats()
+
+    def get_rank(self) -> int:
+        return self.rank
+
+    def get_world_size(self) -> int:
+        return self.world_size
+
+    @crypten_statistics
+    def all_reduce(self, input: Any, op: Any = ReduceOp.SUM, batched: bool = False) -> Any:
+        return self._reduce("all_reduce", "all_reduce", input, op, batched, None)
+
+    @crypten_statistics
+    def reduce(self, input: Any, dst: int, op: Any = ReduceOp.SUM, batched: bool = False) -> Any:
+        return self._reduce("reduce", f"reduce dst={self._party(dst)}", input, op, batched, dst)
+
+    @crypten_statistics
+    def all_gather(self, tensor: Any) -> list[Any]:
+        gathered = self._collect("all_gather", "all_gather", [on_cpu(tensor)], None)
+        return [own.to(tensor.device, copy=True) for (own,) in gathered]
+
+    @crypten_statistics
+    def gather(self, tensor: Any, dst: int) -> list[Any]:
+        gathered = self._collect("gather", f"gather dst={self._party(dst)}", [on_cpu(tensor)], dst)
+        return [own.to(tensor.device, copy=True) for (own,) in gathered] or [None]
+
+    @crypten_statistics
+    def broadcast(self, input: Any, src: int, group: Any = None, batched: bool = False) -> Any:
+        self._broadcast(self._batch(input, batched), src)
+        return input
+
+    @crypten_statistics
+    def scatter(self, scatter_list: Any, src: int, size: Any = None, device: Any = None) -> Any:
+        start = f"scatter src={self._party(src)}"
+        if src == self.rank:
+            tensors = [on_cpu(tensor) for tensor in scatter_list]
+            if len(tensors) != self.world_size or len({describe([one]) for one in tensors}) != 1:
+                raise ValueError("scatter needs one tensor for each party, all of the same shape.")
+            outgoing = [(peer, [to_bytes(tensors[peer])]) for peer in self._others]
+            self._steps.collective(f"{start} {describe(tensors[:1])}", outgoing, (), len(outgoing))
+            return scatter_list[src].data
+        given = scatter_list[self.rank] if scatter_list else None
+        if given is None and size is None:
+            raise ValueError("scatter needs size= on the parties that pass no tensors.")
+        result = torch.empty(
+            given.size() if size is None else size,  # type: ignore[union-attr]
+            dtype=torch.long if given is None else given.dtype,
+            device=device or getattr(given, "device", None),
+        )
+        body = self._spread(f"{start} {describe([result])}", src, [])
+        return result.copy_(self._open("scatter", src, body, [result])[0])
+
+    @crypten_statistics
+    def barrier(self) -> None:
+        self._collect("barrier", "barrier", [], None)
+
+    @crypten_statistics
+    def send(self, tensor: Any, dst: int) -> None:
+        self._send("send", on_cpu(tensor), dst, wait=True)
+
+    @crypten_statistics
+    def isend(self, tensor: Any, dst: int) -> Request:
+        self._send("isend", on_cpu(tensor), dst, wait=False)
+        return Request(lambda: self._steps.mailbox.settle(dst))
+
+    @crypten_statistics
+    def recv(self, tensor: Any, src: int | None = None) -> Any:
+        result = tensor.clone()
+        self._receive_into(result.data, src).wait()
+        return result
+
+    @crypten_statistics
+    def irecv(self, tensor: Any, src: int | None = None) -> Request:
+        return self._receive_into(tensor.data, src)
+
+    # An object goes as its length and then its bytes, as programs that send one by hand expect.
+    # The bytes follow without a wait, so the two count as one step.
+
+    @crypten_statistics
+    def send_obj(self, obj: object, dst: int, group: Any = None) -> None:
+        length, pickled = _pickled(obj)
+        with off_the_record():
+            self._send("send_obj", length, dst, wait=False)
+        self._send("send_obj", pickled, dst, wait=True)
+
+    @crypten_statistics
+    def recv_obj(self, src: int, group: Any = None) -> Any:
+        return _received_object(lambda tensor: self._receive_into(tensor, src).wait())
+
+    @crypten_statistics
+    def broadcast_obj(self, obj: Any, src: int, group: Any = None) -> Any:
+        if src != self.rank:
+            return _received_object(lambda tensor: self._broadcast([tensor], src))
+        assert obj is not None, "src party must provide obj for broadcast"
+        length, pickled = _pickled(obj)
+        with off_the_record():
+            self._broadcast([length], src)
+        self._broadcast([pickled], src)
+        return obj
+
+    def _broadcast(self, targets: list[Any], src: int) -> None:
+        tensors = [on_cpu(tensor) for tensor in targets]
+        label = f"broadcast src={self._party(src)} {describe(tensors)}"
+        if src == self.rank:
+            self._spread(label, src, [to_bytes(tensor) for tensor in tensors])
+            return
+        received = self._open("broadcast", src, self._spread(label, src, []), tensors)
+        for target, tensor in zip(targets, received, strict=True):
+            target.data.copy_(tensor)
+
+    def _reduce(
+        self, name: str, label: str, input: Any, op: Any, batched: bool, dst: int | None
+    ) -> Any:
+        if op not in _REDUCTIONS:
+            raise ValueError(f"{name} does not support {op}.")
+        suffix, combine = _REDUCTIONS[op]
+        originals = self._batch(input, batched)
+        gathered = self._collect(name, label + suffix, [on_cpu(one) for one in originals], dst)
+        if not gathered:
+            return None
+        results = []
+        # Rank order gives every party the same floating-point result.
+        for original, *shares in zip(originals, *gathered, strict=True):
+            result = reduce(combine, shares) if self._others else shares[0].clone()
+            self._steps.note("opened", name, None, result)
+            results.append(placed_like(result, original))
+        return results if batched else results[0]
+
+    def _collect(
+        self, name: str, label: str, tensors: list[torch.Tensor], dst: int | None
+    ) -> list[list[torch.Tensor]]:
+        """Every rank's tensors in rank order, on `dst` or else on all; nothing on the others."""
+        others = self._others
+        if not others:
+            return [tensors]
+        if tensors:
+            label = f"{label} {describe(tensors)}"
+        parts = [to_bytes(tensor) for tensor in tensors]
+        if dst is None:
+            outgoing = [(peer, parts) for peer in others]
+            bodies = self._steps.collective(label, outgoing, others, self.world_size * len(others))
+        elif dst == self.rank:
+            bodies = self._steps.collective(label, (), others, len(others))
+        else:
+            self._steps.collective(label, [(dst, parts)], (), len(others))
+            return []
+        gathered = [self._open(name, *pair, tensors) for pair in zip(others, bodies, strict=True)]
+        gathered.insert(self.rank, tensors)
+        return gathered
+
+    def _spread(self, label: str, src: int, parts: list[Bytes]) -> Any:
+        """Sends `parts` from `src` to the others, who get the body."""
+        if src != self.rank:
+            return self._steps.collective(label, (), [src], len(self._others))[0]
+        if self._others:
+            outgoing = [(peer, parts) for peer in self._others]
+            self._steps.collective(label, outgoing, (), len(outgoing))
+        return None
+
+    def _open(
+        self, name: str, source: int, body: Bytes, likes: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        tensors = from_bytes(body, likes)
+        if self._steps.transcript is not None:
+            for tensor in tensors:
+                self._steps.note("received", name, source, tensor)
+        return tensors
+
+    def _send(self, name: str, tensor: torch.Tensor, dst: int, *, wait: bool) -> None:
+        label = f"{name} dst={self._peer(dst)} {describe([tensor])}"
+        self._steps.send(label, _content(tensor), dst, to_bytes(tensor), wait=wait)
+
+    def _receive_into(self, target: torch.Tensor, src: int | None) -> Request:
+        self._open_receives[src if src is None else self._peer(src)].append(target)
+        return Request(lambda: self._finish_receives(src, target))
+
+    def _finish_receives(self, src: int | None, last: torch.Tensor) -> None:
+        """Messages fill receives in the order of the calls, whichever is waited for first."""
+        waiting = self._open_receives[src]
+        while any(target is last for target in waiting):
+            target = waiting.popleft()
+            label = f"recv src={'any' if src is None else src} {describe([target])}"
+            peers = self._others if src is None else [src]
+            self.last_sender, body = self._steps.receive(label, _content(target), peers)
+            target.copy_(self._open("recv", self.last_sender, body, [target])[0])
+
+    @staticmethod
+    def _batch(input: Any, batched: bool) -> list[Any]:
+        assert not batched or isinstance(input, list), "batched input must be a list"
+        return input if batched else [input]
+
+    def _party(self, rank: Any) -> int:
+        if rank not in range(self.world_size):
+            raise ValueError(f"There is no rank {rank!r} among {self.world_size} parties.")
+        return int(rank)
+
+    def _peer(self, rank: Any) -> int:
+        if rank == self.rank:
+            raise ValueError(f"Rank {rank} cannot send a message to itself or receive one.")
+        return self._party(rank)

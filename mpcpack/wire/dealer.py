@@ -1,0 +1,98 @@
+"""Both ends of the TTP provider's requests. CrypTen's own methods compute the answers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from crypten.mpc.provider.ttp_provider import TTP_FUNCTIONS, TTPServer
+
+from mpcpack.packing import pack_values, unpack_values
+from mpcpack.wire.communicator import PartyCommunicator
+from mpcpack.wire.mailbox import SERVICE, Mailbox
+from mpcpack.wire.steps import Steps
+from mpcpack.wire.tensors import on_cpu, to_bytes
+
+_FAILED = b"!"  # in place of an answer's shape
+_PRODUCTS = ("mul", "matmul", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
+
+
+def _generator(seed: int, device: str) -> torch.Generator | None:
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
+    return torch.Generator(device).manual_seed(seed)
+
+
+class DealerClient:
+    """Stands where CrypTen's TTPClient does."""
+
+    def __init__(self, steps: Steps, seed: int) -> None:
+        self._steps = steps
+        self._generators = {device: _generator(seed, device) for device in ("cpu", "cuda")}
+
+    def get_generator(self, device: Any = None) -> torch.Generator | None:
+        return self._generators[torch.device(device or "cpu").type]
+
+    def ttp_request(self, func_name: str, device: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        request = pack_values((func_name, str(device or "cpu"), args, kwargs))
+        shape, body = self._steps.ask_dealer(np.frombuffer(bytearray(request), dtype=np.uint8))
+        if shape == _FAILED:
+            raise RuntimeError(body.tobytes().decode())
+        answer = body.view(np.int64).reshape(np.frombuffer(shape, dtype="<i8"))
+        return torch.from_numpy(answer).to(device, copy=True)
+
+
+class MissingDealer:
+    """Stands there in a job that was started without a dealer."""
+
+    def __init__(self, communicator: PartyCommunicator) -> None:
+        self._communicator = communicator
+
+    def get_generator(self, device: Any = None) -> None:
+        self._communicator.barrier()  # if only some ranks switched provider, say that instead
+        raise RuntimeError(
+            'The provider became "TTP" in a job that has no dealer. Pass provider="TTP" '
+            "(--provider TTP on the command line) when you start the job."
+        )
+
+
+def dismiss_dealer(mailbox: Mailbox, dealer: int) -> None:
+    mailbox.send(dealer, SERVICE, [])
+    mailbox.settle(dealer)
+
+
+class _Dealer(TTPServer):
+    def __init__(self, seeds: list[int]) -> None:
+        # CrypTen's constructor is its serving loop, which hides its own errors.
+        self.generators = [_generator(seed, "cpu") for seed in seeds]
+        self.generators_cuda = [_generator(seed, "cuda") for seed in seeds]
+
+    # With one party, CrypTen's sum of the other parties' shares is None.
+
+    def _get_additive_PRSS(self, *args: Any, **kwargs: Any) -> Any:
+        total = super()._get_additive_PRSS(*args, **kwargs)
+        return 0 if total is None else total
+
+    def _get_binary_PRSS(self, *args: Any, **kwargs: Any) -> Any:
+        total = super()._get_binary_PRSS(*args, **kwargs)
+        return 0 if total is None else total
+
+
+def serve_requests(mailbox: Mailbox, seeds: list[int]) -> None:
+    """Answers rank 0 until it is dismissed. `seeds` has the seed shared with each party."""
+    server = _Dealer(seeds)
+    while len(request := mailbox.receive(0, SERVICE)[1]):
+        function, server.device, args, kwargs = unpack_values(request.tobytes())
+        if function not in TTP_FUNCTIONS or (function == "additive" and args[2] not in _PRODUCTS):
+            raise ValueError(f"Rank 0 asked the dealer for {function}{args}, which it does not do.")
+        try:
+            answer = on_cpu(getattr(server, function)(*args, **kwargs))
+        except (
+            RuntimeError
+        ) as error:  # shapes that do not fit: rank 0 raises it, at the user's line
+            mailbox.send(
+                0, SERVICE + _FAILED, [np.frombuffer(bytearray(str(error), "utf-8"), "u1")]
+            )
+            continue
+        shape = np.array(answer.shape, dtype="<i8").tobytes()
+        mailbox.send(0, SERVICE + shape, [to_bytes(answer)])
+        mailbox.settle(0)

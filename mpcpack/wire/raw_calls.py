@@ -1,0 +1,47 @@
+"""Sends torch.distributed's own calls on CrypTen's group through the communicator.
+
+A program may pair `dist.isend(..., group=comm.get().main_group)` on one rank with
+`comm.get().recv(...)` on another. Both halves must then take the same path.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch.distributed as dist
+
+from mpcpack.compat import intercept
+from mpcpack.wire.communicator import PartyCommunicator, Request
+
+
+@contextmanager
+def routing_raw_calls(communicator: PartyCommunicator) -> Iterator[None]:
+    def recv(tensor: Any, src: int | None = None) -> int:
+        communicator.irecv(tensor, src).wait()
+        return communicator.last_sender
+
+    def broadcast(tensor: Any, src: int, async_op: bool = False) -> Request | None:
+        communicator.broadcast(tensor, src)
+        return Request(None) if async_op else None
+
+    def route(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        signature, understood = inspect.signature(original), inspect.signature(ours).parameters
+
+        @wraps(original)
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs).arguments
+            on_our_group = given.pop("group", None) is communicator.main_group
+            if on_our_group and given.keys() <= understood.keys():
+                return ours(given.pop("tensor"), *given.values())
+            return original(*args, **kwargs)
+
+        return routed
+
+    calls = {"recv": recv, "broadcast": broadcast}
+    calls.update({name: getattr(communicator, name) for name in ("send", "isend", "irecv")})
+    with ExitStack() as stack:
+        for name, ours in calls.items():
+            stack.enter_context(intercept(dist, name, partial(route, ours)))
+        yield

@@ -1,0 +1,247 @@
+"""The one point that every message between parties passes: one call on the communicator is a step.
+
+A step is checked, counted, delayed, damaged and recorded here, whichever transport carries it.
+"""
+
+import os
+import signal
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from crypten.config import cfg
+from xxhash import xxh64_intdigest
+
+from mpcpack.wire import lineage
+from mpcpack.wire.conditions import Fault, Network
+from mpcpack.wire.cost import Ledger
+from mpcpack.wire.mailbox import COLLECTIVE, DIRECT, SERVICE, Mailbox
+from mpcpack.wire.records import Event, Span
+from mpcpack.wire.sites import UNKNOWN_SITE, current_layer, user_site
+from mpcpack.wire.status import Progress, Report, Step, Subject
+from mpcpack.wire.transport import Bytes
+
+_KEPT_STEPS = 1024
+_SUBJECT = struct.Struct("<QQq")
+_DIRECT_HEADER = struct.Struct("<cQ")  # lane, the sender's step; the content's description follows
+_NO_SUBJECT = Subject()
+
+_current: "Steps | None" = None
+
+
+class OutOfStep(BaseException):
+    """Ends a rank's job for its supervisor to explain. `except Exception` must not swallow it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    checks: bool = False
+    network: Network | None = None
+    faults: tuple[Fault, ...] = ()
+    record: bool = False
+    timeline: bool = False
+
+
+class Steps:
+    """One rank's steps in one job."""
+
+    def __init__(self, mailbox: Mailbox, rank: int, world_size: int, settings: Settings) -> None:
+        global _current
+        _current = self
+        self.mailbox = mailbox
+        self.rank = rank
+        self.world_size = world_size
+        self.ledger = Ledger()
+        self.transcript: list[Event] | None = [] if settings.record else None
+        self.timeline: list[Span] | None = [] if settings.timeline else None
+        self.pending_faults = [fault for fault in settings.faults if fault.rank == rank]
+        self.on_the_record = True
+        self.out_of_step = False
+        self.finished = False
+        self._checks = settings.checks
+        self._network = settings.network
+        self._overslept = 0.0
+        self._number = 0
+        self._history = (0, 0)  # how many collective steps, and their digest; one atomic value
+        self._recent: deque[tuple[Any, ...]] = deque(maxlen=_KEPT_STEPS)
+        self._mismatch: tuple[int, int] | None = None
+        self._site = UNKNOWN_SITE
+        self._started = 0.0
+
+    def collective(
+        self,
+        label: str,
+        outgoing: Sequence[tuple[int, Sequence[Bytes]]],
+        sources: Sequence[int],
+        messages: int,
+    ) -> list[Bytes]:
+        """A step of all ranks, with `messages` of one size among them. Returns the bodies."""
+        header = COLLECTIVE
+        self._begin()
+        if self._checks:
+            subject, provider = lineage.subject(), cfg.mpc.provider
+            count, history = self._history
+            described = _SUBJECT.pack(*subject) + (provider + label).encode()
+            self._history = count, history = count + 1, xxh64_intdigest(described, history)
+            self._recent.append((self._number, count, label, self._site, subject, provider))
+            header += history.to_bytes(8, "little")
+        self._send(header, outgoing)
+        bodies = []
+        for peer in sources:
+            theirs, body = self.mailbox.receive(peer, COLLECTIVE)
+            if theirs != header:
+                self._stop()
+            bodies.append(body)
+        for peer, _ in outgoing:
+            self.mailbox.settle(peer)
+        size = sum(map(len, outgoing[0][1])) if outgoing else len(bodies[0])
+        self._end(label, size, len(outgoing), len(sources), messages)
+        return bodies
+
+    def send(self, label: str, content: str, peer: int, part: Bytes, *, wait: bool) -> None:
+        self._begin_direct(label)
+        self._send(_DIRECT_HEADER.pack(DIRECT, self._number) + content.encode(), [(peer, [part])])
+        if wait:
+            self.mailbox.settle(peer)
+        self._end(label, len(part), 1, 0, 1)
+
+    def receive(self, label: str, content: str, peers: Sequence[int]) -> tuple[int, Bytes]:
+        """Takes the next direct message from any of `peers`."""
+        self._begin_direct(label)
+        peer = peers[0] if len(peers) == 1 else self.mailbox.first_sender(peers, DIRECT)
+        header, body = self.mailbox.receive(peer, DIRECT)
+        if self._checks and header[_DIRECT_HEADER.size :] != content.encode():
+            self._mismatch = peer, _DIRECT_HEADER.unpack_from(header)[1]
+            self._stop()
+        self._end(label, len(body), 0, 1, 1)
+        return peer, body
+
+    def ask_dealer(self, request: Bytes) -> tuple[bytes, Bytes]:
+        """Rank 0's round trip for correlated randomness. Returns the answer's shape and body."""
+        started = time.perf_counter()
+        self.mailbox.send(self.world_size, SERVICE, [request])
+        self.mailbox.settle(self.world_size)
+        header, body = self.mailbox.receive(self.world_size, SERVICE)
+        if self.on_the_record:
+            self._site, size = user_site(), len(request) + len(body)
+            self.ledger.dealer_requests += 1
+            self.ledger.dealer_bytes += size
+            self._delay(2, size)
+            self._note_span("dealer", size, started)
+        return header[1:], body
+
+    def note(
+        self, kind: Literal["received", "opened"], op: str, source: int | None, value: Any
+    ) -> None:
+        if self.transcript is not None and self.on_the_record:
+            event = Event(self._number, kind, op, source, self._site, value.detach().clone())
+            self.transcript.append(event)
+
+    def progress(self) -> Progress:
+        # Read by another thread. The wait comes first: counts that are newer than it are safe.
+        finished, waiting, mailbox = self.finished, self.mailbox.waiting, self.mailbox
+        counts = tuple(mailbox.sent), tuple(mailbox.received), tuple(mailbox.unread())
+        return Progress(finished, waiting, *counts, *self._history)
+
+    def report(self) -> Report:
+        steps = tuple(
+            Step(number, place, label, site, Subject(*subject), provider)
+            for number, place, label, site, subject, provider in self._recent.copy()
+        )
+        return Report(self.progress(), steps, lineage.recent_operands(), self._mismatch)
+
+    def _begin(self) -> None:
+        if self.out_of_step:
+            self._stop()
+        self._site = user_site()
+        self._number = self.ledger.rounds + 1
+        if not self.on_the_record:
+            return
+        if self.timeline is not None:
+            self._started = time.perf_counter()
+        if self.pending_faults:
+            if self._due("kill"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if stall := self._due("stall"):
+                threading.Event().wait(stall.seconds)
+
+    def _begin_direct(self, label: str) -> None:
+        self._begin()
+        if self._checks:
+            self._recent.append((self._number, 0, label, self._site, _NO_SUBJECT, ""))
+
+    def _send(self, header: bytes, outgoing: Sequence[tuple[int, Sequence[Bytes]]]) -> None:
+        if outgoing and self.on_the_record and (self._network or self.pending_faults):
+            size = sum(map(len, outgoing[0][1]))
+            self._delay(1, size)
+            if self._due("drop"):
+                return
+            if size and self._due("corrupt"):
+                outgoing = [(peer, [_corrupted(parts)]) for peer, parts in outgoing]
+        for peer, parts in outgoing:
+            self.mailbox.send(peer, header, parts)
+
+    def _end(self, label: str, size: int, sent: int, received: int, messages: int) -> None:
+        if self.on_the_record:
+            self.ledger.add(self._site, current_layer(), size, sent, received, messages)
+            self._note_span(label, size * sent, self._started)
+
+    def _note_span(self, label: str, size: int, started: float) -> None:
+        if self.timeline is not None:
+            span = Span(label, self._site, current_layer(), size, started, time.perf_counter())
+            self.timeline.append(span)
+
+    def _delay(self, rounds: int, size: int) -> None:
+        if self._network is None:
+            return
+        # A sleep runs over by about as much as a LAN's latency, so the next one makes up for it.
+        seconds = self._network.seconds(rounds, size) - self._overslept
+        started = time.perf_counter()
+        time.sleep(max(seconds, 0))
+        self._overslept = time.perf_counter() - started - seconds
+
+    def _due(self, kind: str) -> Fault | None:
+        for fault in self.pending_faults:
+            if fault.kind == kind and fault.step <= self._number:
+                self.pending_faults.remove(fault)
+                return fault
+        return None
+
+    def _stop(self) -> None:
+        self.out_of_step = True
+        raise OutOfStep
+
+
+def _corrupted(parts: Sequence[Bytes]) -> Bytes:
+    body = np.concatenate(parts)
+    body[:8] ^= 0x55
+    return body
+
+
+def current_steps(caller: str) -> Steps:
+    if _current is None:
+        raise RuntimeError(
+            f"{caller} works only inside a party: in a test marked @pytest.mark.mpc, or in a "
+            "function given to mpcpack.launch()."
+        )
+    return _current
+
+
+@contextmanager
+def off_the_record() -> Iterator[None]:
+    """Keeps a tool's own messages out of the cost, the transcript and the count of steps."""
+    steps = _current
+    if steps is None:
+        yield
+        return
+    before, steps.on_the_record = steps.on_the_record, False
+    try:
+        yield
+    finally:
+        steps.on_the_record = before
