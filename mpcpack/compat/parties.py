@@ -1,0 +1,91 @@
+"""CrypTen's process-wide state, as a party that runs one job after another needs it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+from mpcpack.compat.patching import intercept
+
+
+def config_snapshot() -> dict[str, Any]:
+    """CrypTen's current config as plain dicts, in a fiftieth of the time of `to_container`."""
+    from crypten.config import cfg
+    from omegaconf import DictConfig, OmegaConf
+
+    def plain(node: Any) -> Any:
+        state = vars(node)
+        if "_val" in state:
+            return state["_val"]
+        if isinstance(node, DictConfig) and isinstance(state["_content"], dict):
+            return {key: plain(child) for key, child in state["_content"].items()}
+        return OmegaConf.to_container(node)
+
+    return plain(cfg.config)
+
+
+def reset_crypten(config: dict[str, Any]) -> None:
+    """Sets the config, and forgets what the last job left in CrypTen."""
+    import crypten
+    from omegaconf import OmegaConf
+
+    if config_snapshot() != config:
+        crypten.cfg.set_config(OmegaConf.create(config))
+    crypten.set_grad_enabled(True)
+    crypten.set_default_cryptensor_type("mpc")
+    for provider in vars(crypten.mpc)["__SUPPORTED_PROVIDERS"].values():
+        provider.__init__()  # empties its traced requests and cached tuples
+
+
+def set_dealer_client(client: object) -> None:
+    from crypten.mpc.provider.ttp_provider import TTPClient
+
+    TTPClient._TTPClient__instance = client
+
+
+@contextmanager
+def communicating_through(communicator: Any) -> Iterator[None]:
+    """Runs `crypten.init()` on this communicator.
+
+    The launcher owns the connections, but a script written to stand alone still calls `init` and
+    `uninit`. From here on those only take up the communicator and let go of it.
+    """
+    import crypten
+    from crypten.communicator import DistributedCommunicator
+
+    def attach(cls: type, *args: Any, **kwargs: Any) -> None:
+        DistributedCommunicator.instance = communicator
+
+    def detach(cls: type) -> None:
+        DistributedCommunicator.instance = None
+
+    def repeatable(init: Callable[..., None]) -> Callable[..., None]:
+        @wraps(init)
+        def init_again(config_file: Any = None, party_name: Any = None, device: Any = None) -> None:
+            if config_file is not None:
+                crypten.cfg.load_config(config_file)
+            crypten.communicator._init(use_threads=False)
+            if party_name is not None:
+                communicator.set_name(party_name)
+
+        return init_again
+
+    def refuse_fork(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(
+            "This code starts parties of its own with crypten.mpc.run_multiprocess, but it is "
+            "already running as a party. Remove the decorator, or run the script with plain "
+            "python and mpcpack.run_multiprocess."
+        )
+
+    with ExitStack() as stack:
+        stack.enter_context(intercept(DistributedCommunicator, "initialize", lambda _: attach))
+        stack.enter_context(intercept(DistributedCommunicator, "shutdown", lambda _: detach))
+        crypten.init()
+        stack.enter_context(intercept(crypten, "init", repeatable))
+        for module in (crypten.mpc, crypten.mpc.context):
+            stack.enter_context(
+                intercept(
+                    module, "run_multiprocess", lambda _: lambda *a, **k: lambda f: refuse_fork
+                )
+            )
+        yield

@@ -1,0 +1,54 @@
+"""Where the ranks' output goes, and where a debugger in a rank gets its commands."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+Stream = Literal["stdout", "stderr"]
+
+
+class Console:
+    """Passes whole lines to the caller's own streams, so a notebook shows them in the cell."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[tuple[int, Stream], str] = {}
+
+    def write(self, rank: int, stream: Stream, text: str) -> None:
+        text = self._unfinished.pop((rank, stream), "") + text
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if end < len(text):
+            self._unfinished[rank, stream] = text[end:]
+        if end:
+            self.show(rank, stream, text[:end])
+
+    def flush(self) -> None:
+        for key in list(self._unfinished):
+            self.show(*key, self._unfinished.pop(key))
+
+    def show(self, rank: int, stream: Stream, text: str) -> None:
+        if (target := getattr(sys, stream)) is None:
+            return
+        try:
+            target.write(text)
+        except UnicodeEncodeError:
+            target.write(text.encode("ascii", "backslashreplace").decode())
+        target.flush()
+
+    def notice(self, rank: int, value: Any) -> None:
+        """Receives what a rank passed to `uplink.send_notice`."""
+
+    @contextmanager
+    def debugging(self, rank: int) -> Iterator[None]:
+        """Surrounds one stop of a rank's debugger."""
+        yield
+
+    def prompt(self, rank: int, text: str) -> str | None:
+        """Shows a debugger's output, and returns the user's next line or None at its end."""
+        shown, _, prompt = text.rpartition("\n")
+        if shown:
+            self.show(rank, "stdout", shown + "\n")
+        try:
+            return input(prompt)
+        except (EOFError, OSError):
+            return None

@@ -1,0 +1,113 @@
+"""Turns what went wrong in the ranks into one error that names the cause."""
+
+import codecs
+import linecache
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mpcpack.errors import PartyError, PartyTimeout
+from mpcpack.runtime.identity import party_name
+from mpcpack.runtime.messages import Failed, Frame
+from mpcpack.wire.sites import is_library_file
+
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_SHOWN_FRAMES = 12
+_SIGNAL_HINTS = {
+    signal.SIGKILL: ". If nobody killed it, the system may have run out of memory",
+    signal.SIGSEGV: " (a segmentation fault)",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    report: Failed
+    error: BaseException | None = None
+    exit_code: int | None = None
+
+    @property
+    def likeness(self) -> tuple[object, ...]:
+        """Equal for ranks that failed in the same way at the same line."""
+        return self.report.kind, type(self.error), self.exit_code, *user_frames(self.report.frames)
+
+
+def parse_stack(dump: str) -> list[Frame]:
+    """The frames that faulthandler wrote, outermost first. It escapes all that is not ASCII."""
+
+    def unescape(text: str) -> str:
+        return codecs.decode(text, "unicode_escape") if "\\" in text else text
+
+    found = _DUMPED_FRAME.findall(dump)
+    return [(unescape(file), int(line), unescape(name)) for file, line, name in reversed(found)]
+
+
+def user_frames(frames: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in frames if not is_library_file(frame[0])]
+
+
+def format_frames(frames: Sequence[Frame]) -> list[str]:
+    lines = []
+    for file, line, name in (user_frames(frames) or frames[-1:])[-_SHOWN_FRAMES:]:
+        lines.append(f'  File "{file}", line {line}, in {name}')
+        if source := linecache.getline(file, line).strip():
+            lines.append(f"    {source}")
+    return lines
+
+
+def describe_exit(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "died together with the fork server"
+    if exit_code >= 0:
+        return f"exited with code {exit_code} before it returned"
+    try:
+        number = signal.Signals(-exit_code)
+    except ValueError:
+        return f"was killed by signal {-exit_code}"
+    return f"was killed by {number.name}{_SIGNAL_HINTS.get(number, '')}"
+
+
+def first_failure(failures: Sequence[Failure]) -> Failure:
+    """The cause among the failures. Of ranks that failed alike, the lowest stands for all."""
+    first = min(
+        failures, key=lambda failure: (failure.report.kind == "link lost", failure.report.time)
+    )
+    alike = [failure for failure in failures if failure.likeness == first.likeness]
+    return min(alike, key=lambda failure: failure.rank)
+
+
+def party_error(failures: Sequence[Failure], world_size: int) -> PartyError:
+    first = first_failure(failures)
+    lines = [f"{party_name(first.rank, world_size)} {first.report.summary}"]
+    lines += format_frames(first.report.frames)
+    others = [f for f in failures if f is not first and f.report.kind in ("raised", "died")]
+    others.sort(key=lambda failure: failure.rank)
+    if alike := [party_name(f.rank, world_size) for f in others if f.likeness == first.likeness]:
+        lines.append(f"The same happened on {', '.join(alike)}.")
+    for failure in others:
+        if failure.likeness != first.likeness:
+            summary = failure.report.summary.partition("\n")[0]
+            lines.append(f"Then {party_name(failure.rank, world_size)} {summary}")
+    error = PartyError("\n".join(lines), first.rank)
+    error.__cause__ = first.error
+    return error
+
+
+def timeout_error(
+    seconds: float, stacks: Mapping[int, list[Frame] | None], waiting: set[int], world_size: int
+) -> PartyTimeout:
+    """`stacks` has None for a rank that had returned; those in `waiting` waited for another."""
+    lines = [f"the parties did not finish within {seconds:g} s"]
+    for rank, frames in stacks.items():
+        name = party_name(rank, world_size)
+        if frames is None:
+            lines.append(f"{name} had returned")
+        elif not frames:
+            lines.append(f"{name} does not answer; it may have been stopped")
+        else:
+            lines.append(f"{name} was {'waiting for a message' if rank in waiting else 'running'}")
+            lines += format_frames(frames) if rank < world_size else []
+    lines.append("If the job is only slow, pass a larger timeout.")
+    unfinished = [rank for rank, frames in stacks.items() if frames is not None]
+    return PartyTimeout("\n".join(lines), min(unfinished, key=lambda rank: (rank in waiting, rank)))

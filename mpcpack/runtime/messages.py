@@ -1,0 +1,100 @@
+"""What a supervisor and its ranks say to each other. Each is the note of one channel message."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from mpcpack.wire.conditions import Fault, Network
+from mpcpack.wire.cost import Ledger
+from mpcpack.wire.records import Span
+from mpcpack.wire.status import Progress, Report
+
+Frame = tuple[str, int, str]  # file, line, function
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A process's place among the others. It holds for the life of the process."""
+
+    rank: int
+    world_size: int
+    has_dealer: bool
+    transport: str
+    master_addr: str
+    master_port: int
+    interface: str | None
+    hosts_store: bool
+    join_timeout: float
+
+    @property
+    def processes(self) -> int:
+        return self.world_size + self.has_dealer
+
+
+class Surroundings(NamedTuple):
+    """What a forked child would have inherited from the caller."""
+
+    environment: dict[str, str]
+    directory: str | None
+    path: list[str]
+    argv: list[str]
+    log_level: int
+    threads: int
+
+
+class Job(NamedTuple):
+    """The body is the shipped call."""
+
+    number: int
+    seed: int | None
+    config: dict[str, Any]
+    surroundings: Surroundings
+    checks: bool
+    network: Network | None
+    faults: tuple[Fault, ...]
+    record: bool
+    timeline: bool
+
+
+class Ready(NamedTuple):
+    """The process has joined the others."""
+
+
+class Returned(NamedTuple):
+    """The body is the result, and the values of the transcript."""
+
+    progress: Progress
+    ledger: Ledger
+    events: list[tuple[Any, ...]] | None
+    timeline: list[Span] | None
+    unused_faults: list[Fault]
+
+
+class Failed(NamedTuple):
+    """The body is the exception, if it could be packed."""
+
+    kind: Literal["raised", "died", "out of step", "link lost"]
+    time: float
+    summary: str
+    frames: list[Frame]
+    progress: Progress | None = None
+
+
+class Notice(NamedTuple):
+    """The body is for the console."""
+
+
+class Prompt(NamedTuple):
+    """A debugger's output. If it `asks`, the supervisor answers with a line; else it is over."""
+
+    text: str
+    asks: bool
+
+
+class Probe(NamedTuple):
+    job: int
+    in_detail: bool
+
+
+class Answer(NamedTuple):
+    job: int
+    status: Progress | Report | None  # None if the rank has not begun that job

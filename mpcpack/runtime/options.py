@@ -1,0 +1,83 @@
+"""A job's options, checked before any process starts."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any
+
+from mpcpack.runtime.config import PROVIDERS, flat_overrides
+from mpcpack.wire.conditions import Fault, Network, as_faults, as_network, is_number
+
+MAX_WORLD_SIZE = 16
+TRANSPORTS = ("gloo", "shm")
+
+
+@dataclass(frozen=True)
+class Options:
+    world_size: int = 2
+    timeout: float | None = None
+    seed: int | None = None
+    provider: str | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    transport: str = "gloo"
+    checks: bool = True
+    network: Network | None = None
+    faults: tuple[Fault, ...] = ()
+    record: bool = False
+
+
+OPTION_NAMES = tuple(option.name for option in fields(Options))
+
+
+def refuse_unknown(names: Iterable[str], known: Iterable[str], advice: str = "") -> None:
+    known = sorted(known)
+    for name in names:
+        if name not in known:
+            guess = get_close_matches(name, known, n=1)
+            hint = f" Did you mean {guess[0]!r}?" if guess else advice
+            raise TypeError(f"Unknown option {name!r}.{hint} The options are {', '.join(known)}.")
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def parse_options(world_size: int, given: Mapping[str, Any]) -> Options:
+    """Checks the keyword options of a launcher. None stands for an option's default."""
+    advice = " To pass a keyword to the function, use functools.partial or Parties.run."
+    refuse_unknown(given, OPTION_NAMES, advice)
+    values = {name: value for name, value in given.items() if value is not None}
+
+    if not _is_integer(world_size):
+        raise TypeError(f"world_size must be an integer, not {world_size!r}")
+    if not 1 <= world_size <= MAX_WORLD_SIZE:
+        raise ValueError(f"world_size must be from 1 to {MAX_WORLD_SIZE}, not {world_size}")
+    timeout = values.get("timeout", math.inf)
+    if not (is_number(timeout) and timeout > 0):
+        raise ValueError(f"timeout must be seconds above 0, or None, not {timeout!r}")
+    if "seed" in values:
+        if not _is_integer(values["seed"]):
+            raise TypeError(f"seed must be an integer or None, not {values['seed']!r}")
+        values["seed"] = int(values["seed"])
+    for name, allowed in (("provider", PROVIDERS), ("transport", TRANSPORTS)):
+        if name in values and values[name] not in allowed:
+            raise ValueError(
+                f"{name} must be {' or '.join(map(repr, allowed))}, not {values[name]!r}"
+            )
+    for name in ("checks", "record"):
+        if name in values and not isinstance(values[name], bool):
+            raise TypeError(f"{name} must be True or False, not {values[name]!r}")
+    for name, parse in (("config", flat_overrides), ("network", as_network), ("faults", as_faults)):
+        if name in values:
+            values[name] = parse(values[name])
+
+    options = Options(world_size=int(world_size), **values)
+    configured = options.config.get("mpc.provider", options.provider)
+    if options.provider not in (None, configured):
+        raise ValueError(f"provider is {options.provider!r}, but config says {configured!r}")
+    for fault in options.faults:
+        if fault.rank >= world_size:
+            raise ValueError(f"{fault} names a rank that {world_size} parties do not have")
+    return options

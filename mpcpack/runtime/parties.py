@@ -1,0 +1,167 @@
+"""The public ways to run a function on parties."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from mpcpack.runtime.crew import Crew, Outcome, shape_of
+from mpcpack.runtime.forking import start_fork_server
+from mpcpack.runtime.options import parse_options
+from mpcpack.wire.cost import Cost
+from mpcpack.wire.records import Event
+
+Result = TypeVar("Result")
+
+
+def _require_callable(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"Expected a function to run, not {type(fn).__name__}. "
+            "Pass the function and then its arguments: launch(fn, x), not launch(fn(x))."
+        )
+
+
+class Parties:
+    """Warm processes that run one job after another. Use it as a context manager.
+
+    Options: `timeout` in seconds, `seed`, `provider` ("TFP" or "TTP"), `config`, `transport`
+    ("gloo" or "shm"), `checks`, `network`, `faults` and `record`. Each applies to every job.
+    """
+
+    def __init__(self, world_size: int = 2, **options: Any) -> None:
+        self._options = parse_options(world_size, options)
+        self._crew = Crew()
+        self._outcome: Outcome | None = None
+        self._closed = False
+        self._lock = threading.RLock()
+        start_fork_server()
+
+    @property
+    def world_size(self) -> int:
+        return self._options.world_size
+
+    @property
+    def cost(self) -> Cost | None:
+        """The communication of the last job; None before the first, and after one that failed."""
+        return self._outcome.cost if self._outcome else None
+
+    @property
+    def transcript(self) -> tuple[tuple[Event, ...], ...] | None:
+        """Each rank's view of the last job, with `record=True`; else None."""
+        return (self._outcome.transcript or None) if self._outcome else None
+
+    def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> list[Result]:
+        """Calls `fn(*args, **kwargs)` on every rank, and returns the results in rank order."""
+        __tracebackhide__ = True
+        _require_callable(fn)
+        with self._lock:
+            self._require_open()
+            self._outcome = None
+            self._outcome = self._run(fn, args, kwargs)
+            results, self._outcome.results = self._outcome.results, []
+        return results
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._crew.close()
+
+    def __enter__(self) -> "Parties":
+        with self._lock:
+            self._require_open()
+            self._crew.start(shape_of(self._options))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("Parties cannot be sent to another process")
+
+    def __repr__(self) -> str:
+        return f"<Parties world_size={self.world_size}{', closed' if self._closed else ''}>"
+
+    def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome:
+        __tracebackhide__ = True
+        return self._crew.run(fn, args, kwargs, self._options)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("These parties are closed. Make new ones with mpcpack.Parties().")
+
+
+def _run_once(
+    fn: Callable[..., Result],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    world_size: int,
+    options: Mapping[str, Any],
+) -> list[Result]:
+    __tracebackhide__ = True
+    parties = Parties(world_size, **options)
+    try:
+        return parties.run(fn, *args, **kwargs)
+    finally:
+        parties.close()
+
+
+def launch(
+    fn: Callable[..., Result], *args: Any, world_size: int = 2, **options: Any
+) -> list[Result]:
+    """Calls `fn(*args)` on fresh processes, and returns the results in rank order.
+
+    The options are those of `Parties`. Any failure raises PartyError.
+    """
+    __tracebackhide__ = True
+    return _run_once(fn, args, {}, world_size, options)
+
+
+def run_multiprocess(
+    world_size: int, maxsize: int | None = None, **options: Any
+) -> Callable[[Callable[..., Result]], Callable[..., list[Result]]]:
+    """CrypTen's decorator: each call of the function runs it on `world_size` fresh processes.
+
+    `maxsize` is accepted for CrypTen's sake; results here have no limit to raise.
+    """
+    if callable(world_size):
+        raise TypeError("run_multiprocess needs a world size: @run_multiprocess(world_size=2)")
+    parse_options(world_size, options)
+    start_fork_server()
+
+    def decorate(fn: Callable[..., Result]) -> Callable[..., list[Result]]:
+        @functools.wraps(fn)
+        def on_all_ranks(*args: Any, **kwargs: Any) -> list[Result]:
+            __tracebackhide__ = True
+            return _run_once(fn, args, kwargs, world_size, options)
+
+        return on_all_ranks
+
+    return decorate
+
+
+def run_party(
+    fn: Callable[..., Result],
+    rank: int,
+    world_size: int,
+    master_addr: str,
+    master_port: int,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Result:
+    """Runs one rank of a job whose other ranks are started elsewhere, and returns its result.
+
+    Rank 0 listens at the master address. Beside the options of `Parties` there are `interface`
+    and `join_timeout`. With provider="TTP", the rank `world_size` is the dealer, and ignores `fn`.
+    """
+    __tracebackhide__ = True
+    start_fork_server()
+    from mpcpack.runtime.hosts import join_job
+
+    if rank != world_size:
+        _require_callable(fn)
+    outcome = join_job(
+        fn, args, dict(kwargs or {}), rank, world_size, master_addr, master_port, options
+    )
+    return outcome.results[0] if outcome.results else None  # type: ignore[return-value]

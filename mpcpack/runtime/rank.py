@@ -1,0 +1,246 @@
+"""The life of a rank's process: join the others, then run one job after another."""
+
+import atexit
+import faulthandler
+import gc
+import io
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from typing import Any
+
+import crypten
+import torch
+import torch.distributed as dist
+from tblib import pickling_support
+
+from mpcpack.compat.parties import communicating_through, reset_crypten, set_dealer_client
+from mpcpack.runtime import seeding, surroundings, uplink
+from mpcpack.runtime.channel import Channel
+from mpcpack.runtime.identity import Party, become
+from mpcpack.runtime.messages import Answer, Failed, Job, Ready, Returned, Seat
+from mpcpack.runtime.shipping import open_call, pack_reply
+from mpcpack.runtime.worker import STACK_SIGNAL
+from mpcpack.wire import dealer, lineage
+from mpcpack.wire.communicator import PartyCommunicator
+from mpcpack.wire.gloo import GlooTransport, patient_threads
+from mpcpack.wire.mailbox import Mailbox
+from mpcpack.wire.raw_calls import routing_raw_calls
+from mpcpack.wire.shm import ShmTransport
+from mpcpack.wire.sites import tracking_layers
+from mpcpack.wire.steps import OutOfStep, Settings, Steps
+from mpcpack.wire.transport import LinkLost, Transport
+
+# The supervisor keeps time. A gloo timeout would only close the group on a slow peer.
+_GLOO_TIMEOUT = timedelta(days=365)
+
+
+def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *shared: int) -> None:
+    _redirect(stdout, stderr)
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
+    atexit._clear()  # the fork server's handlers are not this process's to run
+    rank = _Rank(Channel(socket.socket(fileno=channel)))
+    prober = Channel(socket.socket(fileno=probe))
+    threading.Thread(target=rank.answer_probes, args=(prober,), daemon=True).start()
+    with suppress(EOFError, BrokenPipeError):
+        rank.live(list(shared))
+    # multiprocess ends with os._exit, and a script counts on its handlers and open files.
+    atexit._run_exitfuncs()
+    gc.collect()
+
+
+def _redirect(stdout: int, stderr: int) -> None:
+    for name, number, descriptor in (("stdout", 1, stdout), ("stderr", 2, stderr)):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+        binary = io.BufferedWriter(io.FileIO(number, "w", closefd=False))
+        stream = io.TextIOWrapper(binary, "utf-8", "backslashreplace", line_buffering=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
+def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
+    """Gloo's group of all processes, and that of the parties alone."""
+    store = dist.TCPStore(
+        seat.master_addr,
+        seat.master_port,
+        is_master=listener is not None,
+        timeout=timedelta(seconds=seat.join_timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
+    with patient_threads():
+        dist.init_process_group(
+            "gloo",
+            store=dist.PrefixStore("mpcpack/gloo", store),
+            rank=seat.rank,
+            world_size=seat.processes,
+            timeout=_GLOO_TIMEOUT,
+        )
+        if not seat.has_dealer:
+            return dist.group.WORLD, dist.group.WORLD
+        return dist.group.WORLD, dist.new_group(list(range(seat.world_size)), _GLOO_TIMEOUT)
+
+
+class _Rank:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._patches = ExitStack()
+        self._lineage: ExitStack | None = None
+        self._running: tuple[int, Steps] | None = None
+        self._stage = ""
+        uplink.connect(channel)
+
+    def live(self, shared: list[int]) -> None:
+        seat, _ = self._channel.receive()
+        try:
+            self._join(seat, shared)
+        except Exception as error:
+            self._stage = "could not join the others: "
+            self._report(error)
+        else:
+            uplink.send(Ready())
+        while True:
+            job, call = self._channel.receive()
+            pid = os.getpid()
+            try:
+                reply = self._run(job, call)
+            except BaseException as error:
+                if os.getpid() != pid:
+                    raise  # a process that the job forked is exiting
+                # Staying alive keeps the connections open, so that no other rank fails for it.
+                self._report(error)
+            else:
+                uplink.send(*reply)
+                del call, reply
+
+    def answer_probes(self, prober: Channel) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                probe, _ = prober.receive()
+                number, steps = self._running or (None, None)
+                if steps is None or number != probe.job:
+                    prober.send(Answer(probe.job, None))
+                else:
+                    prober.send(
+                        Answer(probe.job, steps.report() if probe.in_detail else steps.progress())
+                    )
+
+    def _join(self, seat: Seat, shared: list[int]) -> None:
+        self._seat = seat
+        os.environ.update(surroundings.rank_variables(seat))
+        whole, parties = _make_groups(seat, shared.pop() if seat.hosts_store else None)
+        peers = [peer for peer in range(seat.processes) if peer != seat.rank]
+        transport: Transport
+        if seat.transport == "shm":
+            transport = ShmTransport(shared.pop(), seat.rank, peers, seat.processes)
+        else:
+            transport = GlooTransport(whole, peers)
+        self._mailbox = Mailbox(transport, seat.processes)
+        self._communicator = PartyCommunicator(seat.rank, seat.world_size, parties, whole)
+        self._communicator.begin_job(Steps(self._mailbox, seat.rank, seat.world_size, Settings()))
+        self._patches.enter_context(communicating_through(self._communicator))
+        self._patches.enter_context(routing_raw_calls(self._communicator))
+        self._patches.enter_context(tracking_layers())
+        become(Party(seat.rank, seat.world_size))
+
+    def _run(self, job: Job, call: Any) -> tuple[Returned, list[Any]]:
+        seat, mailbox = self._seat, self._mailbox
+        settings = Settings(job.checks, job.network, job.faults, job.record, job.timeline)
+        steps = Steps(mailbox, seat.rank, seat.world_size, settings)
+        self._running = job.number, steps
+        self._stage, uplink.callers_classes = "could not start the job: ", []
+        self._reset(job, steps)
+        result = None
+        if seat.rank == seat.world_size:
+            self._stage = ""
+            dealer.serve_requests(mailbox, seeding.seed_dealer(mailbox, seat, job.seed))
+        else:
+            self._stage = "could not load the function or its arguments: "
+            (fn, args, kwargs), uplink.callers_classes = open_call(call)
+            self._seed(job, steps)  # after the imports that loading did, which may draw numbers
+            self._stage = ""
+            result = fn(*args, **kwargs)
+            if steps.out_of_step:
+                raise OutOfStep
+            if seat.has_dealer and seat.rank == 0:
+                dealer.dismiss_dealer(mailbox, seat.world_size)
+
+        self._stage = "could not send its result: "
+        events, values = None, None
+        if steps.transcript is not None:
+            events = [(e.step, e.kind, e.op, e.source, e.site) for e in steps.transcript]
+            values = [event.value for event in steps.transcript]
+        body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
+        steps.finished = True
+        faults = steps.pending_faults
+        return Returned(steps.progress(), steps.ledger, events, steps.timeline, faults), body
+
+    def _reset(self, job: Job, steps: Steps) -> None:
+        surroundings.adopt(job.surroundings, self._seat)
+        if torch.get_num_threads() != job.surroundings.threads:
+            torch.set_num_threads(job.surroundings.threads)
+        torch.set_grad_enabled(True)
+        torch.set_default_dtype(torch.float32)
+        reset_crypten(job.config)
+        self._communicator.begin_job(steps)
+        crypten.init()  # the last job may have called uninit
+        lineage.begin_job()
+        if job.checks and self._lineage is None:
+            self._lineage = ExitStack()
+            self._lineage.enter_context(lineage.tracking())
+        elif not job.checks and self._lineage is not None:
+            self._lineage.close()
+            self._lineage = None
+
+    def _seed(self, job: Job, steps: Steps) -> None:
+        with_dealer = seeding.seed_party(self._mailbox, self._seat, job.seed)
+        if with_dealer is None:
+            set_dealer_client(dealer.MissingDealer(self._communicator))
+        else:
+            set_dealer_client(dealer.DealerClient(steps, with_dealer))
+
+    def _report(self, error: BaseException) -> None:
+        now = time.monotonic()
+        sys.settrace(None)  # a debugger that was told to quit would raise again
+        progress = None
+        if self._running is not None:
+            _, steps = self._running
+            progress = steps.progress()._replace(finished=True, waiting=())
+            if steps.out_of_step:
+                uplink.send(Failed("out of step", now, "", [], progress))
+                return
+        walk = traceback.walk_tb(error.__traceback__)
+        frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk]
+        if isinstance(error, LinkLost):
+            uplink.send(Failed("link lost", now, f"stopped because {error}", frames, progress))
+            return
+        what = "".join(traceback.format_exception_only(error)).strip()
+        if isinstance(error, SystemExit):
+            summary = f"called sys.exit({'' if error.code is None else repr(error.code)})"
+        else:
+            summary = f"{self._stage or 'raised '}{what}"
+        uplink.send(Failed("raised", now, summary, frames, progress), _packed(error, what))
+
+
+def _packed(error: BaseException, what: str) -> list[Any]:
+    """The exception with its traceback, or a stand-in for one that cannot be pickled."""
+    trace = error.__traceback__
+    while trace and trace.tb_next and trace.tb_frame.f_code.co_filename == __file__:
+        trace = trace.tb_next
+
+    def pack(candidate: BaseException) -> list[Any]:
+        pickling_support.install(candidate.with_traceback(trace))
+        return pack_reply(candidate, uplink.callers_classes)
+
+    with suppress(Exception):
+        return pack(error)
+    with suppress(Exception):
+        return pack(type(error)(str(error)))
+    return pack(RuntimeError(what))

@@ -1,0 +1,219 @@
+"""Functions and objects between a caller and its own ranks, which trust each other.
+
+This uses cloudpickle. Functions of one script keep sharing their globals under it, and a script's
+`import package.submodule` is repeated on the rank; dill does neither.
+"""
+
+import io
+import marshal
+import pickle
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+@dataclass(frozen=True, eq=False)
+class _PerRank:
+    values: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return f"per_rank(<{len(self.values)} values>)"
+
+
+def per_rank(*values: Any) -> Any:
+    """An argument of which rank r gets `values[r]`. The other values never reach that rank."""
+    return _PerRank(values)
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A pickled call, and the classes that travel in it by value."""
+
+    pickled: bytes
+    classes: list[type]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _unpack_tensor(packed: bytes) -> Any:
+    return unpack_values(packed)
+
+
+@lru_cache(maxsize=1024)
+def _rank_finds(name: str, origin: str | None, path: tuple[str, ...]) -> bool:
+    """Whether importing `name` from `path`, without pytest's hook, gives the file `origin`."""
+    parent = name.rpartition(".")[0]
+    search = getattr(sys.modules.get(parent), "__path__", []) if parent else None
+    if parent and (parent not in sys.modules or _travels_by_value(sys.modules[parent])):
+        return False
+    for finder in sys.meta_path:
+        if not type(finder).__module__.startswith("_pytest") and hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, search)
+            if spec is not None:
+                return spec.origin == origin
+    return False
+
+
+def _travels_by_value(module: ModuleType) -> bool:
+    """Whether a rank that imported this module would get something else, or run a launch again."""
+    file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
+    name = vars(module).get("__name__", "")
+    if name.partition(".")[0] in ("mpcpack", "__main__") or sys.modules.get(name) is not module:
+        return False  # cloudpickle sends __main__ and unlisted modules by value anyway
+    if not file or file.startswith(_INSTALLED) or "-packages/" in file:
+        return False
+    if spec is None or getattr(spec, "_initializing", False):
+        return True
+    if type(spec.loader).__module__.startswith("_pytest") and not hasattr(module, "__path__"):
+        return True  # a test module: only this copy has rewritten assertions
+    return not _rank_finds(name, spec.origin, tuple(sys.path))
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
+            return marshal.loads, (marshal.dumps(obj),)
+        refuse_encrypted(obj)
+        torch = sys.modules.get("torch")
+        if torch is not None and type(obj) is torch.Tensor and not (obj.is_meta or obj.is_nested):
+            # torch would pickle the whole storage behind a view: other ranks' rows, perhaps.
+            return _unpack_tensor, (pack_values(obj),), vars(obj) or None
+        return super().reducer_override(obj)
+
+
+class _CallPickler(_Pickler):
+    def __init__(self, file: io.BytesIO, rank: int, world_size: int, cleanup: ExitStack) -> None:
+        super().__init__(file)
+        self._rank, self._world_size, self._cleanup = rank, world_size, cleanup
+        self._seen_modules: set[int] = set()
+        self.depends_on_rank = False
+        self.classes: list[type] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is _PerRank:
+            if len(obj.values) != self._world_size:
+                raise ValueError(
+                    f"per_rank got {len(obj.values)} values for {self._world_size} parties. "
+                    "Give one for each rank, None where a rank has nothing."
+                )
+            self.depends_on_rank = True
+            return _same, (obj.values[self._rank],)
+        if isinstance(obj, FunctionType | type):
+            self._consider(sys.modules.get(obj.__module__))
+        elif isinstance(obj, ModuleType):
+            self._consider(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented:
+            self.classes.append(obj)
+        return reduced
+
+    def _consider(self, module: ModuleType | None) -> None:
+        if module is None or id(module) in self._seen_modules:
+            return
+        self._seen_modules.add(id(module))
+        listed = cloudpickle.list_registry_pickle_by_value
+        if _travels_by_value(module) and module.__name__ not in listed():
+            cloudpickle.register_pickle_by_value(module)
+            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def _ship(value: Any, rank: int, world_size: int) -> tuple[Shipment, bool]:
+    file = io.BytesIO()
+    with ExitStack() as cleanup:
+        pickler = _CallPickler(file, rank, world_size, cleanup)
+        pickler.dump(value)
+        pickler.dump(list(pickler.classes))
+    return Shipment(file.getvalue(), pickler.classes), pickler.depends_on_rank
+
+
+def why_it_cannot_travel(value: Any, world_size: int) -> Exception | None:
+    for rank in range(world_size):
+        try:
+            if not _ship(value, rank, world_size)[1]:
+                break
+        except (TypeError, pickle.PicklingError, AttributeError, RuntimeError) as error:
+            return error
+    return None
+
+
+def _parts(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parts = {f"argument {place + 1}": value for place, value in enumerate(args)}
+    parts.update({f"the argument {name!r}": value for name, value in kwargs.items()})
+    if isinstance(fn, FunctionType):
+        cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+        used = {
+            name: fn.__globals__[name] for name in fn.__code__.co_names if name in fn.__globals__
+        }
+        used.update({name: cell.cell_contents for name, cell in cells})
+        parts.update({f"{name!r}, which the function uses,": value for name, value in used.items()})
+    return {**parts, "the function": fn}
+
+
+def ship_call(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    ranks: Sequence[int],
+    world_size: int,
+) -> list[Shipment]:
+    """The call as each of `ranks` gets it."""
+    call = (fn, args, kwargs)
+    try:
+        first, depends_on_rank = _ship(call, ranks[0], world_size)
+        others = (
+            _ship(call, rank, world_size)[0] if depends_on_rank else first for rank in ranks[1:]
+        )
+        return [first, *others]
+    except (TypeError, pickle.PicklingError, AttributeError, RuntimeError):
+        for name, part in _parts(fn, args, kwargs).items():
+            if (cause := why_it_cannot_travel(part, world_size)) is not None:
+                raise TypeError(
+                    f"Could not send {name} to the parties: {str(cause).rstrip('.')}. "
+                    "Pass plain values, and make this one inside the function."
+                ) from cause
+        raise
+
+
+def open_call(pickled: Any) -> tuple[Any, list[type]]:
+    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    return unpickler.load(), unpickler.load()
+
+
+def pack_reply(value: Any, classes: list[type]) -> list[Any]:
+    """Packs what a rank sends back. The caller's classes go by number, so it gets its own."""
+    numbers = {id(cls): number for number, cls in enumerate(classes)}
+
+    class ReplyPickler(_Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            return numbers.get(id(obj))
+
+    def dumps(objects: object) -> bytes:
+        file = io.BytesIO()
+        ReplyPickler(file).dump(objects)
+        return file.getvalue()
+
+    return pack_chunks(value, pickler=dumps)
+
+
+def unpack_reply(body: Any, classes: list[type]) -> Any:
+    def loads(pickled: bytes) -> object:
+        class ReplyUnpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> type:
+                return classes[number]
+
+        return ReplyUnpickler(io.BytesIO(pickled)).load()
+
+    return unpack_buffer(body, unpickler=loads)
