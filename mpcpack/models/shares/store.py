@@ -1,0 +1,203 @@
+"""The two-phase commit behind `save_shares`, and the choice of a save in `load_shares`.
+
+    every party writes .rank-R.pending/SAVE ── all have ──> renames it to rank-R.shares
+
+The first rename on any party commits the save: by then every other party holds it, pending or
+renamed. Until then every party still holds the save before it. A pending file has a name of its
+own and outlives later attempts until one commits, so a run of crashes loses nothing either.
+"""
+
+import os
+import re
+import secrets
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import crypten
+
+from mpcpack.errors import MpcpackError, PackError
+from mpcpack.models.shares.agreement import on_every_party
+from mpcpack.models.shares.contents import Restorer, describe, fingerprint
+from mpcpack.packing import pack_document, unpack_document
+from mpcpack.packing.files import atomic_write
+
+_KIND = "shares"
+_VERSION = 1
+_SAVE_ID = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}")
+
+
+class _Files:
+    """One party's files."""
+
+    def __init__(self, directory: str | os.PathLike[str], rank: int) -> None:
+        self.folder = Path(directory)
+        self.current = self.folder / f"rank-{rank}.shares"
+        self.pending = self.folder / f".rank-{rank}.pending"
+
+    def write_pending(self, save: str, packed: bytes) -> None:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise NotADirectoryError(f"{self.folder} is a file. Name a folder for the shares.")
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.pending.mkdir(mode=0o700, exist_ok=True)
+        with atomic_write(self.pending / save, mode=0o600) as stream:
+            stream.write(packed)
+        _sync(self.pending)
+        _sync(self.folder)
+
+    def commit(self, save: str) -> None:
+        os.replace(self.pending / save, self.current)
+        _sync(self.folder)
+        shutil.rmtree(self.pending)
+
+    def pending_saves(self) -> list[str]:
+        return [path.name for path in self.pending.glob("*") if _SAVE_ID.fullmatch(path.name)]
+
+
+def _sync(folder: Path) -> None:
+    """Makes a new name survive a power cut before the other parties are told of it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _this_party(caller: str) -> dict[str, int]:
+    if not crypten.is_initialized():
+        raise MpcpackError(
+            f"{caller}() runs inside a party, on every party. Call it from a function that you "
+            "pass to mpcpack.launch()."
+        )
+    communicator = crypten.communicator.get()
+    return {
+        "rank": communicator.get_rank(),
+        "world_size": communicator.get_world_size(),
+        "precision_bits": crypten.cfg.encoder.precision_bits,
+    }
+
+
+def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
+    """Replaces the save in `directory` with this party's shares of `value`. All parties call it.
+
+    `value` is a shared tensor, a CrypTen model, or lists, tuples and dicts of these and of plain
+    values. The parties may share one directory or have one each. A crash at any point leaves a
+    whole save, the previous one or this one, and an error is raised on every party.
+    """
+    party = _this_party("save_shares")
+    contents: dict[str, Any] = {}
+
+    def propose() -> dict[str, Any]:
+        contents.update(describe(value))
+        # From the operating system: a seeded job would repeat the ids of its last run.
+        save = f"{time.time_ns():016x}-{secrets.token_hex(16)}"
+        return {"save": save, "layout": [party["precision_bits"], fingerprint(contents)]}
+
+    proposals = on_every_party(propose)
+    for rank, proposal in enumerate(proposals):
+        if proposal["layout"] != proposals[0]["layout"]:
+            raise PackError(
+                f"Ranks 0 and {rank} are saving different things: their shared tensors differ in "
+                "number, key, shape or precision. Pass the same value on every party."
+            )
+    save = proposals[0]["save"]
+    if not _SAVE_ID.fullmatch(save):
+        raise PackError("Rank 0 proposed a malformed name for the save.")
+    document = {"version": _VERSION, "save": save, **party, **contents}
+
+    def files() -> _Files:  # built inside each step, where a bad path reaches all parties
+        return _Files(directory, party["rank"])
+
+    on_every_party(
+        lambda: files().write_pending(save, pack_document(_KIND, document)),
+        undo=lambda: (files().pending / save).unlink(),
+    )
+    on_every_party(lambda: files().commit(save))
+
+
+def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
+    """Gives back what `save_shares` was given. All parties call it.
+
+    A saved model's shares are loaded into `model`, encrypted or not, which takes its place in the
+    result; for several models, pass a list. With no save on any party this raises
+    FileNotFoundError. Files that do not belong together or to this job raise PackError.
+    """
+    party = _this_party("load_shares")
+    documents: dict[str, dict[str, Any]] = {}
+    restorer = Restorer(model)
+
+    def survey() -> dict[str, Any]:
+        files = _Files(directory, party["rank"])
+        current = _read(files.current) if files.current.exists() else {}
+        if current:
+            documents[current["save"]] = current
+        return {
+            "path": str(files.current),
+            "current": current.get("save"),
+            "world_size": current.get("world_size"),
+            "pending": files.pending_saves(),
+        }
+
+    save = _choose(on_every_party(survey))
+
+    def prepare() -> None:
+        files = _Files(directory, party["rank"])
+        path = files.current if save in documents else files.pending / save
+        document = documents.get(save) or _read(path)
+        _check_origin(document, party, path)
+        restorer.prepare(document)
+
+    on_every_party(prepare)
+    return restorer.restore()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = unpack_document(path.read_bytes(), _KIND)
+    except PackError as error:
+        raise PackError(f"Cannot load {path}. {error}") from error
+    if not isinstance(document, dict) or document.get("version") != _VERSION:
+        raise PackError(f"{path} is not in version {_VERSION} of the format. Upgrade mpcpack.")
+    return document
+
+
+def _choose(surveys: list[dict[str, Any]]) -> str:
+    """The newest save that some party has committed and all parties hold."""
+    committed = {each["current"] for each in surveys} - {None}
+    if not committed:
+        raise FileNotFoundError(f"No party has saved shares: {surveys[0]['path']} does not exist.")
+    if whole := committed.intersection(*({each["current"], *each["pending"]} for each in surveys)):
+        return max(whole)
+    for rank, each in enumerate(surveys):
+        if each["world_size"] not in (None, len(surveys)):
+            raise PackError(f"On rank {rank}: {_other_world(each['path'], each, len(surveys))}")
+    holdings = "; ".join(
+        f"rank {rank} has save {each['current'][-8:]} in {each['path']}"
+        if each["current"]
+        else f"rank {rank} is missing {each['path']}"
+        for rank, each in enumerate(surveys)
+    )
+    problem = "come from different saves" if len(committed) > 1 else "are incomplete"
+    raise PackError(f"The shares {problem}: {holdings}. Restore every party's file of one save.")
+
+
+def _other_world(path: object, saved: dict[str, Any], world_size: int) -> str:
+    return (
+        f"{path} was saved with world size {saved['world_size']}, and this job has {world_size} "
+        f"parties. Resume with world_size={saved['world_size']}."
+    )
+
+
+def _check_origin(document: dict[str, Any], party: dict[str, int], path: Path) -> None:
+    if document["world_size"] != party["world_size"]:
+        raise PackError(_other_world(path, document, party["world_size"]))
+    if document["rank"] != party["rank"]:
+        raise PackError(
+            f"{path} holds the shares of rank {document['rank']}. Give each rank its own file."
+        )
+    if (bits := document["precision_bits"]) != party["precision_bits"]:
+        raise PackError(
+            f"{path} was saved at a precision of {bits} bits, and this job uses "
+            f"{party['precision_bits']}. Resume with config={{'encoder.precision_bits': {bits}}}."
+        )

@@ -1,0 +1,189 @@
+import itertools
+import os
+import shutil
+import signal
+import stat
+
+import crypten
+import pytest
+import torch
+
+from mpcpack import launch, load_shares, save_shares
+from mpcpack.errors import PackError, PartyError
+
+
+def rank():
+    return crypten.communicator.get().get_rank()
+
+
+def secret(number):
+    return crypten.cryptensor(torch.tensor([float(number)]))
+
+
+def save(folder, number=1):
+    save_shares(secret(number), str(folder).format(rank=rank()))
+
+
+def load(folder):
+    return load_shares(str(folder).format(rank=rank())).get_plain_text().item()
+
+
+@pytest.fixture
+def refused(warm):
+    """Checks that every party raises the same error, and that they can go on together."""
+
+    def check(kind, words, step, *args, world_size=2, **options):
+        def job():
+            with pytest.raises(kind) as caught:
+                step(*args)
+            return str(caught.value), secret(3).get_plain_text().item()
+
+        (outcome,) = set(warm(world_size, **options).run(job))
+        assert words in outcome[0]
+        assert outcome[1] == 3
+
+    return check
+
+
+def test_each_party_has_one_private_file(warm, tmp_path):
+    for number in (1, 2):
+        warm(2).run(save, tmp_path / "save", number)
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
+    assert modes == {"save": 0o700, "rank-0.shares": 0o600, "rank-1.shares": 0o600}
+    assert warm(2).run(load, tmp_path / "save") == [2, 2]
+
+
+def test_files_from_different_saves_are_refused(warm, tmp_path, refused):
+    warm(2).run(save, tmp_path)
+    old = (tmp_path / "rank-1.shares").read_bytes()
+    warm(2).run(save, tmp_path)
+    (tmp_path / "rank-1.shares").write_bytes(old)
+    refused(PackError, "different saves", load, tmp_path)
+
+
+def test_a_seed_does_not_repeat_the_name_of_a_save(tmp_path, refused):
+    for name, number in (("a", 1), ("b", 2)):
+        launch(save, tmp_path / name, number, seed=0)
+    shutil.copy(tmp_path / "b/rank-1.shares", tmp_path / "a")
+    refused(PackError, "different saves", load, tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda path: shutil.copy(path.with_name("rank-0.shares"), path), "shares of rank 0"),
+        (lambda path: os.truncate(path, path.stat().st_size - 1), "truncated"),
+        (os.remove, "rank 1 is missing"),
+    ],
+)
+def test_one_partys_bad_file_stops_all(warm, tmp_path, refused, damage, words):
+    warm(2).run(save, tmp_path)
+    damage(tmp_path / "rank-1.shares")
+    refused(PackError, words, load, tmp_path)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(2, 3), (3, 2)])
+def test_another_world_size_is_refused(warm, tmp_path, refused, saved, loaded):
+    warm(saved).run(save, tmp_path)
+    refused(PackError, f"world_size={saved}", load, tmp_path, world_size=loaded)
+
+
+def test_another_precision_is_refused(tmp_path, refused):
+    launch(save, tmp_path, config={"encoder.precision_bits": 20})
+    refused(PackError, "precision of 20 bits", load, tmp_path)
+
+
+def test_no_save_at_all_is_file_not_found(tmp_path, refused):
+    refused(FileNotFoundError, "No party has saved", load, tmp_path / "nothing")
+
+
+def test_no_model_changes_unless_it_fits_on_every_party(warm, tmp_path, refused):
+    def load_into_misfit():
+        model = crypten.nn.Linear(2 + rank(), 1)
+        try:
+            load_shares(tmp_path, model)
+        finally:
+            assert not model.encrypted
+
+    warm(2).run(lambda: save_shares(crypten.nn.Linear(2, 1).encrypt(), tmp_path))
+    refused(PackError, "weight is [1, 2] in the save and [1, 3] here", load_into_misfit)
+    refused(TypeError, "convert", load_shares, tmp_path, torch.nn.Linear(2, 1))
+    refused(TypeError, "Pass one model", load_shares, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "value", "folder"),
+    [
+        (
+            TypeError,
+            "On rank 1: Cannot store object",
+            lambda: [secret(2), [1, object()][rank()]],
+            "",
+        ),
+        (PackError, "different things", lambda: [secret(2), secret(2)][: rank() + 1], ""),
+        (OSError, "is a file", lambda: secret(2), "rank-1.shares"),
+    ],
+)
+def test_a_save_that_fails_on_one_party_fails_on_all(
+    warm, tmp_path, refused, kind, words, value, folder
+):
+    warm(2).run(save, tmp_path)
+    refused(kind, words, lambda: save_shares(value(), tmp_path / (folder if rank() else "")))
+    assert warm(2).run(load, tmp_path) == [1, 1]
+    assert not list(tmp_path.glob(".*.pending/*"))
+
+
+def save_and_die(folder, number, victim, last_step):
+    """Kills `victim` just before its `last_step`th call that changes the disk."""
+    steps = itertools.count()
+
+    def mortal(call):
+        def wrapper(*args, **kwargs):
+            if next(steps) == last_step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(*args, **kwargs)
+
+        return wrapper
+
+    if rank() == victim:
+        os.replace, os.fsync, os.rmdir = map(mortal, (os.replace, os.fsync, os.rmdir))
+    save(folder, number)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_kill_at_any_step_leaves_a_whole_save(warm, tmp_path, victim):
+    outcomes = []
+    for step in itertools.count():
+        folder = tmp_path / f"{step}" / "disk-{rank}"
+        warm(2).run(save, folder, 1)
+        try:
+            launch(save_and_die, folder, 2, victim, step)
+        except PartyError:
+            outcomes += set(warm(2).run(load, folder))
+        else:
+            break
+    # The first four steps write the pending file. A kill at the rename may fall either way.
+    assert outcomes[:4] == [1] * 4
+    assert outcomes[4] in (1, 2)
+    assert outcomes[5:] == [2, 2]
+
+
+def test_a_half_committed_save_outlives_the_crash_of_the_next(warm, tmp_path):
+    def save_but_fail_to_rename(number):
+        def failing(source, target, replace=os.replace):
+            if str(target).endswith("rank-1.shares"):
+                raise OSError("disk unplugged")
+            replace(source, target)
+
+        os.replace = failing
+        save(tmp_path, number)
+
+    warm(2).run(save, tmp_path, 1)
+    with pytest.raises(PartyError, match="disk unplugged"):
+        launch(save_but_fail_to_rename, 2)
+    with pytest.raises(PartyError):
+        launch(save_and_die, tmp_path, 3, 1, 3)
+    assert warm(2).run(load, tmp_path) == [2, 2]
+
+    warm(2).run(save, tmp_path, 4)
+    assert sorted(os.listdir(tmp_path)) == ["rank-0.shares", "rank-1.shares"]
