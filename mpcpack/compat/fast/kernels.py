@@ -1,0 +1,88 @@
+"""Exact products of two int64 matrices modulo 2^64, and the choice between them.
+
+Which is fastest depends on the processor, on torch's build and on the number of threads: torch's
+own int64 product is as fast as its float64 one on some machines and far slower on others. So the
+kernels race once in each process. They all give the same bits, so parties need not agree.
+"""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from mpcpack.compat.fast.shares import CPU, empty
+
+Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+LIMB_BITS = 22
+# Limbs lie in [-2^21, 2^21), so a sum of this many of their products is at most 2^53, and exact.
+LIMB_DEPTH = 2**53 // 2 ** (2 * (LIMB_BITS - 1))
+_LIMB_MIN_SIDE = 48  # below this, cutting the operands costs more than the product saves
+_RACE_SIDE = 192
+
+# Kernels beside torch's own, each with the shortest side of a product that it is worth using for.
+challengers: dict[Kernel, int] = {}
+
+
+def _limbs(matrix: torch.Tensor) -> list[torch.Tensor]:
+    """Three signed float64 digits in base 2^22, lowest first, that give the matrix modulo 2^64."""
+    half, mask = 2 ** (LIMB_BITS - 1), 2**LIMB_BITS - 1
+    lifted = matrix + (half + (half << LIMB_BITS))
+    low, middle, high = lifted & mask, (lifted >> LIMB_BITS) & mask, lifted >> 2 * LIMB_BITS
+    return [low.double().sub_(half), middle.double().sub_(half), high.double()]
+
+
+def with_limbs(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Six float64 products. The other three pairs of limbs are multiples of 2^64."""
+    result = empty((left.size(0), right.size(1))).zero_()
+    for left_part, right_part in zip(
+        left.split(LIMB_DEPTH, 1), right.split(LIMB_DEPTH), strict=True
+    ):
+        right_limbs = _limbs(right_part)
+        for i, left_limb in enumerate(_limbs(left_part)):
+            for j, right_limb in enumerate(right_limbs[: 3 - i]):
+                result.add_((left_limb @ right_limb).long(), alpha=1 << LIMB_BITS * (i + j))
+    return result
+
+
+def native_kernel() -> Kernel:
+    """A blocked, vectorised product in C. Raises ImportError if that module was not built."""
+    from mpcpack.compat.fast._native import add_matmul
+
+    def natively(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        (m, k), n = left.shape, right.size(1)
+        result = empty((m, n)).zero_()
+        add_matmul(left.contiguous().numpy(), right.contiguous().numpy(), result.numpy(), m, k, n)
+        return result
+
+    return natively
+
+
+def _seconds(kernel: Kernel, matrix: torch.Tensor) -> float:
+    start = time.perf_counter()
+    kernel(matrix, matrix)
+    return time.perf_counter() - start
+
+
+@cache
+def _faster_than_torch(threads: int) -> list[Kernel]:
+    """The challengers that agree with torch and beat it on this many threads, fastest first."""
+    steps = torch.arange(_RACE_SIDE**2, device=CPU).view(_RACE_SIDE, -1)
+    matrix = steps * 0x5851F42D4C957F2D  # an odd multiplier spreads the values over the ring
+    expected = torch.mm(matrix, matrix)
+    exact = [kernel for kernel in challengers if torch.equal(kernel(matrix, matrix), expected)]
+    runners: list[Kernel] = [torch.mm, *exact]
+    runners.sort(key=lambda kernel: min(_seconds(kernel, matrix) for _ in range(3)))
+    return runners[: runners.index(torch.mm)]
+
+
+def choose(m: int, k: int, n: int) -> Kernel | None:
+    """The kernel for [m, k] @ [k, n], or None where torch's own is the best."""
+    for kernel in _faster_than_torch(torch.get_num_threads()):
+        if min(m, k, n) >= challengers[kernel]:
+            return kernel
+    return None
+
+
+challengers[with_limbs] = _LIMB_MIN_SIDE
