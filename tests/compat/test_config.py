@@ -99,3 +99,45 @@ def test_a_config_that_was_read_is_copied_and_pickled_as_omegaconfs_own():
     for duplicate in copy.deepcopy(cfg.config), pickle.loads(pickle.dumps(cfg.config)):
         assert duplicate == cfg.config
         assert type(duplicate.functions) is DictConfig
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    ["# précis\r\nfunctions:\r\n  exp_iterations: 3\r\nmpc:\r\n", "functions.exp_iterations: 3"],
+)
+def test_a_partial_file_changes_only_its_own_settings(tmp_path, text, encoding):
+    expected = OmegaConf.to_container(cfg.config)
+    expected["functions"]["exp_iterations"] = 3
+    (tmp_path / "my réglages.yaml").write_bytes(text.encode(encoding))
+    cfg.functions.log_order = 1
+    cfg.load_config(tmp_path / "my réglages.yaml")
+    assert OmegaConf.to_container(cfg.config) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("- 1", r"bad\.yaml must hold settings"), ("encoder: 20", "'encoder' in .*precision_bits")],
+)
+def test_a_file_of_the_wrong_shape_is_refused_and_changes_nothing(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    cfg.functions.exp_iterations = 3
+    with pytest.raises(ValueError, match=message):
+        cfg.load_config(tmp_path / "bad.yaml")
+    assert iterations() == 3
+
+
+def test_a_misspelt_setting_warns_and_a_programs_own_does_not(tmp_path):
+    (tmp_path / "own.yaml").write_text("encoder: {precison_bits: 20}\ntraining: {epochs: 3}")
+    with pytest.warns(UserWarning, match=r"Did you mean encoder\.precision_bits") as warned:
+        cfg.load_config(tmp_path / "own.yaml")
+    assert len(warned) == 1
+    assert cfg.training.epochs == 3
+
+
+def test_cfg_travels_by_name_and_other_configs_by_value():
+    assert pickle.loads(pickle.dumps(cfg)) is cfg
+    other = copy.copy(cfg)
+    other.functions.exp_iterations = 3
+    assert pickle.loads(pickle.dumps(other)).functions.exp_iterations == 3
+    assert iterations() == 8

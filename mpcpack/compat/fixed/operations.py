@@ -1,0 +1,57 @@
+"""Single operations that crash, warn or give the wrong result."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+Method = Callable[..., Any]
+
+
+def take(original: Method) -> Method:
+    @wraps(original)
+    def take_along(self: Any, index: Any, dimension: int | None = None) -> Any:
+        if dimension is None or self.dim() == 0:
+            return original(self, index, dimension)
+        selection = [slice(None)] * self.dim()
+        selection[dimension] = index.long()
+        result = self.shallow_copy()
+        result._tensor = self._tensor[tuple(selection)]
+        return result
+
+    return take_along
+
+
+def cat(original: Method) -> Method:
+    @wraps(original)
+    def cat_along(tensors: Any, dim: int = 0) -> Any:
+        if isinstance(tensors, list) and all(map(torch.is_tensor, tensors)):
+            return torch.cat(tensors, dim)
+        return original(tensors, dim)
+
+    return cat_along
+
+
+def writable_sum(original: Method) -> Method:
+    @wraps(original)
+    def apply(self: Any, y: Any, op: str, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, y, op, *args, **kwargs)
+        if op in ("add", "sub") and isinstance(y, torch.Tensor) and 0 in result.share.stride():
+            result.share = result.share.contiguous()
+        return result
+
+    return apply
+
+
+def replicate_shares(original: Method) -> Method:
+    return wraps(original)(lambda shares: original([share.contiguous() for share in shares]))
+
+
+def validate_only_calls(original: Method) -> Method:
+    @wraps(original)
+    def validate(tensor: Any, attribute: Any, *args: Any, **kwargs: Any) -> Any:
+        is_method = callable(attribute) and not isinstance(attribute, type)
+        return original(tensor, attribute, *args, **kwargs) if is_method else attribute
+
+    return validate

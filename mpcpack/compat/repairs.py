@@ -1,0 +1,213 @@
+"""The repairs. Each changes only what crashed or was wrong."""
+
+from functools import partial
+
+from mpcpack.compat.patching import repair, replace
+
+
+@repair
+def config_files() -> None:
+    """A YAML config had to list every setting, and was read in the locale's encoding."""
+    from crypten.config.config import CrypTenConfig
+
+    from mpcpack.compat.fixed import config_files
+
+    replace(CrypTenConfig, "load_config", config_files.load_config)
+
+
+@repair
+def config_pickling() -> None:
+    """Unpickling cfg recursed for ever, so a function that used it could not be sent to a party."""
+    from crypten.config.config import CrypTenConfig
+
+    from mpcpack.compat.fixed import config_files
+
+    CrypTenConfig.__reduce_ex__ = config_files.reduce
+    CrypTenConfig.__copy__ = config_files.duplicate
+
+
+@repair
+def restricted_unpickler() -> None:
+    """Parties could not send each other dtypes, devices or most of torch's layers."""
+    from crypten.common.serial import RestrictedUnpickler
+
+    from mpcpack.compat.fixed import unpickling
+
+    replace(RestrictedUnpickler, "find_class", unpickling.find_class)
+
+
+@repair
+def load() -> None:
+    """torch.load refuses what crypten.save wrote, unless the file may run any code."""
+    import crypten
+    from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals  # noqa: F401
+
+    from mpcpack.compat.fixed import loading
+
+    replace(crypten, "load", loading.load)
+
+
+@repair
+def load_from_party() -> None:
+    """It sent a model's buffers and other tensors in the clear, and could not read model files."""
+    import crypten
+
+    from mpcpack.compat.fixed import loading
+
+    replace(crypten, "load_from_party", loading.load_from_party)
+
+
+@repair
+def tuple_cache() -> None:
+    """A saved cache did not load; trace_once, list options and a used-up cache crashed."""
+    from crypten.mpc.provider.provider import TupleProvider
+
+    from mpcpack.compat.fixed import tuple_cache
+
+    for kind in ("request", "tuple"):
+        cache, path_method = f"{kind}_cache", f"_get_{kind}_path"
+        replace(TupleProvider, path_method, tuple_cache.file_path)
+        replace(TupleProvider, f"_load_{kind}s", partial(tuple_cache.loader, cache, path_method))
+    replace(TupleProvider, "trace_once", lambda _: tuple_cache.trace_once)
+    replace(TupleProvider, "__getattribute__", tuple_cache.serve_requests)
+
+
+@repair
+def encoding() -> None:
+    """NumPy floats lost their fractions, float16 overflowed, and large integers were rounded."""
+    from crypten.encoder import FixedPointEncoder
+    from crypten.mpc.primitives import ArithmeticSharedTensor
+
+    from mpcpack.compat.fixed import encoding
+
+    replace(FixedPointEncoder, "encode", encoding.encode)
+    replace(ArithmeticSharedTensor, "__init__", encoding.share_large_integers)
+
+
+@repair
+def decoding() -> None:
+    """A negative value just above a whole number came out too low by 1."""
+    from crypten.encoder import FixedPointEncoder
+
+    from mpcpack.compat.fixed import encoding
+
+    replace(FixedPointEncoder, "decode", encoding.decode)
+
+
+@repair
+def mixed_precision_arithmetic() -> None:
+    """Products had the wrong scale, sums rescaled an operand, and 0.5 * (x > 0) was 0."""
+    from crypten.mpc import MPCTensor
+    from crypten.mpc.primitives import ArithmeticSharedTensor
+
+    from mpcpack.compat.fixed import precision
+
+    replace(ArithmeticSharedTensor, "_arithmetic_function", precision.arithmetic)
+    replace(ArithmeticSharedTensor, "avg_pool2d", precision.average_pool)
+    replace(MPCTensor, "div", precision.divide)
+
+
+@repair
+def mixed_precision_comparisons() -> None:
+    """Comparisons, and so max, relu and the rest, were right only at the default precision."""
+    from crypten.mpc import MPCTensor
+    from crypten.mpc.primitives import converters
+
+    from mpcpack.compat.fixed import precision
+
+    replace(MPCTensor, "_ltz", precision.comparison)
+    replace(MPCTensor, "_eqz_2PC", precision.comparison)
+    replace(MPCTensor, "max_pool2d", precision.max_pool)
+    replace(converters, "_B2A", precision.binary_to_arithmetic)
+
+
+@repair
+def mixed_precision_writes() -> None:
+    """cat, stack, pad, scatter and assignment copied shares without regard to their scales."""
+    from crypten.mpc import MPCTensor
+    from crypten.mpc.primitives import ArithmeticSharedTensor
+
+    from mpcpack.compat.fixed import precision
+
+    for name in ("cat", "stack"):
+        replace(ArithmeticSharedTensor, name, precision.join)
+    for name in ("index_add_", "scatter_add_", "scatter_"):
+        replace(ArithmeticSharedTensor, name, precision.accumulate)
+    replace(ArithmeticSharedTensor, "pad", precision.pad)
+    replace(ArithmeticSharedTensor, "copy_", precision.copy)
+    replace(ArithmeticSharedTensor, "__setitem__", precision.set_shared_item)
+    replace(MPCTensor, "__setitem__", precision.set_public_item)
+
+
+@repair
+def broadcast_sums() -> None:
+    """After adding a larger public tensor, writing to the sum failed on every rank but 0."""
+    from crypten.mpc.primitives import ArithmeticSharedTensor
+
+    from mpcpack.compat.fixed import operations
+
+    replace(ArithmeticSharedTensor, "_arithmetic_function", operations.writable_sum)
+
+
+@repair
+def numpy_operands() -> None:
+    """A NumPy operand was refused on the right, and on the left gave an array of objects."""
+    import crypten
+    from crypten.mpc.primitives import ArithmeticSharedTensor
+
+    from mpcpack.compat.fixed import encoding
+
+    crypten.CrypTensor.__array_ufunc__ = None  # NumPy then defers to __radd__ and its kin
+    replace(ArithmeticSharedTensor, "_arithmetic_function", encoding.accepting_numpy)
+    replace(crypten.mpc.MPCTensor, "div", encoding.accepting_numpy)
+    replace(crypten.gradients, "_ensure_tensor", lambda to: lambda x: to(encoding.from_numpy(x)))
+
+
+@repair
+def take() -> None:
+    """take along a dimension indexes with a list, which torch is about to read differently."""
+    import crypten
+    from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
+
+    from mpcpack.compat.fixed import operations
+
+    for kind in (crypten.CrypTensor, ArithmeticSharedTensor, BinarySharedTensor):
+        replace(kind, "take", operations.take)
+
+
+@repair
+def torch_function() -> None:
+    """torch.cat on CrypTensors warns that torch will need __torch_function__ as a classmethod."""
+    import crypten
+
+    replace(crypten.CrypTensor, "__torch_function__", classmethod)
+
+
+@repair
+def plaintext_cat() -> None:
+    """crypten.cat ignored dim when no tensor was encrypted."""
+    import crypten
+
+    from mpcpack.compat.fixed import operations
+
+    replace(crypten, "cat", operations.cat)
+
+
+@repair
+def replicated_products() -> None:
+    """The replicated protocol crashed on a transposed operand."""
+    from crypten.mpc.primitives import replicated
+
+    from mpcpack.compat.fixed import operations
+
+    replace(replicated, "replicate_shares", operations.replicate_shares)
+
+
+@repair
+def validation_mode() -> None:
+    """In validation mode, attributes such as shape and requires_grad turned into functions."""
+    import crypten
+
+    from mpcpack.compat.fixed import operations
+
+    replace(crypten.debug, "validate_correctness", operations.validate_only_calls)
