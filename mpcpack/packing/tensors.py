@@ -110,6 +110,7 @@ def _write_tensor(writer: "Writer", tensor: torch.Tensor) -> Node:
 
 def _write_dense(writer: "Writer", tensor: torch.Tensor) -> list[Node]:
     dtype, shape = _name(tensor.dtype), list(tensor.shape)
+    tensor = tensor.clone() if tensor._is_zerotensor() else tensor
     tensor = tensor.contiguous()
     if not tensor.is_quantized:
         tensor = tensor.resolve_conj().resolve_neg()
@@ -188,7 +189,19 @@ def _read_sparse(
     with _quietly():
         if layout == "sparse_coo":
             return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
-        return torch.sparse_compressed_tensor(*parts, layout=getattr(torch, layout), **options)
+        # torch's check wants each row sorted, which its own sparse products are not.
+        starts, indices, values = parts
+        options["layout"] = getattr(torch, layout)
+        torch.sparse_compressed_tensor(starts, _sort_rows(starts, indices), values, **options)
+        return torch.sparse_compressed_tensor(*parts, **options | {"check_invariants": False})
+
+
+def _sort_rows(starts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    if indices.numel() == 0:
+        return indices
+    by_index, positions = indices.sort()
+    rows = torch.searchsorted(starts, positions.to(starts.dtype), right=True)
+    return by_index.gather(-1, rows.argsort(stable=True))
 
 
 def _read_size(reader: "Reader", *sizes: int) -> torch.Size:

@@ -87,6 +87,10 @@ MALFORMED = {
     "payload used twice": (["list", ["bytes", 0], ["bytes", 0]], [bytes(4)]),
     "payload unused": (None, [bytes(4)]),
     "sparse index out of bounds": (sparse(False), [longs(0, 10**9), longs(1, 1)]),
+    "sparse column out of bounds": (
+        ["torch.sparse", "sparse_csr", [1, 3], False, *(["int64", [2], n] for n in range(3))],
+        [longs(0, 2), longs(3, 0), longs(1, 1)],
+    ),
     "falsely coalesced": (sparse(True), [longs(1, 1), longs(1, 1)]),
     "quantized without a scale": (["torch.tensor", "qint8", [1], 0], [bytes(1)]),
     "too few scales": (

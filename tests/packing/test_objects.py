@@ -30,7 +30,7 @@ def state(model):
 def test_a_zeroed_model_gives_its_earlier_output_again():
     inputs = torch.rand(4, 2)
     layers = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU(), torch.nn.Linear(3, 1))
-    model = crypten.nn.Sequential(crypten.nn.Linear(2, 3), crypten.nn.Linear(3, 1))
+    model = crypten.nn.from_pytorch(layers, inputs)
     expected, parameters = model(inputs), list(model.parameters())
     packed = pack_values(model)
     with torch.no_grad():
@@ -139,6 +139,15 @@ class Box:
 def test_anything_encrypted_is_refused_with_the_way_out(make, hide):
     with pytest.raises(TypeError, match=r"encrypted.*(get_plain_text|decrypt).*save_shares"):
         pack_values(hide(make()))
+
+
+def test_a_party_cannot_pack_its_share(warm):
+    def pack_share():
+        with pytest.raises(TypeError, match="get_plain_text"):
+            pack_values({"share": crypten.cryptensor([1.0])})
+        return True
+
+    assert warm(2).run(pack_share) == [True, True]
 
 
 def test_other_objects_unpack_only_with_permission():

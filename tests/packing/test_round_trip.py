@@ -135,6 +135,21 @@ def test_every_quantized_dtype_keeps_its_scale(dtype, assert_same):
     assert_same(round_trip(tensor), tensor)
 
 
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_sparse_rows_may_be_unsorted_as_torchs_own_products_are(batch, index_type):
+    starts, columns, values = (
+        torch.tensor(part, dtype=dtype).repeat(*batch, 1)
+        for part, dtype in [
+            ([0, 2, 2, 4], index_type),
+            ([2, 0, 1, 0], index_type),
+            ([1, 2, 3, 4], None),
+        ]
+    )
+    tensor = quietly(lambda: torch.sparse_csr_tensor(starts, columns, values, (*batch, 3, 3)))
+    assert torch.equal(round_trip(tensor).col_indices(), columns)
+
+
 hashables = st.none() | st.booleans() | st.integers() | st.binary() | st.text(st.characters())
 arrays = numpy_st.arrays(
     numpy_st.scalar_dtypes(), numpy_st.array_shapes(min_dims=0, min_side=0, max_side=3)

@@ -175,3 +175,8 @@ def test_randomized_response_takes_a_batchs_features_or_its_labels():
 def test_randomized_response_refuses_values_outside_its_domain(values, classes):
     with pytest.raises(ValueError, match="num_classes"):
         RandomizedResponse(1, classes).encode(torch.tensor(values))
+
+
+def test_ranks_add_different_noise_even_in_a_seeded_launch(warm):
+    first, second = warm(2, seed=0).run(Gaussian(1, 1e-5, 1).encode, torch.zeros(4))
+    assert not torch.equal(decode(first), decode(second))
