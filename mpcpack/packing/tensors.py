@@ -193,7 +193,8 @@ def _read_sparse(
         starts, indices, values = parts
         options["layout"] = getattr(torch, layout)
         torch.sparse_compressed_tensor(starts, _sort_rows(starts, indices), values, **options)
-        return torch.sparse_compressed_tensor(*parts, **options | {"check_invariants": False})
+        options["check_invariants"] = False
+        return torch.sparse_compressed_tensor(*parts, **options)
 
 
 def _sort_rows(starts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

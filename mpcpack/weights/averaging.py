@@ -20,7 +20,7 @@ _LINEAR = ("noise", "bfloat16")
 def average(
     packed: Iterable[bytes], weights: Iterable[float] | None = None, *, key: Any = None
 ) -> bytes:
-    """Averages results of `pack_model` or of `encode` into bytes of the same kind.
+    """Averages results of `pack_model`, `encode` or `pack_values` into bytes of the same kind.
 
     `weights`, such as each party's number of samples, are scaled to sum to 1. What `Ckks`
     encrypted stays encrypted, and `key` is then its public key.
@@ -30,7 +30,7 @@ def average(
     packed = list(packed)
     fractions = _fractions(weights, len(packed))
     kind = document_kind(packed[0])
-    if kind not in ("model", pipeline.KIND):
+    if kind not in ("model", "values", pipeline.KIND):
         raise PackError(
             f"Cannot average packed {kind[:40]!r}. Pass results of pack_model() or codec.encode()."
         )

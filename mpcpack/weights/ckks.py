@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,11 @@ class Ckks(Codec):
     _stage = "ckks"
 
     def __init__(self, key: Any = None, mask: Any = None) -> None:
+        if mask is not None and not isinstance(mask, Collection | torch.Tensor):
+            raise TypeError(
+                "mask must be a list of names, a dict from names to boolean tensors or one "
+                f"boolean tensor, not {type(mask).__name__}."
+            )
         self._key: Key = key._key if isinstance(key, Ckks) else Key(key)
         self.mask = mask
 
@@ -234,10 +239,13 @@ def find_key(receiver: Receiver, fingerprint: str, *, secret: bool) -> Key:
         or not hasattr(source, "decode")
         or isinstance(source, bytes | bytearray)
     ]
+    needed = "secret_key" if secret else "public_key"
     if not sources:
-        needed = "secret_key" if secret else "public_key"
         raise PackError(f"These weights are encrypted with CKKS. Pass key=codec.{needed}.")
-    keys = [source._key if isinstance(source, Ckks) else Key(source) for source in sources]
+    try:
+        keys = [source._key if isinstance(source, Ckks) else Key(source) for source in sources]
+    except TypeError:
+        raise PackError(f"Wrong kind of key: pass key=codec.{needed}, which is bytes.") from None
     matching = [key for key in keys if key.fingerprint == fingerprint]
     if not matching:
         raise PackError(

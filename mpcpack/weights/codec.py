@@ -176,7 +176,13 @@ def _find_own(name: str, settings: dict[str, Any] | None, receiver: Receiver) ->
     return classes[-1](**settings)
 
 
+def _unwrapped(value: Any) -> Any:
+    """A setting is often computed from the data, and so arrives as a tensor with no dimensions."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 def positive_number(name: str, value: Any) -> float:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
     if not 0 < float(value) < math.inf:
@@ -185,6 +191,7 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
     if not low <= int(value) <= high:

@@ -8,7 +8,7 @@ import pytest
 import tenseal
 import torch
 
-from mpcpack import PackError, pack_values
+from mpcpack import PackError, pack_values, unpack_values
 from mpcpack.packing import pack_document, unpack_document
 from mpcpack.weights import (
     BFloat16,
@@ -95,6 +95,11 @@ def test_a_mask_that_does_not_fit_is_refused(public, mask, message):
         Ckks(public, mask=mask).encode(state(0))
 
 
+def test_a_fraction_is_not_a_mask(public):
+    with pytest.raises(TypeError, match="list of names"):
+        Ckks(public, mask=0.1)
+
+
 @pytest.mark.parametrize("value", [float("nan"), 1e6])
 def test_values_that_ckks_would_garble_are_refused(public, value):
     with pytest.raises(ValueError, match="at most 262144"):
@@ -114,6 +119,7 @@ def test_a_missing_public_wrong_or_damaged_key_is_an_error(owner, public, strang
         (public, "public key cannot decrypt"),
         (stranger.secret_key, "Wrong key"),
         (b"not a key", "key is damaged"),
+        ("key.bin", "Wrong kind of key"),
     ]:
         with pytest.raises(PackError, match=message):
             decode(encoded, key=key)
@@ -181,6 +187,12 @@ def test_the_largest_values_can_be_averaged_twice_but_not_three_times(owner, pub
     torch.testing.assert_close(owner.decode(twice), torch.full((4096,), 0.9 * 2**18))
     with pytest.raises(PackError, match="as often as their key allows"):
         average([twice, twice], key=public)
+
+
+def test_packed_state_dicts_average_without_a_codec():
+    states = [state(1), state(2)]
+    mean = unpack_values(average(map(pack_values, states)))
+    torch.testing.assert_close(mean, weighted(states, [1, 1]))
 
 
 class Cube(Codec):

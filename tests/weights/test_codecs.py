@@ -156,7 +156,7 @@ def test_bfloat16_rounds_as_torch_does_but_never_to_infinity():
 def test_int8_with_a_given_scale_matches_torch():
     values = normal(1000) * 20
     expected = torch.fake_quantize_per_tensor_affine(values, 0.25, -7, -128, 127)
-    assert torch.equal(through(Int8(scale=0.25, zero_point=-7), values), expected)
+    assert torch.equal(through(Int8(scale=torch.tensor(0.25), zero_point=-7), values), expected)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
