@@ -1,0 +1,83 @@
+"""Searches for the smallest change of settings that makes a computation accurate enough."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from mpcpack.numerics.settings import PRECISION, Settings
+
+# A product needs twice the fractional bits, and these leave it room for values up to 128.
+MOST_BITS = 28
+FEWEST_BITS = 2
+
+# More of these only converges further, so the search starts high and then takes back what it can.
+_GENEROUS = {
+    "functions.reciprocal_nr_iters": 20,
+    "functions.sqrt_nr_iters": 14,
+    "functions.log_iterations": 6,
+}
+# Each further one of these also doubles the noise, so the best count depends on the precision.
+_SWEPT = {
+    "functions.exp_iterations": range(4, 21),
+    "functions.log_exp_iterations": range(4, 17),
+    "functions.trig_iterations": range(6, 21),
+    "functions.erf_iterations": range(1, 17),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Settings, and their error as a multiple of the tolerance."""
+
+    settings: Settings
+    excess: float
+
+    def changes(self, base: Settings) -> Settings:
+        return {key: value for key, value in self.settings.items() if value != base[key]}
+
+
+Excess = Callable[[Settings], float]
+
+
+def _sweep(best: Trial, name: str, excess: Excess) -> Trial:
+    current = best.settings[name]
+    for count in sorted(set(_SWEPT[name]) - {current}, key=lambda count: abs(count - current)):
+        if best.excess <= 1:
+            break
+        settings = best.settings | {name: count}
+        best = min(best, Trial(settings, excess(settings)), key=lambda trial: trial.excess)
+    return best
+
+
+def _trimmed(best: Trial, base: Settings, name: str, excess: Excess) -> Trial:
+    start, found = base[name], best.settings[name]
+    for count in range(start, found, 1 if found > start else -1):
+        settings = best.settings | {name: count}
+        if (trial := Trial(settings, excess(settings))).excess <= 1:
+            return trial
+    return best
+
+
+def tune_iterations(base: Settings, names: Iterable[str], excess: Excess) -> Trial:
+    """Iteration counts near `base` whose excess is at most 1, or else the best ones found."""
+    best = Trial(base, excess(base))
+    names = sorted(names)
+    if best.excess <= 1 or not names:
+        return best
+    generous = base | {
+        name: max(base[name], _GENEROUS[name]) for name in names if name in _GENEROUS
+    }
+    tuned = best if generous == base else Trial(generous, excess(generous))
+    for name in names:
+        if name in _SWEPT:
+            tuned = _sweep(tuned, name, excess)
+    if tuned.excess > 1:
+        return min(best, tuned, key=lambda trial: trial.excess)
+    for name in names:
+        tuned = _trimmed(tuned, base, name, excess)
+    return tuned
+
+
+def finer_precisions(base: Settings, step: int) -> list[Settings]:
+    """`base` itself, and then `base` with more and more fractional bits."""
+    more = range(base[PRECISION] + step, MOST_BITS + 1, step)
+    return [base, *(base | {PRECISION: bits} for bits in more)]

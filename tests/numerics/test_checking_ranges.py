@@ -1,0 +1,68 @@
+import crypten
+import crypten.communicator as comm
+import pytest
+import torch
+
+import mpcpack
+from mpcpack.numerics import checking_ranges
+
+
+def report_of(body):
+    try:
+        with checking_ranges():
+            body()
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_every_rank_gets_the_finding(warm, world_size):
+    def body():
+        mine = torch.tensor([300.0 if comm.get().get_rank() == 1 else 0.0])
+        crypten.cryptensor(mine, src=1).sqrt()
+
+    for report in warm(world_size).run(report_of, body):
+        assert report.startswith("sqrt at test_checking_ranges.py")
+        assert "value seen:  300" in report
+
+
+def test_the_finding_explains_the_bodys_own_failure(warm):
+    def body():
+        assert crypten.cryptensor([1e5]).square().get_plain_text() == 1e10
+
+    assert "overflows the 64-bit ring" in warm().run(report_of, body)[0]
+
+
+def test_other_errors_pass_through_unchanged(warm):
+    def body():
+        with pytest.raises(TypeError, match="Cannot add"):
+            crypten.cryptensor([1.0]) + "one"
+        raise AssertionError("the test's own")
+
+    assert warm().run(report_of, body) == ["the test's own"] * 2
+
+
+def test_a_simulation_inside_the_block_is_not_checked(warm):
+    def body():
+        mpcpack.simulate(lambda x: x.exp(), torch.tensor([10.0]))
+
+    assert warm().run(report_of, body) == [None, None]
+
+
+def train():
+    model = crypten.nn.Sequential(crypten.nn.Linear(3, 2), crypten.nn.Sigmoid()).encrypt()
+    labels = crypten.cryptensor(torch.eye(2))
+    loss = crypten.nn.CrossEntropyLoss()(model(crypten.cryptensor(torch.rand(2, 3) / 100)), labels)
+    loss.backward()
+    model.update_parameters(0.1)
+    return [parameter.share for parameter in model.parameters()]
+
+
+def test_checking_changes_no_share_and_costs_no_message():
+    outcomes = []
+    for job in (train, lambda: checking_ranges()(train)()):
+        with mpcpack.Parties(2, seed=1) as parties:
+            shares = [[share.tolist() for share in rank] for rank in parties.run(job)]
+            outcomes.append((shares, parties.cost.rounds, parties.cost.bytes))
+    assert outcomes[0] == outcomes[1]
