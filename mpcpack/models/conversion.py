@@ -3,7 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import crypten
@@ -11,7 +12,7 @@ import torch
 from onnx import ModelProto
 
 from mpcpack.errors import ConversionError
-from mpcpack.models import exporting, reading, signatures
+from mpcpack.models import exporting, portable, reading, signatures
 from mpcpack.models.graph import ConvertedModel, copy_module
 from mpcpack.models.importing import import_onnx
 from mpcpack.models.probing import pin_baked_sizes
@@ -51,7 +52,10 @@ def from_onnx(source: Any) -> ConvertedModel:
             f"Cannot convert a {type(source).__name__}. "
             "Pass a torch.nn.Module, ONNX bytes or the path of an ONNX file."
         )
-    return import_onnx(reading.load(source))
+    model = reading.load(source)
+    converted = import_onnx(model)
+    portable.apply_notes(model, converted)
+    return converted
 
 
 def from_pytorch(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
@@ -62,6 +66,23 @@ def from_pytorch(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
 
 def trace(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
     """A converted model that keeps no copy of the torch one."""
+    with torch.random.fork_rng(devices=[]):
+        _, converted = next(_conversions(model, _prepare(model, dummy_input)))
+    return converted
+
+
+def to_onnx(model: torch.nn.Module, dummy_input: Any) -> bytes:
+    """Prefers an export that any ONNX runtime can run to one with torch's own operators."""
+    with torch.random.fork_rng(devices=[]):
+        traceable = _prepare(model, dummy_input)
+        conversions = _conversions(model, traceable)
+        first = next(conversions)
+        standard = (pair for pair in chain([first], conversions) if portable.is_standard(pair[0]))
+        exported, converted = next(standard, first)
+    return portable.finish(exported, traceable.exported_names, converted)
+
+
+def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
     if not isinstance(model, torch.nn.Module):
         raise ConversionError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     if dummy_input is None:
@@ -69,12 +90,9 @@ def trace(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
             "A torch model is converted by tracing it, so it needs an example input: "
             "pass dummy_input=torch.zeros(1, ...) in the shape that the model takes."
         )
-    with torch.random.fork_rng(devices=[]):
-        traceable = Traceable(model, dummy_input)
-        _rehearse(traceable)
-        converted = _first_that_works(traceable)
-    _copy_settings(model, converted)
-    return converted
+    traceable = Traceable(model, dummy_input)
+    _rehearse(traceable)
+    return traceable
 
 
 def _rehearse(traceable: Traceable) -> None:
@@ -92,7 +110,10 @@ def _rehearse(traceable: Traceable) -> None:
         raise ConversionError("The model returns no tensor.")
 
 
-def _first_that_works(traceable: Traceable) -> ConvertedModel:
+def _conversions(
+    model: torch.nn.Module, traceable: Traceable
+) -> Iterator[tuple[ModelProto, ConvertedModel]]:
+    """The result of each route that works. If none does, raises the most telling error."""
     refusals: list[ConversionError] = []
     failures: list[Exception] = []
     for export, free_axes in _ROUTES:
@@ -111,7 +132,10 @@ def _first_that_works(traceable: Traceable) -> ConvertedModel:
         _restore_signature(traceable, converted)
         if traceable.read_sizes or (export, free_axes) != _ROUTES[0]:
             pin_baked_sizes(traceable, converted.eval())
-        return converted
+        _copy_settings(model, converted)
+        yield exported, converted
+    if len(refusals) + len(failures) < len(_ROUTES):
+        return
     if refusals:
         raise refusals[0]
     cause: BaseException = failures[-1]
@@ -122,13 +146,11 @@ def _first_that_works(traceable: Traceable) -> ConvertedModel:
 
 
 def _restore_signature(traceable: Traceable, converted: ConvertedModel) -> None:
-    """Exporters flatten inputs and outputs, and drop the inputs that nothing reads."""
-    program = converted.program
-    program.inputs = [Input(name, list(x.shape)) for name, x in traceable.inputs.items()]
-    program.arguments = traceable.arguments
-    exported = dict(zip(traceable.output_names, program.outputs, strict=True))
-    program.result = signatures.renamed(traceable.result, exported)
-    converted.input_names = list(traceable.inputs)
+    inputs = [Input(name, list(x.shape)) for name, x in traceable.inputs.items()]
+    exported = dict(zip(traceable.output_names, converted.output_names, strict=True))
+    converted.set_signature(
+        inputs, traceable.arguments, signatures.renamed(traceable.result, exported)
+    )
 
 
 def _copy_settings(model: torch.nn.Module, converted: ConvertedModel) -> None:

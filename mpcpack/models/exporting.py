@@ -29,6 +29,18 @@ def _exporting(model: Traceable) -> Iterator[None]:
         logging.disable(disabled)
 
 
+@contextmanager
+def _without_graph_dumps(model: Traceable) -> Iterator[None]:
+    """The TorchScript exporter turns its log on, prints whole graphs to it, and leaves it on."""
+    internals: Any = torch._C
+    enable, before = internals._jit_set_onnx_log_enabled, internals._jit_is_onnx_log_enabled()
+    try:
+        with model.register_forward_pre_hook(lambda *_: enable(False)):
+            yield
+    finally:
+        enable(before)
+
+
 def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
     return tuple(tensor.clone() for tensor in model.inputs.values())
 
@@ -41,7 +53,7 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     """The fast exporter, which torch has deprecated. The first `free_axes` sizes may vary."""
     file = io.BytesIO()
     axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
-    with _exporting(model):
+    with _exporting(model), _without_graph_dumps(model):
         torch.onnx.export(
             model,
             _examples(model),

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import crypten
@@ -10,7 +11,7 @@ import torch
 from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import signatures
 from mpcpack.models.operators import OPERATORS, Context
-from mpcpack.models.program import Program, Step
+from mpcpack.models.program import Input, Program, Step
 from mpcpack.models.secure.values import Value, is_secret, lift, widened
 from mpcpack.models.weights import RunningVariance, Weight
 
@@ -105,6 +106,11 @@ class ConvertedModel(crypten.nn.Graph):
             before = [sources[name] for name in step.inputs if name in sources]
             self.add_module(step.name, Node(step, step.name in masking), before)
             sources.update(dict.fromkeys(filter(None, step.outputs), step.name))
+
+    def set_signature(self, inputs: list[Input], arguments: dict[str, Any], result: Any) -> None:
+        """Exporters flatten inputs and outputs, and drop the inputs that nothing reads."""
+        self.program = replace(self.program, inputs=inputs, arguments=arguments, result=result)
+        self.input_names = [entry.name for entry in inputs]
 
     def weights(self) -> dict[str, Weight]:
         return {name: child for name, child in self._modules.items() if isinstance(child, Weight)}

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import torch
 from onnx import ModelProto
 
+from mpcpack.models.fusing import fuse
 from mpcpack.models.graph import ConvertedModel
-from mpcpack.models.program import Program, Step, refusal
+from mpcpack.models.program import Program, refusal
 from mpcpack.models.reading import Reading, unused_name
 from mpcpack.models.secrecy import Role, Secrecy
 
@@ -59,10 +59,15 @@ def _pin_baked_batch(program: Program) -> None:
             entry.pinned = [0]
 
 
-def _exported_for_training(step: Step, constants: Mapping[str, torch.Tensor]) -> bool:
-    if step.op == "Dropout" and len(step.inputs) == 3:
-        return bool(constants.get(step.inputs[2], False))
-    return step.op == "BatchNormalization" and bool(step.attributes.get("training_mode"))
+def _exported_mode(program: Program) -> bool:
+    """Whether the graph was exported for training. From here on Dropout follows the model."""
+    training = False
+    for step in program.steps:
+        if step.op == "Dropout" and step.inputs[2:] and step.inputs[2] in program.constants:
+            training |= bool(program.constants[step.inputs.pop()])
+        elif step.op == "BatchNormalization":
+            training |= bool(step.attributes.get("training_mode"))
+    return training
 
 
 def import_onnx(
@@ -76,6 +81,7 @@ def import_onnx(
         _untie_equal_weights(reading)
     else:
         _rename(reading, names)
+    fuse(reading, roles or {})
     _prune(reading)
     secrecy = Secrecy(reading, roles)
     tensors = reading.initializers | reading.literals
@@ -88,6 +94,7 @@ def import_onnx(
         constants={name: tensor for name, tensor in tensors.items() if name not in weights},
         arguments={entry.name: ["tensor", entry.name] for entry in reading.inputs},
         result=results[0] if len(results) == 1 else ["tuple", results],
+        opset=reading.opset,
     )
     if problems := [*reading.problems, *program.problems(weights), *secrecy.problems(weights)]:
         raise refusal(problems)
@@ -97,5 +104,5 @@ def import_onnx(
     for step in program.steps:  # steps and weights are children of one module
         step.name = unused_name(step.name, taken)
     trainable = {name for name, tensor in weights.items() if secrecy.is_trainable(name, tensor)}
-    training = any(_exported_for_training(step, program.constants) for step in program.steps)
+    training = _exported_mode(program)
     return ConvertedModel(program, weights, trainable).train(training)

@@ -46,16 +46,7 @@ class Program:
     constants: dict[str, torch.Tensor]
     arguments: dict[str, Any]  # nestings: see signatures.py
     result: Any
-
-    def to_values(self) -> dict[str, Any]:
-        records = {"inputs": list(map(vars, self.inputs)), "steps": list(map(vars, self.steps))}
-        return vars(self) | records
-
-    @classmethod
-    def from_values(cls, values: dict[str, Any]) -> "Program":
-        inputs = [Input(**entry) for entry in values["inputs"]]
-        steps = [Step(**entry) for entry in values["steps"]]
-        return cls(**values | {"inputs": inputs, "steps": steps})
+    opset: int
 
     def problems(self, weights: Iterable[str]) -> Iterator[Problem]:
         """Whatever would stop the steps from running."""

@@ -33,8 +33,7 @@ def load(source: Any) -> ModelProto:
     path = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
     try:
         if isinstance(source, ModelProto):
-            model = ModelProto()
-            model.CopyFrom(source)
+            model = source
         elif isinstance(source, str | os.PathLike):
             model = onnx.load(source, format="protobuf", load_external_data=False)
         else:
@@ -47,8 +46,8 @@ def load(source: Any) -> ModelProto:
         model = ModelProto()
     if not model.graph.output:
         raise ConversionError(
-            f"{path or 'The data'} is not an ONNX model, or is damaged. A packed model is read with "
-            "unpack_model(); a torch checkpoint must be loaded into its module first."
+            f"{path or 'The data'} is not an ONNX model, or is damaged. A packed model is read "
+            "with unpack_model(); a torch checkpoint must be loaded into its module first."
         )
     if isinstance(path, str | os.PathLike):
         try:
@@ -58,8 +57,12 @@ def load(source: Any) -> ModelProto:
     return model
 
 
+def _opset(model: ModelProto) -> int:
+    return max((e.version for e in model.opset_import if e.domain in _ONNX_DOMAINS), default=0)
+
+
 def _modernized(model: ModelProto) -> ModelProto:
-    opset = max((e.version for e in model.opset_import if e.domain in _ONNX_DOMAINS), default=0)
+    opset = _opset(model)
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
@@ -88,6 +91,27 @@ def _layer_of(node: NodeProto) -> str:
     return ".".join(part for part in parts if part and part != ROOT)
 
 
+def to_torch(tensor: TensorProto) -> torch.Tensor:
+    if onnx.external_data_helper.uses_external_data(tensor):
+        raise ValueError("it is kept in another file. Pass the model's path, not its bytes.")
+    dtype = str(DTYPES[tensor.data_type]).removeprefix("torch.")
+    return torch.from_numpy(numpy.array(onnx.numpy_helper.to_array(tensor), dtype=dtype))
+
+
+def setting_of(attribute: AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    if attribute.type == AttributeProto.TENSOR:
+        return to_torch(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def operator_of(node: NodeProto) -> str:
+    domain = node.domain.removeprefix("org.pytorch.")
+    return node.op_type if domain in _ONNX_DOMAINS else f"{domain}::{node.op_type}"
+
+
 def unused_name(name: str, taken: set[str]) -> str:
     """Adds to `taken` the name, or a numbered form of it."""
     candidate, number = name, 0
@@ -103,6 +127,7 @@ class Reading:
 
     def __init__(self, model: ModelProto) -> None:
         model = _modernized(model)
+        self.opset = _opset(model)
         self.steps: list[Step] = []
         self.initializers: dict[str, torch.Tensor] = {}
         self.literals: dict[str, torch.Tensor] = {}  # from Constant nodes
@@ -125,16 +150,19 @@ class Reading:
         """Infers every value's type, without the weights, which may be too large to pass around."""
         graph = model.graph
         declared = {entry.name for entry in graph.input}
-        graph.input.extend(
+        stored = [
             onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             for tensor in graph.initializer
             if tensor.name not in declared
-        )
-        del graph.initializer[:]
+        ]
+        light = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+        for part in ("node", "input", "output", "value_info"):
+            getattr(light.graph, part).extend(getattr(graph, part))
+        light.graph.input.extend(stored)
         try:
-            return onnx.shape_inference.infer_shapes(model).graph
-        except _ONNX_ERRORS:  # an operator of another domain; it is reported with the others
-            return graph
+            return onnx.shape_inference.infer_shapes(light).graph
+        except _ONNX_ERRORS:  # a malformed node; it is reported with the others
+            return light.graph
 
     def _input(self, entry: onnx.ValueInfoProto) -> Input:
         described = entry.type.tensor_type
@@ -144,28 +172,18 @@ class Reading:
         return Input(entry.name, sizes if described.HasField("shape") else None)
 
     def _tensor(self, tensor: TensorProto, where: str) -> torch.Tensor:
-        if onnx.external_data_helper.uses_external_data(tensor):
-            raise ConversionError(
-                "This ONNX model keeps its weights in other files. Pass its path, not its bytes."
-            )
         if tensor.data_type not in DTYPES:
             kind = TensorProto.DataType.Name(tensor.data_type).lower()
             self.problems.append((f"{kind} tensors are not supported", where))
             return torch.zeros(())
         try:
-            array = onnx.numpy_helper.to_array(tensor)
+            return to_torch(tensor)
         except ValueError as error:
-            raise ConversionError(f"The ONNX tensor {where!r} is damaged: {error}") from error
-        dtype = str(DTYPES[tensor.data_type]).removeprefix("torch.")
-        return torch.from_numpy(numpy.array(array, dtype=dtype))
+            raise ConversionError(f"Cannot read the ONNX tensor {where!r}: {error}") from error
 
     def _attribute(self, attribute: AttributeProto, where: str) -> Any:
-        if attribute.type == AttributeProto.TENSOR:
-            return self._tensor(attribute.t, where)
-        value = onnx.helper.get_attribute_value(attribute)
-        if attribute.type == AttributeProto.STRINGS:
-            return [text.decode(errors="replace") for text in value]
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        is_tensor = attribute.type == AttributeProto.TENSOR
+        return self._tensor(attribute.t, where) if is_tensor else setting_of(attribute)
 
     def _read_initializers(self, graph: GraphProto, scope: ChainMap[str, str]) -> None:
         for tensor in graph.initializer:
@@ -194,8 +212,7 @@ class Reading:
         for entry in [*graph.input, *graph.value_info, *graph.output]:
             self._types[scope.get(entry.name, entry.name)] = entry.type.tensor_type.elem_type
         for node in graph.node:
-            domain = node.domain.removeprefix("org.pytorch.")
-            op = node.op_type if domain in _ONNX_DOMAINS else f"{domain}::{node.op_type}"
+            op = operator_of(node)
             layer = _layer_of(node)
             name = f"{layer}.{node.op_type}" if layer else node.name.lstrip("/") or node.op_type
             name = name.removeprefix(f"{ROOT}/")

@@ -93,13 +93,16 @@ class Secrecy:
     def problems(self, weights: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
         """Steps that need in the clear what is secret."""
         inputs = [entry.name for entry in self._reading.inputs]
-        # An input may be a shape or an index, passed in the clear, if another input is the secret.
-        others = bool(weights) or any(name not in self._demands for name in inputs)
+        has_secret = bool(weights) or any(name not in self._demands for name in inputs)
         for name in [*inputs, *weights]:
             for step, role in self._demands.get(name, ()):
-                direct = self._roles is None and name in step.inputs[1:]
-                integers = self._reading.holds_integers(name)
-                if name in inputs and others and (direct or integers):
+                # An input that is itself a shape, an index or a setting is passed in the clear.
+                if self._reading.holds_integers(name):
+                    may_be_public = has_secret or self._roles is None
+                else:
+                    setting = name in step.inputs and step.op != "NonZero"
+                    may_be_public = setting and self._roles is None
+                if name in inputs and may_be_public:
                     continue
                 source = f"the {'input' if name in inputs else 'weight'} {name!r}"
                 text = f"{step.op}: its {role} must be public, but depends on {source}"

@@ -17,7 +17,7 @@ Nesting = list[Any]
 
 
 class Record(dict[str, Value]):
-    """Stands for a named tuple or a transformers output: `out.logits`, `out["logits"]`, `out[0]`."""
+    """Stands for a dataclass or a transformers output: `out.logits`, `out["logits"]`, `out[0]`."""
 
     def __getattr__(self, name: str) -> Value:
         if name not in self:

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
 from mpcpack.models.graph import copy_module
 from mpcpack.models.reading import ROOT
+from mpcpack.models.rewrites import REWRITES
 from mpcpack.models.secrecy import Role
 from mpcpack.models.secure.values import widened
 from mpcpack.wire.sites import user_site
 
-_CHANNEL_DROPOUTS = {functional.dropout1d: 1, functional.dropout2d: 2, functional.dropout3d: 3}
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
 _SHAPE_READERS = ("aten::size", "aten::numel", "aten::dim")
 
@@ -46,7 +45,7 @@ def _called_from(function_name: str) -> bool:
 
 
 class _Watching(TorchFunctionMode):
-    """Keeps dropout in the trace, and refuses to bake a secret into it."""
+    """Applies the rewrites, and refuses to bake a secret into the trace."""
 
     def __init__(self, inputs: tuple[Tensor, ...], on_size: Callable[[], None]) -> None:
         super().__init__()
@@ -55,14 +54,8 @@ class _Watching(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.dropout:
-            return torch.dropout(args[0], kwargs["p"], True) if kwargs["p"] else args[0]
-        if func in _CHANNEL_DROPOUTS:
-            x = args[0]
-            unbatched = func is not functional.dropout2d and x.dim() == _CHANNEL_DROPOUTS[func] + 1
-            kept = 1 if unbatched else 2
-            ones = x.new_ones(*x.shape[:kept], *[1] * (x.dim() - kept))
-            return x * torch.dropout(ones, kwargs["p"], True)
+        if func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not None:
+            return result
         name = getattr(func, "__name__", "")
         if torch.jit.is_tracing() and name in ("__len__", "__iter__", "unbind", *_TO_PYTHON):
             self._on_size()

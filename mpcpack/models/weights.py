@@ -32,10 +32,15 @@ class Weight(crypten.nn.Parameter):
             # CrypTen's encoder rounds toward zero, which shrinks each layer's output a little.
             scale = 2 ** precision()
             self._replace_each(lambda tensor: (representable(tensor) * scale).round_().div_(scale))
-        super().encrypt(mode, src)
-        if not mode:
-            self._replace_each(lambda tensor: tensor.to(self.dtype))
+            super().encrypt(mode, src)
+        elif not mode and self.encrypted:
+            super().encrypt(mode, src)
+            self.restore()
         return self
+
+    def restore(self) -> None:
+        """Undoes what encryption did to tensors that have just been opened."""
+        self._replace_each(lambda tensor: tensor.to(self.dtype))
 
 
 class RunningVariance(Weight):
@@ -53,3 +58,9 @@ class RunningVariance(Weight):
     def update(self, value: Value) -> None:
         self.data = value
         self.inverse_std = rsqrt(add(value, self.epsilon))
+
+    def restore(self) -> None:
+        # For a small variance, the inverse root holds more digits than the variance does.
+        from_root = (self.inverse_std**-2 - self.epsilon).clamp(min=0)
+        self.data = torch.where(self.inverse_std > 8, from_root, self.data)
+        super().restore()

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import crypten
-import crypten.communicator as comm
+import numpy
 import torch
 from torch import Tensor
 
@@ -114,17 +114,18 @@ def dropout(
     seed: int | None = None,
     context: Context,
 ) -> tuple[Value, Tensor]:
-    """Follows the model's mode; `training_mode` only sets the mode that the model starts in.
+    """Follows the model's mode, unless `training_mode` is an input of the model.
 
     The mask is public, as in CrypTen's own Dropout. A `seed` gives the same mask on every call.
     """
     dropped = 0.5 if ratio is None else float(ratio)
-    if not context.training or dropped == 0:
+    if not (context.training if training_mode is None else training_mode) or dropped == 0:
         return x, torch.ones((), dtype=torch.bool).expand(x.shape)
-    generator = None
     if seed is not None:
-        generator = torch.Generator().manual_seed(seed)
-    elif context.encrypted and comm.is_initialized():  # even a public x must agree across parties
-        generator = crypten.generators["global"][torch.device("cpu")]
-    kept = torch.rand(x.shape, generator=generator) >= dropped
+        draws = torch.as_tensor(numpy.random.RandomState(seed).uniform(size=tuple(x.shape)))
+    elif context.encrypted:  # even for a public x, all parties must draw alike
+        draws = torch.rand(x.shape, generator=crypten.generators["global"][torch.device("cpu")])
+    else:
+        draws = torch.rand(x.shape)
+    kept = draws >= dropped
     return mul(x, kept / (1 - dropped) if dropped < 1 else kept), kept

@@ -40,6 +40,7 @@ DTYPES = {
     13: torch.int64,
     16: torch.float32,
 }
+_HALVES = {10: torch.float16, 16: torch.bfloat16}
 TypeCode = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16]
 
 for _name, _function in {
@@ -155,7 +156,7 @@ def cast(
     """`saturate` and `round_mode` apply only to 8-bit floats, which `to` excludes."""
     dtype = DTYPES[to]
     if not is_secret(x):
-        return x.to(dtype)
+        return x.to(_HALVES.get(to, dtype)).to(dtype)
     if dtype is torch.bool:
         return negation(equal(x, 0))
     if dtype.is_floating_point or context.integers[0]:

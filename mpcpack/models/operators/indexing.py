@@ -6,14 +6,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.models.operators.registry import operator
+from mpcpack.models.operators.elementwise import mod
+from mpcpack.models.operators.registry import Context, operator
 from mpcpack.models.secure import layout
-from mpcpack.models.secure.arithmetic import add, dot, matmul, mul
+from mpcpack.models.secure.arithmetic import add, dot, matmul, mul, sub
 from mpcpack.models.secure.comparisons import floor, less, maximum, minimum, one_hot, select
+from mpcpack.models.secure.powers import divide
 from mpcpack.models.secure.values import Value, is_secret
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE = {"none": lambda _, new: new, "add": add, "mul": mul, "max": maximum, "min": minimum}
+_COMBINE["mean"] = add
 _ONE_HOT_ELEMENTS = 2**24  # bounds the memory of a secret look-up in a large table
 
 
@@ -82,7 +85,9 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return layout.reshape(found, (*indices.shape[:-1], *rest))
 
 
-def _scatter(x: Value, targets: Tensor, updates: Value, reduction: Reduction) -> Value:
+def _scatter(
+    x: Value, targets: Tensor, updates: Value, reduction: Reduction, context: Context
+) -> Value:
     """Writes `updates` at flat positions, in as many passes as one position is named."""
     flat, targets, updates = x.reshape(-1), targets.reshape(-1), updates.reshape(-1)
     order = targets.argsort(stable=True)
@@ -94,23 +99,36 @@ def _scatter(x: Value, targets: Tensor, updates: Value, reduction: Reduction) ->
         sources = torch.arange(len(flat))
         sources[places] = len(flat) + torch.arange(len(places))
         flat = layout.take(layout.concat([flat, new], 0), 0, sources)
-    return layout.reshape(flat, x.shape)
+    if reduction == "mean":
+        counts = 1 + torch.bincount(targets, minlength=len(flat))
+        flat = divide(sub(flat, mod(flat, counts)) if context.integers[0] else flat, counts)
+    return layout.reshape(flat if is_secret(flat) else flat.to(x.dtype), x.shape)
 
 
 @operator("ScatterElements")
 def scatter_elements(
-    x: Value, indices: Tensor, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+    x: Value,
+    indices: Tensor,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: Reduction = "none",
+    context: Context,
 ) -> Value:
     targets = layout.positions(x.shape).gather(axis, _from_start(indices, x.shape[axis]))
     used = tuple(map(slice, indices.shape))  # torch allows more updates than indices
-    return _scatter(x, targets, layout.rearrange(updates, lambda all_: all_[used]), reduction)
+    return _scatter(
+        x, targets, layout.rearrange(updates, lambda all_: all_[used]), reduction, context
+    )
 
 
 @operator("ScatterND")
 def scatter_nd(
-    x: Value, indices: Tensor, updates: Value, *, reduction: Reduction = "none"
+    x: Value, indices: Tensor, updates: Value, *, reduction: Reduction = "none", context: Context
 ) -> Value:
-    return _scatter(x, layout.positions(x.shape)[indices.long().unbind(-1)], updates, reduction)
+    return _scatter(
+        x, layout.positions(x.shape)[indices.long().unbind(-1)], updates, reduction, context
+    )
 
 
 @operator("OneHot")

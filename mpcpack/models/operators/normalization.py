@@ -1,4 +1,4 @@
-"""Normalization layers. `stash_type` picks a float format for sums, and fixed point has only one."""
+"""Normalization layers. `stash_type` asks for sums in float32, and none here is any narrower."""
 
 import math
 from typing import Literal
@@ -53,6 +53,16 @@ def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     return mul(unit_rms(_rows(x, axis), epsilon).values.reshape(x.shape), scale)
+
+
+@operator("mpcpack::UnitRms")
+def unit_rms_over(x: Value, *, axes: list[int], epsilon: float) -> Value:
+    """What fusing.py makes of a normalization that was exported in pieces."""
+    gone = sorted(axis % x.dim() for axis in axes)
+    order = [axis for axis in range(x.dim()) if axis not in gone] + gone
+    moved = layout.permute(x, order)
+    unit = unit_rms(_rows(moved, -len(gone)), epsilon).values.reshape(moved.shape)
+    return layout.permute(unit, [order.index(axis) for axis in range(x.dim())])
 
 
 @operator("InstanceNormalization")

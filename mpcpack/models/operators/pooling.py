@@ -68,7 +68,10 @@ def average_pool(
 ) -> Value:
     windows = Windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     index = windows.index()
-    counts = (index > (OVERHANG if count_include_pad else PADDING)).sum(-1)
+    counted = OVERHANG + 1 if count_include_pad else 0
+    if count_include_pad and max(windows.dilations) > 1:
+        counted = OVERHANG  # torch has no dilated average; ONNX's own cases count the overhang
+    counts = (index >= counted).sum(-1)
     return powers.divide(_window_sums(_planes(x), 2, index), counts.clamp(min=1))
 
 

@@ -33,18 +33,17 @@ _ROUND = {
 def _places(how: Transformation, size: int, count: int, scale: float, crop: list[float]) -> Tensor:
     """Where in the input each output lies."""
     steps = torch.arange(count, dtype=torch.float64)
-    exact = size * scale  # the output's length before rounding
     if how == "asymmetric":
         return steps / scale
     if how == "align_corners":
-        return steps * (size - 1) / (exact - 1) if count > 1 else steps
+        return steps * (size - 1) / max(count - 1, 1)
     if how == "tf_crop_and_resize":
         start, end = crop
-        fractions = steps / (exact - 1) if count > 1 else steps + 0.5
+        fractions = steps / (count - 1) if count > 1 else steps + 0.5
         return (start + fractions * (end - start)) * (size - 1)
     if how == "pytorch_half_pixel" and count == 1:
         return steps
-    offset = size / 2 * (1 - count / exact) if how == "half_pixel_symmetric" else 0
+    offset = size / 2 * (1 - count / (size * scale)) if how == "half_pixel_symmetric" else 0
     return offset + (steps + 0.5) / scale - 0.5
 
 

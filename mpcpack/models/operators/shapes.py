@@ -60,7 +60,8 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 def squeeze(x: Value, axes: Tensor | None = None) -> Value:
     if axes is None:
         return layout.reshape(x, [size for size in x.shape if size != 1])
-    gone = {axis % x.dim() for axis in axes.reshape(-1).tolist()}
+    # Torch's exporter also names axes of other sizes, which torch leaves alone.
+    gone = {axis % x.dim() for axis in axes.reshape(-1).tolist() if x.shape[axis] == 1}
     return layout.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 
 

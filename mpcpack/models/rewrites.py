@@ -1,0 +1,86 @@
+"""Torch functions that an exporter would drop or refuse, in terms of ones that it keeps.
+
+Each takes its function's arguments, and returns None to leave the call as it is.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def _dropout(x: Tensor, p: float = 0.5, *_: Any, **__: Any) -> Tensor:
+    """Always on in the trace. In the converted model it follows the mode."""
+    return torch.dropout(x, p, True) if p else x
+
+
+def _channel_dropout(unbatched_rank: int | None, x: Tensor, p: float = 0.5, **_: Any) -> Tensor:
+    kept = 1 if x.dim() == unbatched_rank else 2
+    return x * _dropout(x.new_ones(*x.shape[:kept], *[1] * (x.dim() - kept)), p)
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    **_: Any,
+) -> Tensor | None:
+    if running_mean is not None:
+        return None
+    centred = x - x.mean([0, *range(2, x.dim())], keepdim=True)
+    y = _unit_rms(centred, [0, *range(2, x.dim())], eps)
+    shape = [-1, *[1] * (x.dim() - 2)]
+    y = y if weight is None else y * weight.reshape(shape)
+    return y if bias is None else y + bias.reshape(shape)
+
+
+def _unit_rms(x: Tensor, axes: list[int], eps: float) -> Tensor:
+    return x / torch.sqrt((x * x).mean(axes, keepdim=True) + eps)
+
+
+def _rms_norm(
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    y = _unit_rms(x, list(range(-len(normalized_shape), 0)), eps)
+    return y if weight is None else y * weight
+
+
+def _adaptive_max_pool(
+    rank: int, x: Tensor, output_size: Any, return_indices: bool = False
+) -> Tensor | None:
+    if torch.jit.is_tracing() or return_indices:
+        return None
+    counts = [output_size] * rank if isinstance(output_size, int) else output_size
+    for axis, count in enumerate(counts, start=x.dim() - rank):
+        size = x.shape[axis]
+        if count is not None:
+            edges = [
+                (i * size // count, ((i + 1) * size + count - 1) // count) for i in range(count)
+            ]
+            x = torch.stack([x.narrow(axis, a, b - a).amax(axis) for a, b in edges], axis)
+    return x
+
+
+REWRITES: dict[Any, Callable[..., Tensor | None]] = {
+    functional.dropout: _dropout,
+    torch.dropout: _dropout,
+    functional.dropout1d: partial(_channel_dropout, 2),
+    functional.dropout2d: partial(_channel_dropout, None),
+    functional.dropout3d: partial(_channel_dropout, 4),
+    functional.batch_norm: _batch_norm,
+    functional.rms_norm: _rms_norm,
+    functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
+    functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),
+    functional.adaptive_max_pool3d: partial(_adaptive_max_pool, 3),
+}

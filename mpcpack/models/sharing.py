@@ -1,0 +1,88 @@
+"""Models between parties: from one owner to shares, and back."""
+
+import copy
+from typing import Any
+
+import crypten
+import crypten.communicator as comm
+import torch
+
+from mpcpack.errors import MpcpackError
+from mpcpack.models import documents
+from mpcpack.models.graph import ConvertedModel, copy_module
+from mpcpack.models.secure.values import is_secret
+from mpcpack.models.weights import Weight
+from mpcpack.packing import pack_document
+
+_STRUCTURE = "model structure"
+
+
+def _own_rank(function: str, role: str, rank: int) -> int:
+    if not crypten.is_initialized():
+        raise MpcpackError(
+            f"{function}() runs inside a party. Call it in a function given to mpcpack.launch()."
+        )
+    world_size = comm.get().get_world_size()
+    if type(rank) is not int or not 0 <= rank < world_size:
+        raise ValueError(f"{role} must be a rank from 0 to {world_size - 1}, not {rank!r}.")
+    return int(comm.get().get_rank())
+
+
+def share_model(model: Any, dummy_input: Any = None, *, src: int) -> crypten.nn.Module:
+    """Gives every party the encrypted form of a model that only rank `src` has.
+
+    Every party calls it, the others with None. They learn the model's structure, names, shapes and
+    public constants, and no weight. `model` is anything that `pack_model` takes; it is not changed.
+    """
+    announcement, weights = None, None
+    if _own_rank("share_model", "src", src) == src:
+        if model is None:
+            raise ValueError(f"Rank {src} is src, so it must pass the model; the others pass None.")
+        structure, weights = documents.dismantle(documents.plaintext_model(model, dummy_input))
+        weights = {name: tensor.detach() for name, tensor in weights.items()}
+        announcement = pack_document(
+            _STRUCTURE, {"version": documents.VERSION, "structure": structure}
+        )
+    received = documents.read(comm.get().broadcast_obj(announcement, src), _STRUCTURE)
+    with documents.blaming_the_bytes():
+        shared = documents.build(received["structure"], weights)
+    shared.encrypt(src=src)
+    for module in shared.modules():
+        if vars(module).get("inv_var") is not None:  # CrypTen's BatchNorm leaves it in the clear
+            module.inv_var = crypten.cryptensor(module.inv_var, src=src)
+    if weights is not None and isinstance(shared, ConvertedModel):
+        if isinstance(model, torch.nn.Module):
+            shared.pytorch_model = copy_module(model)
+        elif hasattr(model, "pytorch_model"):
+            shared.pytorch_model = model.pytorch_model
+    return shared
+
+
+def reveal_model(model: crypten.nn.Module, *, dst: int) -> crypten.nn.Module | None:
+    """Opens an encrypted model to rank `dst`, which gets a plaintext copy; the others get None.
+
+    Every party calls it, and its own model stays encrypted.
+    """
+    rank = _own_rank("reveal_model", "dst", dst)
+    if not isinstance(model, crypten.nn.Module) or not any(m.encrypted for m in model.modules()):
+        raise ValueError("Every party must pass its encrypted model to reveal_model().")
+    opened: dict[int, Any] = {}
+    for module in model.modules():
+        for value in [
+            *module._parameters.values(),
+            *module._buffers.values(),
+            *vars(module).values(),
+        ]:
+            if is_secret(value) and id(value) not in opened:
+                plain = value.get_plain_text(dst=dst)
+                if rank == dst and value.requires_grad:
+                    plain.requires_grad_()
+                opened[id(value)] = plain
+    if rank != dst:
+        return None
+    revealed = copy.deepcopy(model, opened)
+    for module in revealed.modules():
+        module.encrypted = False
+        if isinstance(module, Weight):
+            module.restore()
+    return revealed
