@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -40,6 +41,7 @@ class Circuit:
         self._returns_tuple = returns_tuple
         self._backend = backend
         self._clip = clip
+        self._one_at_a_time = threading.Lock()
 
     def __str__(self) -> str:
         return str(self._graph)
@@ -53,7 +55,8 @@ class Circuit:
         self.close()
 
     def close(self) -> None:
-        self._backend.close()
+        with self._one_at_a_time:
+            self._backend.close()
 
     def simulate(self, *args: Any, clip: bool | None = None) -> Any:
         """Runs the compiled steps and tables in this process, without encryption."""
@@ -65,7 +68,8 @@ class Circuit:
         inputs, batch_shape = self._admit(args, clip)
         # Under encryption nothing notices a value that leaves its range, so look beforehand.
         expected = self._run_in_clear(inputs)
-        outputs = self._backend.run(inputs)
+        with self._one_at_a_time:
+            outputs = self._backend.run(inputs)
         if not all(map(np.array_equal, outputs, expected)):
             raise MpcpackError(
                 "The decrypted result differs from the simulated one. Under 'fhe' noise can do "

@@ -52,6 +52,7 @@ class DualArray:
         self.int_array = None if int_array is None else as_integers(int_array, "int_array")
         self._grid: Grid | None = None
         self._is_computed = False
+        self._made_under: str | None = None
         if key is not None:
             self.int_array, self._grid = self._integers(key)
 
@@ -69,7 +70,12 @@ class DualArray:
         By default the zero point is 0, except for computed floats that all have one sign:
         those would leave half of the codes unused.
         """
-        floats = self._floats(f"{check_key(key)}_self")
+        if check_key(key) == self._made_under:
+            raise ValueError(
+                f"The key {key!r} holds the scale of the step that made these integers, so they "
+                "would stay as wide as they are. Give this step a key of its own."
+            )
+        floats = self._floats(f"{key}_self")
         if is_symmetric is None and self._is_computed and self.int_array is None:
             values = seen(floats)
             is_symmetric = bool((values < 0).any() and (values > 0).any())
@@ -169,7 +175,7 @@ class DualArray:
         self, floats: Any, integers: Any = None, grid: Grid | None = None, key: str | None = None
     ) -> "DualArray":
         result = DualArray(floats, integers, self.quantizer)
-        result._grid, result._is_computed = grid, True
+        result._grid, result._is_computed, result._made_under = grid, True, key
         if key is not None and grid is not None:
             self.quantizer.scale_dict.setdefault(key, grid)
         return result

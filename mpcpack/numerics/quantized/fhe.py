@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from mpcpack.errors import MpcpackError
-from mpcpack.numerics.quantized.graph import Graph, Step, bit_width
+from mpcpack.numerics.quantized.graph import Graph, Step, bit_width, sum_and_difference_bits
 from mpcpack.numerics.quantized.lowering import Budget
 
 _CHILD = "mpcpack.numerics.quantized.fhe_child"
@@ -84,7 +84,7 @@ def _table_bits(step: Step, operands: list[Step]) -> int:
         spread = operands[0].high - operands[0].low
         return bit_width(-spread, spread)
     if step.op in ("mul", "matmul") and all(operand.op != "constant" for operand in operands):
-        return max(operand.bits for operand in operands) + 1
+        return sum_and_difference_bits(*((operand.low, operand.high) for operand in operands))
     return 0
 
 

@@ -8,10 +8,18 @@ from typing import Any
 import numpy as np
 from concrete import fhe
 
-from mpcpack.numerics.quantized.graph import Engine, Graph, Step, Table, evaluate
+from mpcpack.numerics.quantized.graph import (
+    Engine,
+    Graph,
+    Step,
+    Table,
+    evaluate,
+    sum_and_difference_bits,
+)
 
 _FAILURE_PROBABILITY = 1e-9
 _RANGE = "mpcpack_range"
+_HINT = "bit_width_hint"
 
 
 def _within(value: Any, low: int, high: int) -> Any:
@@ -47,7 +55,7 @@ class ConcreteEngine(Engine):
         return fhe.univariate(read)(value)
 
     def finish(self, value: Any, step: Step) -> Any:
-        return _within(value, step.low, step.high)
+        return None if value is None else _within(value, step.low, step.high)
 
     def _encrypted(self, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
@@ -63,11 +71,17 @@ class _ImposeRanges(fhe.GraphProcessor):
         ranges: dict[Any, tuple[int, int]] = {}
         for node in graph.query_nodes(ordered=True, is_encrypted_filter=True):
             # A node without a range of its own only moves the elements of its operands.
-            moved = [ranges[source] for source in graph.ordered_preds_of(node) if source in ranges]
+            sources = [source for source in graph.ordered_preds_of(node) if source in ranges]
+            moved = [ranges[source] for source in sources]
             ranges[node] = node.properties.get(_RANGE) or (
                 min(low for low, _ in moved),
                 max(high for _, high in moved),
             )
+            if node.properties.get("name") in ("multiply", "matmul") and len(sources) == 2:
+                # Left alone, concrete overflows when unsigned factors give a signed product.
+                bits = sum_and_difference_bits(*moved)
+                for source in sources:
+                    source.properties[_HINT] = max(bits, source.properties.get(_HINT, 0))
         graph.update_with_bounds(
             {node: {"min": low, "max": high} for node, (low, high) in ranges.items()}
         )
@@ -75,10 +89,14 @@ class _ImposeRanges(fhe.GraphProcessor):
 
 def compile_graph(graph: Graph) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     """Compiles, makes keys, and returns a function that encrypts, runs and decrypts one sample."""
-    names = [f"x{number}" for number in range(len(graph.inputs))]
+    # concrete gets the type of an argument wrong if nothing reads it, so those are left out.
+    read = {*graph.outputs, *(operand for step in graph.steps for operand in step.operands)}
+    used = {number: step for number, step in enumerate(graph.inputs) if number in read}
+    names = [f"x{number}" for number in used]
 
     def circuit(**inputs: Any) -> tuple[Any, ...]:
-        return tuple(evaluate(graph, [inputs[name] for name in names], ConcreteEngine()))
+        arguments = [inputs.get(f"x{number}") for number in range(len(graph.inputs))]
+        return tuple(evaluate(graph, arguments, ConcreteEngine()))
 
     circuit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
@@ -88,14 +106,14 @@ def compile_graph(graph: Graph) -> Callable[[Sequence[np.ndarray]], list[np.ndar
         additional_pre_processors=[_ImposeRanges()],
         dump_artifacts_on_unexpected_failures=False,
     )
-    lowest = tuple(np.full((1, *step.shape), step.low) for step in graph.inputs)
-    highest = tuple(np.full((1, *step.shape), step.high) for step in graph.inputs)
+    lowest = tuple(np.full((1, *step.shape), step.low) for step in used.values())
+    highest = tuple(np.full((1, *step.shape), step.high) for step in used.values())
     compiler = fhe.Compiler(circuit, dict.fromkeys(names, "encrypted"))
     compiled = compiler.compile([lowest, highest], configuration)
     compiled.keygen()
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        result = compiled.encrypt_run_decrypt(*inputs)
+        result = compiled.encrypt_run_decrypt(*(inputs[number] for number in used))
         results = result if isinstance(result, tuple) else (result,)
         return [np.array(value, dtype=np.int64) for value in results]
 

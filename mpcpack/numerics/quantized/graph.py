@@ -19,6 +19,14 @@ def bit_width(low: int, high: int) -> int:
     return max((-low - 1).bit_length(), max(high, 0).bit_length()) + 1
 
 
+def sum_and_difference_bits(left: tuple[int, int], right: tuple[int, int]) -> int:
+    """The signed width that holds `a + b` and `a - b`, from whose squares FHE gets `a * b`."""
+    (low, high), (other_low, other_high) = left, right
+    return bit_width(
+        min(low + other_low, low - other_high, -1), max(high + other_high, high - other_low)
+    )
+
+
 @dataclass(frozen=True)
 class Table:
     """Row `row_of[element]` of `entries` holds an element's result for each value from `first`."""

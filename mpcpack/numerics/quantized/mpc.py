@@ -7,22 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from mpcpack import runtime
 from mpcpack.numerics.quantized.graph import Graph
 from mpcpack.numerics.quantized.lowering import Budget
+from mpcpack.runtime import Parties, per_rank
+from mpcpack.runtime.options import parse_options
 
 
 class MpcBackend:
     budget = Budget(table_bits=20)
 
-    def __init__(self, *, parties: "runtime.Parties | None" = None, **options: Any) -> None:
+    def __init__(self, *, parties: Parties | None = None, **options: Any) -> None:
         if parties is not None and options:
             raise TypeError(
                 f"Existing parties keep their own options; leave out {', '.join(options)}."
             )
+        self._world_size = options.pop("world_size", 2)
+        parse_options(self._world_size, options)
         self._options = options
         self._borrowed = parties
-        self._own: runtime.Parties | None = None
+        self._own: Parties | None = None
 
     def load(self, graph: Graph) -> None:
         self._graph = graph
@@ -30,7 +33,7 @@ class MpcBackend:
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         parties = self._borrowed or self._own or self._start()
         shares = zip(*(_split(value, parties.world_size) for value in inputs), strict=True)
-        results = parties.run(_run_rank, self._graph, runtime.per_rank(*shares))
+        results = parties.run(_run_rank, self._graph, per_rank(*shares))
         return [np.sum(output, axis=0) for output in zip(*results, strict=True)]
 
     def close(self) -> None:
@@ -38,8 +41,8 @@ class MpcBackend:
             self._own = None
             self._stop()
 
-    def _start(self) -> "runtime.Parties":
-        self._own = runtime.Parties(**self._options)
+    def _start(self) -> Parties:
+        self._own = Parties(self._world_size, **self._options)
         self._stop = weakref.finalize(self, self._own.close)
         return self._own
 

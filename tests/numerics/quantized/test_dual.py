@@ -101,6 +101,7 @@ def test_a_sum_stays_narrow_whatever_the_operands_scales():
         (lambda x: x.sqrt("root"), ValueError, "sqrt under the key 'root'"),
         (lambda x: x.truediv(0, "k"), ValueError, "infinity or NaN"),
         (lambda x: x.add(x.mul(x, "m"), "k", requant=False), ValueError, "have the scales"),
+        (lambda x: x.mul(x, "k").requant("k"), ValueError, "key of its own"),
         (lambda x: x.enc_split(3, 1, "k"), ValueError, "length 4 into 3"),
         (lambda x: DualArray(X, n_bits=32).mul(X, "k"), OverflowError, "requant"),
     ],

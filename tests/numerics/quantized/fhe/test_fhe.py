@@ -43,6 +43,18 @@ def test_concrete_equals_numpy_beyond_what_the_inputset_reached(program):
         program.check(circuit.encrypt_run_decrypt, count=3)
 
 
+def test_unsigned_factors_with_a_signed_range_for_their_product():
+    # Interval arithmetic puts the lower end of this product below zero.
+    inputset = [np.array([[0], [3]])]
+    with compile_circuit(lambda x: x @ x.T, inputset, backend="fhe") as circuit:
+        assert circuit.encrypt_run_decrypt([[1], [3]]).tolist() == [[1, 3], [3, 9]]
+
+
+def test_an_argument_that_is_never_read_may_take_any_calibrated_value():
+    with compile_circuit(lambda x, y: y + 1, [(0, 0), (9, 3)], backend="fhe") as circuit:
+        assert circuit.encrypt_run_decrypt(9, 2) == 3
+
+
 def test_a_table_too_wide_for_practical_keys_is_refused():
     with pytest.raises(ValueError, match=r"table of 10 bits .* max_table_bits is 8"):
         compile_circuit(lambda x: x // 3, [0, 1000], backend="fhe")
