@@ -27,7 +27,6 @@ class Budget:
 
 def lower(inputs: Sequence[Node], outputs: Sequence[Node], budget: Budget) -> Graph:
     order = ancestry([*inputs, *outputs], lambda node: node.operands)
-    numbers = {node: number for number, node in enumerate(order)}
     affordable = dict.fromkeys(order, budget.value_bits)
     for node in order:
         if node.op == "lookup":
@@ -36,6 +35,7 @@ def lower(inputs: Sequence[Node], outputs: Sequence[Node], budget: Budget) -> Gr
             affordable[node.operands[0]] = min(affordable[node.operands[0]], bits)
 
     steps: list[Step] = []
+    numbers: dict[Node, int] = {}
     bounds: dict[Node, Bounds] = {}
     for node in order:
         operands = tuple(numbers[operand] for operand in node.operands)
@@ -47,10 +47,20 @@ def lower(inputs: Sequence[Node], outputs: Sequence[Node], budget: Budget) -> Gr
         if node.op == "lookup":
             data = _restrict(data, low, high)
         label, narrowed = node.label or node.op, (low, high) != widest
-        steps.append(
-            Step(node.op, operands, node.shape, data, label, node.site, low, high, narrowed)
-        )
+        step = Step(node.op, operands, node.shape, data, label, node.site, low, high, narrowed)
+        numbers[node] = _place(step, steps)
     return Graph(tuple(steps), tuple(numbers[node] for node in outputs))
+
+
+def _place(step: Step, steps: list[Step]) -> int:
+    """Appends a step, unless it repeats a look-up, as rounding a value under two keys does."""
+    for number, other in enumerate(steps if step.op == "lookup" else ()):
+        if (other.op, other.operands) == (step.op, step.operands) and all(
+            map(np.array_equal, vars(other.data).values(), vars(step.data).values())
+        ):
+            return number
+    steps.append(step)
+    return len(steps) - 1
 
 
 def _bounds(node: Node, inputs: Sequence[Node], known: dict[Node, Bounds]) -> Bounds:

@@ -44,6 +44,7 @@ class MpcBackend:
     def _start(self) -> Parties:
         self._own = Parties(self._world_size, **self._options)
         self._stop = weakref.finalize(self, self._own.close)
+        self._stop.atexit = False  # at exit the runtime ends its processes itself
         return self._own
 
 

@@ -40,6 +40,12 @@ def test_work_on_one_value_becomes_one_table(reference):
     assert "lookup(%0)" in lines[1]
 
 
+def test_a_repeated_look_up_is_done_once():
+    circuit = compile_circuit(lambda x, y: abs(x) * y + abs(x) + x // 2, [(-3, 0), (3, 2)])
+    assert str(circuit).count("lookup") == 2
+    assert circuit.simulate(-3, 2) == 7
+
+
 def test_compiling_calibrates_new_keys_on_the_whole_inputset(attention):
     circuit = compile_circuit(attention.fn, attention.q_x)
     floats = attention.quantizer.dequantize(circuit.simulate(attention.q_x), key="output")
