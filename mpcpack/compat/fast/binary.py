@@ -13,13 +13,13 @@ from mpcpack.compat.fast.shares import CPU, empty, is_first_party, is_ring_tenso
 Method = Callable[..., Any]
 
 
-def _and(x: torch.Tensor, y: torch.Tensor) -> Any:
+def _and(x: torch.Tensor, y: torch.Tensor, scratch: tuple[torch.Tensor, torch.Tensor]) -> Any:
     """Beaver's AND of equal-sized shares. With x = a ^ e and y = b ^ d, it is c ^ e(b ^ d) ^ ad."""
     size = x.shape
     triple = crypten.mpc.get_default_provider().generate_binary_triple(size, size, device=x.device)
     a, b, c = (part._tensor for part in triple)
     e, d = crypten.communicator.get().all_reduce(
-        [torch.bitwise_xor(x, a, out=empty(size)), torch.bitwise_xor(y, b, out=empty(size))],
+        [torch.bitwise_xor(x, a, out=scratch[0]), torch.bitwise_xor(y, b, out=scratch[1])],
         op=torch.distributed.ReduceOp.BXOR,
         batched=True,
     )
@@ -42,7 +42,8 @@ def and_gate(original: Method) -> Method:
     def gate(x: Any, y: Any) -> Any:
         if not _are_alike(x, y):
             return original(x, y)
-        return shared(BinarySharedTensor, _and(x._tensor, y._tensor), x.encoder)
+        scratch = empty(x._tensor.shape), empty(x._tensor.shape)
+        return shared(BinarySharedTensor, _and(x._tensor, y._tensor, scratch), x.encoder)
 
     return gate
 
@@ -73,12 +74,12 @@ def carry_tree(original: Method) -> Method:
         size = (2, *generate._tensor.shape)
         both = torch.stack([generate._tensor, propagate._tensor], out=empty(size))
         propagates, gate, incoming = both[1], empty(size[1:]), empty(size)
-        gate_for_both = gate.expand(size)
+        gate_for_both, scratch = gate.expand(size), (empty(size), incoming)
         for source, fan_out, target, untouched in _levels():
             torch.bitwise_and(propagates, target, out=gate)
             torch.bitwise_and(both, source, out=incoming).mul_(fan_out)
             propagates.bitwise_and_(untouched)
-            both.bitwise_xor_(_and(gate_for_both, incoming))
+            both.bitwise_xor_(_and(gate_for_both, incoming, scratch))
         return tuple([shared(BinarySharedTensor, half, generate.encoder) for half in both])
 
     return carries
