@@ -12,6 +12,8 @@ import torch
 from crypten.common import serial
 from torch import nn
 
+from mpcpack import per_rank
+
 X = torch.tensor([[1.5, -2.0], [0.25, 4.0]])
 SECRET = 1234.5
 
@@ -43,6 +45,19 @@ def test_a_saved_encrypted_model_and_its_state_dict_load(warm):
 
     before, after = warm(2).run(party)[0]
     torch.testing.assert_close(after, before, atol=1e-2, rtol=0)
+
+
+def test_a_converted_model_goes_from_one_party_to_saved_shares_and_back(warm):
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.ReLU(), nn.Linear(3, 3)).eval()
+    model[1].running_mean.fill_(-0.5)
+
+    def party(given):
+        model = crypten.load_from_party(preloaded=given, src=1)
+        loaded = saved_and_loaded(crypten.nn.from_pytorch(model, X).encrypt(src=1))
+        return loaded(crypten.cryptensor(X)).get_plain_text()
+
+    results = warm(2).run(party, per_rank(None, model))
+    torch.testing.assert_close(results, [model(X).detach()] * 2, atol=1e-2, rtol=0)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Which names a pickle from a file or from another party may refer to."""
 
+import dataclasses
 import importlib
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -53,6 +55,8 @@ def _is_stock_class(value: Any) -> bool:
         return False
     if issubclass(value, torch.nn.Module):
         return value.__module__.startswith("torch.nn.modules.")
+    if value.__module__ == "mpcpack.models.program":  # the records of a converted model's steps
+        return dataclasses.is_dataclass(value)
     is_cryptens = issubclass(value, crypten.nn.Module | AutogradFunction)
     return is_cryptens and value.__module__.startswith(("crypten.", "mpcpack."))
 
@@ -110,6 +114,10 @@ def _names_in(file: Any) -> list[str]:
             file.seek(position)
 
 
+def _name_of(file: Any) -> str:
+    return str(file if isinstance(file, str | os.PathLike) else getattr(file, "name", "The file"))
+
+
 def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
     """`torch.load` for tensors, shares and models, under torch's `weights_only` unpickler."""
     if allow_pickle or options.get("weights_only") is False:
@@ -126,7 +134,7 @@ def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
             refused.append(name)
     if refused:
         raise pickle.UnpicklingError(
-            f"{getattr(file, 'name', file)} was not loaded, because it refers to "
+            f"{_name_of(file)} was not loaded, because it refers to "
             f"{', '.join(sorted(refused))}. Define or import the model's classes first, and give "
             "any other class that you trust to crypten.common.serial.register_safe_class. "
             "allow_pickle=True loads anything, and lets the file run any code."
