@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from mpcpack.errors import ConversionError, PackError
 from mpcpack.models import stored_modules
 from mpcpack.models.conversion import convert, trace
+from mpcpack.models.secrecy import is_mask
 from mpcpack.models.secure.values import Value, is_secret
 from mpcpack.packing import pack_document, refuse_encrypted, unpack_document
 
@@ -31,6 +32,11 @@ def pack_model(model: Any, dummy_input: Any = None, *, codec: Any = None) -> byt
     if codec is not None:
         from mpcpack.weights.pipeline import encode_to_values
 
+        # A codec would refuse or blur an attention mask, which holds nothing that was learned.
+        masks = {n: t for n, t in stored.items() if t.is_floating_point() and is_mask(t)}
+        for name in masks:
+            del stored[name], structure["weights"][name]
+        structure["masks"] = masks
         stored = encode_to_values(codec, stored)
     document = {"version": VERSION, "structure": structure, "weights": stored}
     return pack_document(KIND, document | {"encoded": codec is not None})
@@ -86,7 +92,7 @@ def build(structure: Structure, weights: Mapping[str, torch.Tensor] | None) -> c
         raise ValueError("its weights do not match its structure")
     trainable = {name for name, entry in declared.items() if entry["trainable"]}
     records = [structure] if structure["form"] == "onnx" else structure["modules"]
-    return stored_modules.rebuild(records, weights, trainable)
+    return stored_modules.rebuild(records, {**weights, **structure.get("masks", {})}, trainable)
 
 
 def read(packed: bytes, kind: str = KIND) -> dict[str, Any]:

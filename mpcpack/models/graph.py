@@ -55,6 +55,12 @@ class Node(crypten.nn.Module):
         self.step = step
         self.masks = masks
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"step": vars(self.step)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, step=Step(**state["step"]))
+
     def __repr__(self) -> str:
         return f"{self.step.op} {'encrypted' if self.encrypted else 'unencrypted'} module"
 
@@ -106,6 +112,13 @@ class ConvertedModel(crypten.nn.Graph):
             before = [sources[name] for name in step.inputs if name in sources]
             self.add_module(step.name, Node(step, step.name in masking), before)
             sources.update(dict.fromkeys(filter(None, step.outputs), step.name))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, since crypten.load refuses objects of other classes."""
+        return vars(self) | {"program": self.program.to_values()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, program=Program.from_values(state["program"]))
 
     def set_signature(self, inputs: list[Input], arguments: dict[str, Any], result: Any) -> None:
         """Exporters flatten inputs and outputs, and drop the inputs that nothing reads."""

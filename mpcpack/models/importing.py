@@ -63,8 +63,8 @@ def _exported_mode(program: Program) -> bool:
     """Whether the graph was exported for training. From here on Dropout follows the model."""
     training = False
     for step in program.steps:
-        if step.op == "Dropout" and step.inputs[2:] and step.inputs[2] in program.constants:
-            training |= bool(program.constants[step.inputs.pop()])
+        if step.op == "Dropout" and step.inputs[2:] and step.inputs[2] not in program.arguments:
+            training |= bool(program.constants.get(step.inputs.pop(), False))
         elif step.op == "BatchNormalization":
             training |= bool(step.attributes.get("training_mode"))
     return training

@@ -48,6 +48,16 @@ class Program:
     result: Any
     opset: int
 
+    def to_values(self) -> dict[str, Any]:
+        records = {"inputs": list(map(vars, self.inputs)), "steps": list(map(vars, self.steps))}
+        return vars(self) | records
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any]) -> "Program":
+        inputs = [Input(**entry) for entry in values["inputs"]]
+        steps = [Step(**entry) for entry in values["steps"]]
+        return cls(**values | {"inputs": inputs, "steps": steps})
+
     def problems(self, weights: Iterable[str]) -> Iterator[Problem]:
         """Whatever would stop the steps from running."""
         defined = {"", *weights, *self.constants, *(entry.name for entry in self.inputs)}

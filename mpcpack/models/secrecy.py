@@ -73,11 +73,12 @@ class Secrecy:
         if not tensor.is_floating_point():
             quantized = tensor.dtype in (torch.int8, torch.uint8, torch.int16)
             return tensor.dim() > 0 and (quantized or (stored and self._becomes_float(name)))
-        if _is_mask(tensor):
+        if is_mask(tensor):
             return False
         if stored:
             return True
-        return tensor.numel() > 1 and not _is_filler(tensor)
+        number = tensor.dim() == 0 or (self._roles is not None and tensor.numel() == 1)
+        return not number and not _is_filler(tensor)
 
     def _becomes_float(self, name: str) -> bool:
         casts = [step for step, _ in self._readers[name] if step.op == "Cast"]
@@ -113,6 +114,7 @@ def _is_filler(tensor: torch.Tensor) -> bool:
     return not tensor.any() or bool(tensor.eq(1).all())
 
 
-def _is_mask(tensor: torch.Tensor) -> bool:
+def is_mask(tensor: torch.Tensor) -> bool:
+    """Whether it holds only zeros and infinities, or numbers that stand for them."""
     huge = tensor.abs() >= _HUGE
     return bool(huge.any() and (huge | (tensor == 0)).all())

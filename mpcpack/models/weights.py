@@ -51,9 +51,10 @@ class RunningVariance(Weight):
     """
 
     def __init__(self, tensor: torch.Tensor, epsilon: float) -> None:
+        tensor = tensor.detach().clamp(min=0)  # a noisy codec may have pushed it below zero
         super().__init__(tensor, trainable=False)
         self.epsilon = epsilon
-        self.register_buffer("inverse_std", rsqrt(tensor.detach() + epsilon))
+        self.register_buffer("inverse_std", rsqrt(tensor + epsilon))
 
     def update(self, value: Value) -> None:
         self.data = value

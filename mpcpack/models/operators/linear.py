@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from functools import reduce
 
+import numpy
 import torch
 
 from mpcpack.models.operators.registry import Flag, operator
@@ -60,7 +61,7 @@ def _contract(left: Term, right: Term, needed: str) -> Term:
     )
     a, b = _arranged(left, batch + rows + inner), _arranged(right, batch + columns + inner)
     start, a_end, b_end = len(batch), len(batch + rows), len(batch + columns)
-    depth = torch.broadcast_shapes(a.shape[a_end:], b.shape[b_end:])
+    depth = numpy.broadcast_shapes(a.shape[a_end:], b.shape[b_end:])
 
     def matrices(x: Value, end: int) -> Value:
         full = layout.broadcast(x, (*x.shape[:end], *depth))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import crypten
+import numpy
 import torch
 
 from mpcpack.models.secure.values import Value, differentiable, is_secret, lift
@@ -77,7 +78,7 @@ def rearrange(x: Value, move: Callable[[torch.Tensor], torch.Tensor]) -> Value:
 
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
-    full = torch.broadcast_shapes(x.shape, tuple(shape))
+    full = numpy.broadcast_shapes(x.shape, tuple(shape))  # torch's own imports sympy
     return x if x.shape == full else rearrange(x, lambda elements: elements.expand(full))
 
 

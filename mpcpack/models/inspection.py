@@ -1,0 +1,184 @@
+"""Says what a packed file holds. It unpickles nothing, and shows no share, weight or key."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mpcpack.errors import PackError
+from mpcpack.packing import document_kind, unpack_document
+from mpcpack.packing.container import Container
+from mpcpack.packing.model_state import PendingModels
+from mpcpack.packing.reading import Reader
+from mpcpack.weights.deltas import container as deltas
+from mpcpack.weights.deltas.trees import Meter, regular_file
+
+Row = tuple[str, str]
+
+_DEEPEST = 8
+
+
+def describe_file(path: Path, limit: int | None = None) -> str:
+    """A heading and a table. `limit` shortens each long list to that many rows."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give one of the files in it.")
+    with path.open("rb") as file:
+        is_delta = file.read(len(deltas.SIGNATURE)) == deltas.SIGNATURE
+    try:
+        kind, facts, entries = _delta(path) if is_delta else _packed(path.read_bytes())
+    except PackError as error:
+        raise PackError(f"Cannot describe {path}. {error}") from error
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise PackError(f"Cannot describe {path}: its contents are malformed.") from error
+    if limit is not None and len(entries) > limit:
+        entries = [*entries[:limit], ("...", f"and {len(entries) - limit:,} more")]
+    lines = [f"{path}: {_printable(kind)}, {path.stat().st_size:,} bytes, checksum correct"]
+    for rows in filter(None, (facts, entries)):
+        width = min(max(len(name) for name, _ in rows), 60)
+        lines += ["", *(_printable(f"  {name:<{width}}  {text}") for name, text in rows)]
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """Names come from the file, and must not steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _delta(path: Path) -> tuple[str, list[Row], list[Row]]:
+    file = regular_file(path)
+    reader = deltas.Reader(file)
+    reader.verify(Meter(None, file.size))
+    manifest = reader.manifest()
+    facts = [
+        ("needs", f"{e['name']}, {e['size']:,} bytes, xxh3 {e['digest']}") for e in manifest["base"]
+    ]
+    entries = []
+    for entry in manifest["files"]:
+        size = sum(span[0] for span in entry["spans"])
+        clear = sum(span[0] for span in entry["spans"] if len(span) == 1)
+        entries.append((entry["name"], f"{size:,} bytes, of which {clear:,} have no base"))
+    return "delta", facts, entries
+
+
+def _packed(packed: bytes) -> tuple[str, list[Row], list[Row]]:
+    kind = document_kind(packed)
+    if kind == "values":
+        return kind, *_values(packed)
+    document = unpack_document(packed, kind)
+    if kind in _DESCRIBERS:
+        return kind, *_DESCRIBERS[kind](document)
+    return kind, [], list(_tree(document, "", scalars=False))
+
+
+class _Pickled:
+    def __getitem__(self, index: int) -> "_Pickled":
+        return self
+
+
+class _ModelWeights(PendingModels):
+    def match(self, state: Any) -> Any:
+        return {"model weights": state}
+
+
+def _values(packed: bytes) -> tuple[list[Row], list[Row]]:
+    container = Container(packed)
+    structure, facts = container.open(), []
+    if isinstance(structure, list) and structure[:1] == ["pickled"]:
+        facts = [("pickled", f"{structure[2]}; unpacking needs allow_pickle=True")]
+        structure = structure[3]
+    stand_ins: Any = _Pickled()
+    values = Reader(container, stand_ins, _ModelWeights(None), lend=False).value(structure)
+    return facts, list(_tree(values, "", scalars=True))
+
+
+def _tensor(dtype: object, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+def _tree(value: Any, path: str, *, scalars: bool, seen: set[int] | None = None) -> Iterator[Row]:
+    seen = set() if seen is None else seen
+    name = path.lstrip(".") or "value"
+    if isinstance(value, Mapping | list | tuple) and value:
+        if id(value) in seen or path.count("[") > _DEEPEST:
+            yield name, f"{type(value).__name__} of {len(value):,}"
+            return
+        seen.add(id(value))
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            step = f".{key}" if isinstance(key, str) else f"[{key!r:.40}]"
+            yield from _tree(item, path + step, scalars=scalars, seen=seen)
+    elif isinstance(value, _Pickled):
+        yield name, "pickled object"
+    elif hasattr(value, "dtype") and hasattr(value, "shape"):
+        yield name, _tensor(value.dtype, value.shape)
+    elif isinstance(value, bytes | bytearray):
+        yield name, f"{len(value):,} bytes"
+    else:
+        yield name, f"{type(value).__name__} {value!r:.60}" if scalars else type(value).__name__
+
+
+def _counted(names: Iterator[str]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in Counter(names).most_common())
+
+
+def _codecs(encoded: Mapping[str, Any]) -> Row:
+    return "codecs", ", ".join(str(name) for name, _ in encoded["stages"]) or "none"
+
+
+def _model(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
+    import onnx
+
+    structure = document["structure"]
+    facts = [("version", str(document["version"]))]
+    if structure["form"] == "onnx":
+        graph = onnx.load_from_string(structure["graph"]).graph
+        for name, shape, pinned in structure["inputs"]:
+            sizes = "any shape" if shape is None else str(shape).replace("None", "any")
+            fixed = f", fixed along axis {', '.join(map(str, pinned))}" if pinned else ""
+            facts.append(("input", f"{name} {sizes}{fixed}"))
+        facts += [("output", entry.name) for entry in graph.output]
+        facts.append(("mode", "training" if structure["training"] else "evaluation"))
+        facts.append(("operators", _counted(node.op_type for node in graph.node)))
+    else:
+        classes = (record.get("class", "converted model") for record in structure["modules"])
+        facts.append(("modules", _counted(classes)))
+    weights = structure["weights"]
+    numbers = sum(math.prod(entry["shape"]) for entry in weights.values())
+    facts.append(("weights", f"{numbers:,} numbers in {len(weights):,} tensors"))
+    if document["encoded"]:
+        facts.append(_codecs(document["weights"]))
+    entries = [
+        (
+            name,
+            _tensor(entry["dtype"], entry["shape"])
+            + ("" if entry["trainable"] else ", not trained"),
+        )
+        for name, entry in weights.items()
+    ]
+    return facts, entries
+
+
+def _shares(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
+    facts = [
+        ("version", str(document["version"])),
+        ("party", f"rank {document['rank']} of {document['world_size']}"),
+        ("precision", f"{document['precision_bits']} bits"),
+        ("save", str(document["save"])),
+        ("models", str(len(document["models"]))),
+    ]
+    entries = [
+        (f"share {index}", f"{entry['sharing']} {list(entry['share'].shape)}")
+        for index, entry in enumerate(document["shares"])
+    ]
+    return facts, entries
+
+
+def _encoded(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
+    return [_codecs(document)], list(_tree(document["data"], "", scalars=False))
+
+
+_DESCRIBERS: dict[str, Callable[[Any], tuple[list[Row], list[Row]]]] = {
+    "model": _model,
+    "shares": _shares,
+    "encoded": _encoded,
+}
