@@ -38,6 +38,9 @@ class Console:
     def notice(self, rank: int, value: Any) -> None:
         """Receives what a rank passed to `uplink.send_notice`."""
 
+    def answer(self, rank: int, question: Any) -> Any:
+        """Returns a plain value for a rank that called `uplink.ask`."""
+
     @contextmanager
     def debugging(self, rank: int) -> Iterator[None]:
         """Surrounds one stop of a rank's debugger."""

@@ -80,7 +80,9 @@ class Failed(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """The body is for the console."""
+    """The body is for the console. If it `asks`, the supervisor sends the console's answer."""
+
+    asks: bool = False
 
 
 class Prompt(NamedTuple):

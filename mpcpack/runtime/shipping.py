@@ -57,7 +57,7 @@ def _rank_finds(name: str, origin: str | None, path: tuple[str, ...]) -> bool:
     """Whether importing `name` from `path`, without pytest's hook, gives the file `origin`."""
     parent = name.rpartition(".")[0]
     search = getattr(sys.modules.get(parent), "__path__", []) if parent else None
-    if parent and (parent not in sys.modules or _travels_by_value(sys.modules[parent])):
+    if parent and (parent not in sys.modules or travels_by_value(sys.modules[parent])):
         return False
     for finder in sys.meta_path:
         if not type(finder).__module__.startswith("_pytest") and hasattr(finder, "find_spec"):
@@ -67,7 +67,7 @@ def _rank_finds(name: str, origin: str | None, path: tuple[str, ...]) -> bool:
     return False
 
 
-def _travels_by_value(module: ModuleType) -> bool:
+def travels_by_value(module: ModuleType) -> bool:
     """Whether a rank that imported this module would get something else, or run a launch again."""
     file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
     name = vars(module).get("__name__", "")
@@ -125,7 +125,7 @@ class _CallPickler(_Pickler):
             return
         self._seen_modules.add(id(module))
         listed = cloudpickle.list_registry_pickle_by_value
-        if _travels_by_value(module) and module.__name__ not in listed():
+        if travels_by_value(module) and module.__name__ not in listed():
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
 

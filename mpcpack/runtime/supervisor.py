@@ -151,7 +151,9 @@ class Supervisor:
         try:
             while (message := worker.channel.receive_ready()) is not None:
                 note, body = message
-                if isinstance(note, Notice):
+                if isinstance(note, Notice) and note.asks:
+                    self._answer(worker, body)
+                elif isinstance(note, Notice):
                     self._console.notice(worker.rank, self._unpack(worker, body))
                 elif isinstance(note, Prompt):
                     self._debug(worker, note)
@@ -168,6 +170,16 @@ class Supervisor:
 
     def _unpack(self, worker: Worker, body: Any) -> Any:
         return unpack_reply(body, self._classes.get(worker.rank, []))
+
+    def _answer(self, worker: Worker, body: Any) -> None:
+        try:
+            question = self._unpack(worker, body)
+        except Exception:  # it holds an object that only the rank can load
+            answer = None
+        else:
+            answer = self._console.answer(worker.rank, question)
+        with suppress(OSError):
+            worker.channel.send(answer)
 
     def _note_failure(self, worker: Worker, report: Failed, body: Any) -> None:
         error = None

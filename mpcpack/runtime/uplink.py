@@ -34,6 +34,12 @@ def send_notice(value: Any) -> None:
     send(Notice(), pack_reply(value, callers_classes))
 
 
+def ask(question: Any) -> Any:
+    """Returns what the `answer` method of the job's console makes of the question."""
+    send(Notice(asks=True), pack_reply(question, callers_classes))
+    return _channel.receive()[0]
+
+
 class _Terminal(io.StringIO):
     def take(self) -> str:
         text = self.getvalue()
@@ -65,6 +71,10 @@ def set_trace(*args: Any, header: str | None = None, **kwargs: Any) -> None:
     if header is not None:
         debugger.message(header)
     debugger.set_trace(sys._getframe(1))
+
+
+def step_through(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _Debugger().runcall(fn, *args, **kwargs)
 
 
 def post_mortem(traceback: TracebackType) -> None:
