@@ -165,7 +165,12 @@ class Ckks(Codec):
             names = [mask] if isinstance(mask, str) else mask
             by_name = mask if isinstance(mask, Mapping) else dict.fromkeys(names, True)
             positions = {place.name: index for index, place in enumerate(tree.places)}
-            chosen = {_find(positions, str(name)): part for name, part in by_name.items()}
+            chosen = {
+                _find(positions, str(name)): part
+                for name, part in by_name.items()
+                # A mask made from a state dict names this counter, which a packed model drops.
+                if not str(name).endswith("num_batches_tracked")
+            }
         masks = {
             index: _as_mask(chosen[index], tree, index) for index in weights if index in chosen
         }

@@ -8,7 +8,7 @@ import pytest
 import tenseal
 import torch
 
-from mpcpack import PackError, pack_values, unpack_values
+from mpcpack import PackError, pack_model, pack_values, unpack_model, unpack_values
 from mpcpack.packing import pack_document, unpack_document
 from mpcpack.weights import (
     BFloat16,
@@ -193,6 +193,20 @@ def test_packed_state_dicts_average_without_a_codec():
     states = [state(1), state(2)]
     mean = unpack_values(average(map(pack_values, states)))
     torch.testing.assert_close(mean, weighted(states, [1, 1]))
+
+
+def test_packed_models_average_under_a_mask_with_torchs_names(owner, public):
+    nn, inputs = torch.nn, torch.rand(4, 3)
+    first, second, expected = (
+        nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).eval() for _ in range(3)
+    )
+    second[1].running_var += 3
+    expected.load_state_dict(weighted([first.state_dict(), second.state_dict()], [1, 3]))
+    codec = Pipeline(Ckks(public, mask=list(first.state_dict())), Zstd())
+    uploads = [pack_model(model, inputs, codec=codec) for model in (first, second)]
+    assert first[0].weight.detach().numpy().tobytes() not in uploads[0]
+    mean = unpack_model(average(uploads, [1, 3], key=public), key=owner.secret_key)
+    torch.testing.assert_close(mean(inputs), expected(inputs))
 
 
 class Cube(Codec):
