@@ -11,6 +11,7 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.errors import PackError
+from mpcpack.models import documents
 
 _PRIMITIVES = {"arithmetic": ArithmeticSharedTensor, "binary": BinarySharedTensor}
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict, "ordereddict": OrderedDict}
@@ -40,6 +41,7 @@ def describe(value: Any) -> dict[str, Any]:
         return {
             "encrypted": [name for name, module in model.named_modules() if module.encrypted],
             "state": {name: node(tensor) for name, _, _, tensor in _slots(model)},
+            "structure": _structure(model),
         }
 
     def node(item: Any) -> list[Any]:
@@ -59,6 +61,16 @@ def describe(value: Any) -> dict[str, Any]:
         return {"value": node(value), **tables}
     except RecursionError:
         raise PackError("The value contains itself, or is nested too deeply to save.") from None
+
+
+def _structure(model: Any) -> dict[str, Any] | None:
+    """What rebuilds the model without its class, or None if it cannot be rebuilt so."""
+    try:
+        structure, weights = documents.dismantle(model)
+    except PackError:
+        return None
+    saved = {id(tensor) for *_, tensor in _slots(model)}
+    return structure if saved >= set(map(id, weights.values())) else None
 
 
 def _share_record(tensor: Any) -> dict[str, Any]:
@@ -89,14 +101,15 @@ class Restorer:
     """`prepare` does all that can fail, so that no party's model changes unless all can."""
 
     def __init__(self, model: Any) -> None:
+        self._rebuilds = model is None
         self._models = list(model) if isinstance(model, list | tuple) else [model]
-        if model is None:
-            self._models = []
         self._document: dict[str, Any] = {}
         self._shares: list[Any] = []
 
     def prepare(self, document: dict[str, Any]) -> None:
         self._document = document
+        if self._rebuilds:
+            self._models = [_rebuilt(record["structure"]) for record in document["models"]]
         for model in self._models:
             if not isinstance(model, crypten.nn.Module):
                 raise TypeError(
@@ -147,7 +160,7 @@ class Restorer:
                 reused.add(id(old))
                 old._tensor, old.ptype, old.grad = new._tensor, new.ptype, None
                 new = self._shares[node[1]] = old
-            elif hasattr(old, "requires_grad"):
+            elif not self._rebuilds and hasattr(old, "requires_grad"):
                 new.requires_grad = old.requires_grad
             (module.set_parameter if name in module._parameters else module.set_buffer)(name, new)
         encrypted = set(record["encrypted"])
@@ -171,6 +184,16 @@ class Restorer:
         if metadata is not None:
             mapping._metadata = metadata  # CrypTen's load_state_dict insists on it
         return mapping
+
+
+def _rebuilt(structure: dict[str, Any] | None) -> Any:
+    if structure is None:
+        raise TypeError(
+            "The save holds a model that only your own code can build. Pass one of the same "
+            "structure to load it into: load_shares(directory, model)."
+        )
+    with documents.blaming_the_bytes():
+        return documents.build(structure, None)
 
 
 def _shape(item: Any) -> str:

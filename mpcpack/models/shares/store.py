@@ -119,8 +119,8 @@ def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
 def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
     """Gives back what `save_shares` was given. All parties call it.
 
-    A saved model's shares are loaded into `model`, encrypted or not, which takes its place in the
-    result; for several models, pass a list. With no save on any party this raises
+    A saved model is rebuilt, or loaded into `model`, encrypted or not, which then takes its place
+    in the result; for several models, pass a list. With no save on any party this raises
     FileNotFoundError. Files that do not belong together or to this job raise PackError.
     """
     party = _this_party("load_shares")

@@ -10,9 +10,9 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from mpcpack.errors import PackError
 from mpcpack.weights.declassifying.operators import (
+    FOREIGN_OPERATORS,
     INTEGER_PRODUCTS,
     LEARNED_ATTRIBUTES,
-    RUNTIME_OPERATORS,
     Role,
     role_of,
 )
@@ -181,8 +181,8 @@ class Flow:
 
 
 def _is_known(node: NodeProto) -> bool:
-    if node.domain == "com.microsoft":
-        return node.op_type in RUNTIME_OPERATORS
+    if node.domain in FOREIGN_OPERATORS:
+        return node.op_type in FOREIGN_OPERATORS[node.domain]
     return onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
 
 

@@ -45,6 +45,7 @@ _STRUCTURE = _table(
         SequenceErase:1 SequenceInsert:2 ArrayFeatureExtractor:1 NegativeLogLikelihoodLoss:1
         SoftmaxCrossEntropyLoss:1 GroupedMatMul:2""",
     regions="RoiAlign:1 MaxRoiPool:1",
+    condition="If:0",
     mask="Where:0 Compress:1",
     option="Dropout:1,2 NonMaxSuppression:3,4",
 )
@@ -69,12 +70,20 @@ _OTHER_ROLES = _table(
     IGNORED="""Shape:0 Size:0 CastLike:1 EyeLike:0 RandomNormalLike:0 RandomUniformLike:0
         SequenceLength:0 OptionalHasElement:0""",
 )
-_ROLE_OF_ALL_INPUTS = {"Concat": Role.MOVED, "SequenceConstruct": Role.MOVED, "Einsum": Role.WEIGHT}
+_ROLE_OF_OTHER_INPUTS = {
+    "Concat": Role.MOVED,
+    "SequenceConstruct": Role.MOVED,
+    "If": Role.MOVED,  # a packed model's If takes the results of both branches as inputs
+    "Einsum": Role.WEIGHT,
+}
 
 LOOKUPS = {"Gather", "GatherElements", "GatherND"}
 INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger"}
-# The operators of onnxruntime's own domain that the tables above describe.
-RUNTIME_OPERATORS = {"QuantizeLinear", "DequantizeLinear", "QGemm"}
+# The operators of other domains that the tables above describe.
+FOREIGN_OPERATORS = {
+    "com.microsoft": {"QuantizeLinear", "DequantizeLinear", "QGemm"},
+    "mpcpack": {"If", "UnitRms"},
+}
 
 # Classical models keep what they learned in attributes.
 LEARNED_ATTRIBUTES = {
@@ -105,4 +114,4 @@ def role_of(operator: str, slot: int) -> tuple[Role, str]:
         return Role.STRUCTURE, f"{what} of {operator}"
     if name := _OTHER_ROLES.get((operator, slot)):
         return Role[name.replace(" ", "_")], operator
-    return _ROLE_OF_ALL_INPUTS.get(operator, Role.OPERAND), operator
+    return _ROLE_OF_OTHER_INPUTS.get(operator, Role.OPERAND), operator

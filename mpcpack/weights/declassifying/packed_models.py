@@ -1,5 +1,7 @@
 """Declassifies the bytes of `pack_model`, working on their document as it is stored."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ from mpcpack.weights.declassifying.uses import Use, find_uses
 
 _KIND = "model"
 _VERSION = 1
+_BUFFER_ROLES = {"running_mean": Role.WEIGHT, "running_var": Role.VARIANCE}
+
+_Record = dict[str, Any]
 
 
 def is_packed(path: Path) -> bool:
@@ -25,62 +30,78 @@ def is_packed(path: Path) -> bool:
 
 
 def declassify_packed(path: Path, out: Path, scrubber: Scrubber, key: Any, overwrite: bool) -> None:
-    structure, weights = _read(path, key)
-    flow = None
-    if structure["form"] == "onnx":
-        model = parse_model(structure["graph"], path)
-        flow = Flow(model, weights)
-        scrub_model(model, flow, scrubber, None, TensorWriter(out.parent, out.name, "inline"))
-        structure = structure | {"graph": model.SerializeToString()}
-
-    for name, tensor in weights.items():
-        if flow:
-            uses = find_uses([flow.weight_inputs[name]], is_float=tensor.is_floating_point())
-        else:
-            uses = [Use(_role_without_graph(name), "a module")]
-        # A parameter is learned whatever it holds, unless a shape depends on it.
-        if structure["weights"][name]["trainable"]:
-            uses.append(Use(Role.WEIGHT, "training"))
-        if (values := scrubber.scrub(name, _to_numpy(tensor), uses)) is not None:
-            weights[name] = tensor.new_tensor(values)
-
+    try:
+        structure, weights = _read(path.read_bytes(), key)
+        _scrub(structure, weights, scrubber)
+    except PackError as error:
+        raise PackError(f"Cannot declassify {path}. {error}") from error
+    except (LookupError, TypeError, AttributeError) as error:
+        raise PackError(f"Cannot declassify {path}. Its packed model is malformed.") from error
     document = {"version": _VERSION, "structure": structure, "weights": weights, "encoded": False}
     with atomic_write(out, overwrite=overwrite) as stream:
         stream.write(pack_document(_KIND, document))
 
 
-def _read(path: Path, key: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    import torch
+def _read(packed: bytes, key: Any) -> tuple[_Record, dict[str, Any]]:
+    if (kind := document_kind(packed)) != _KIND:
+        raise PackError(f"It holds packed {kind[:40]!r}, not a model from pack_model().")
+    document = unpack_document(packed, _KIND)
+    if document["version"] != _VERSION:
+        raise PackError("It is a packed model of another version. Upgrade mpcpack.")
+    weights = document["weights"]
+    if document["encoded"]:
+        from mpcpack.weights.pipeline import decode_from_values
 
-    from mpcpack.weights.pipeline import decode_from_values
-
-    packed = path.read_bytes()
-    try:
-        if (kind := document_kind(packed)) != _KIND:
-            raise PackError(f"It holds packed {kind[:40]!r}, not a model from pack_model().")
-        document = unpack_document(packed, _KIND)
-        if document["version"] != _VERSION:
-            raise PackError("It is a packed model of another version. Upgrade mpcpack.")
-        structure, weights = document["structure"], document["weights"]
-        if document["encoded"]:
-            weights = decode_from_values(weights, key=key)
-        if weights.keys() != structure["weights"].keys() or not all(
-            isinstance(tensor, torch.Tensor) for tensor in weights.values()
-        ):
-            raise PackError("Its weights do not match its structure.")
-    except PackError as error:
-        raise PackError(f"Cannot declassify {path}. {error}") from error
-    except (KeyError, TypeError, AttributeError) as error:
-        raise PackError(f"Cannot declassify {path}. Its packed model is malformed.") from error
-    return structure, dict(weights)
+        weights = decode_from_values(weights, key=key)
+    return document["structure"], weights
 
 
-def _role_without_graph(name: str) -> Role:
-    if name.endswith("running_var"):
-        return Role.VARIANCE
-    return Role.WEIGHT if name.endswith("running_mean") else Role.UNKNOWN
+def _scrub(structure: _Record, weights: dict[str, Any], scrubber: Scrubber) -> None:
+    uses = defaultdict(list)
+    for record in [structure] if structure["form"] == "onnx" else structure["modules"]:
+        scrub_record = _scrub_graph if record["form"] == "onnx" else _scrub_module
+        for name, use in scrub_record(record, weights, scrubber):
+            uses[name].append(use)
+    for name, tensor in weights.items():
+        # Here it is known that a lone 0.5 was learned, and is no part of a formula.
+        if structure["weights"][name]["trainable"] and tensor.numel() == 1:
+            uses[name].append(Use(Role.WEIGHT, "training"))
+        weights[name] = _scrubbed(name, tensor, uses[name], scrubber)
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach()
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+def _scrub_graph(
+    record: _Record, weights: dict[str, Any], scrubber: Scrubber
+) -> Iterator[tuple[str, Use]]:
+    """Scrubs the public constants, where an exporter may have left a learned scalar."""
+    model = parse_model(record["graph"], "Its graph")
+    flow = Flow(model, record["names"])
+    scrub_model(model, flow, scrubber, None, TensorWriter(Path(), "", "inline"))
+    record["graph"] = model.SerializeToString()
+    for inner, name in record["names"].items():
+        is_float = weights[name].is_floating_point()
+        for use in find_uses([flow.weight_inputs[inner]], is_float=is_float):
+            yield name, use
+
+
+def _scrub_module(
+    record: _Record, weights: dict[str, Any], scrubber: Scrubber
+) -> Iterator[tuple[str, Use]]:
+    kind, settings = record["class"], record["settings"]
+    if hasattr(value := settings.get("value"), "numel"):
+        # CrypTen's constants hold shapes and indices as floats.
+        if value.frac().any():
+            use = Use(Role.SETTING, kind)
+        else:
+            use = Use(Role.STRUCTURE, f"whole numbers of a {kind}")
+        settings["value"] = _scrubbed(f"{kind}.value", value, [use], scrubber)
+    for name in record["parameters"].values():
+        yield name, Use(Role.WEIGHT, kind)
+    for key, name in record["buffers"].items():
+        yield name, Use(_BUFFER_ROLES.get(key, Role.UNKNOWN), kind)
+
+
+def _scrubbed(name: str, tensor: Any, uses: list[Use], scrubber: Scrubber) -> Any:
+    lacks_numpy_type = str(tensor.dtype).startswith(("torch.bfloat", "torch.float8"))
+    values: np.ndarray = (tensor.float() if lacks_numpy_type else tensor).detach().numpy()
+    new = scrubber.scrub(name, values, uses)
+    return tensor if new is None else tensor.new_tensor(new)

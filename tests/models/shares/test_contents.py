@@ -59,8 +59,8 @@ def test_shares_of_every_sort_come_back_bit_for_bit(warm, tmp_path, world_size):
         assert length == rank + 1
 
 
-@pytest.mark.parametrize("encrypted_target", [False, True])
-def test_training_resumes_where_it_stopped(warm, tmp_path, encrypted_target):
+@pytest.mark.parametrize("target", [None, "plain", "encrypted"])
+def test_training_resumes_where_it_stopped(warm, tmp_path, target):
     def sgd(model):
         return crypten.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
@@ -77,10 +77,11 @@ def test_training_resumes_where_it_stopped(warm, tmp_path, encrypted_target):
         return go_on(model, optimizer)
 
     def second():
-        model = network().encrypt(encrypted_target)
-        optimizer = sgd(model) if encrypted_target else None
-        saved = load_shares(tmp_path, model)
-        assert saved["model"] is model
+        given = target and network().encrypt(target == "encrypted")
+        optimizer = sgd(given) if target == "encrypted" else None
+        saved = load_shares(tmp_path, given)
+        model = saved["model"]
+        assert given is None or given is model
         optimizer = optimizer or sgd(model)
         for parameter, momentum in zip(model.parameters(), saved["momenta"], strict=True):
             optimizer.state[id(parameter)]["momentum_buffer"] = momentum
@@ -104,8 +105,9 @@ def test_a_converted_model_resumes_under_a_dealer(warm, tmp_path):
         trained, fresh = torch_model(0), torch_model(1)
     parties = warm(2, provider="TTP")
     parties.run(lambda model: save_shares(model.encrypt(), tmp_path), convert(trained, INPUT))
-    result = parties.run(resume, convert(fresh, INPUT))[0]
-    torch.testing.assert_close(result, trained(INPUT), atol=0.01, rtol=0)
+    for target in (convert(fresh, INPUT), None):
+        result = parties.run(resume, target)[0]
+        torch.testing.assert_close(result, trained(INPUT), atol=0.01, rtol=0)
 
 
 def test_a_model_in_eval_mode_forgets_its_old_variance(warm, tmp_path):
@@ -132,7 +134,7 @@ def test_a_state_dict_is_still_accepted_by_crypten(warm, tmp_path):
 
 def test_version_1_files_still_load(warm):
     def job():
-        saved = load_shares(GOLDEN, crypten.nn.Linear(2, 1))
+        saved = load_shares(GOLDEN)
         weight, bits = saved["model"].weight, saved["bits"][0]
         return saved["step"], weight.get_plain_text().tolist(), bits.get_plain_text().tolist()
 

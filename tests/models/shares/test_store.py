@@ -108,7 +108,16 @@ def test_no_model_changes_unless_it_fits_on_every_party(warm, tmp_path, refused)
     warm(2).run(lambda: save_shares(crypten.nn.Linear(2, 1).encrypt(), tmp_path))
     refused(PackError, "weight is [1, 2] in the save and [1, 3] here", load_into_misfit)
     refused(TypeError, "convert", load_shares, tmp_path, torch.nn.Linear(2, 1))
-    refused(TypeError, "Pass one model", load_shares, tmp_path)
+    refused(TypeError, "Pass one model", load_shares, tmp_path, [])
+
+
+def test_a_model_of_the_users_own_class_needs_an_instance(warm, tmp_path, refused):
+    class Own(crypten.nn.Linear):
+        pass
+
+    warm(2).run(lambda: save_shares(Own(2, 1).encrypt(), tmp_path))
+    refused(TypeError, "your own code", load_shares, tmp_path)
+    assert warm(2).run(lambda: load_shares(tmp_path, Own(2, 1)).encrypted) == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +159,7 @@ def save_and_die(folder, number, victim, last_step):
     save(folder, number)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_kill_at_any_step_leaves_a_whole_save(warm, tmp_path, victim):
     outcomes = []
     for step in itertools.count():
