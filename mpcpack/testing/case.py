@@ -1,0 +1,178 @@
+"""A unittest base class whose tests run on every rank, as those on CrypTen's do."""
+
+import os
+import unittest
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from mpcpack.errors import DesyncError, PartyError
+from mpcpack.runtime import current_party
+from mpcpack.runtime.config import flat_overrides, job_config
+from mpcpack.runtime.console import Console
+from mpcpack.runtime.crew import Crew
+from mpcpack.runtime.forking import start_fork_server
+from mpcpack.runtime.options import parse_options
+from mpcpack.runtime.shipping import why_it_cannot_travel
+from mpcpack.testing.defaults import TIMEOUT
+
+__unittest = True  # hides this module's frames from unittest's tracebacks
+
+_OWN_STATE = {"_options", "_run_on_ranks", "_given", "_outcome", "_cleanups"}
+
+
+class _ClassCrew:
+    """Ranks stay warm within one class, so what its setUp leaves in them reaches no other."""
+
+    crew = Crew()
+    owner: type | None = None
+
+    @classmethod
+    def of(cls, owner: type[unittest.TestCase]) -> Crew:
+        if cls.owner is not owner:
+            cls.dismiss()
+            cls.owner = owner
+            owner.addClassCleanup(cls.dismiss)
+        return cls.crew
+
+    @classmethod
+    def dismiss(cls) -> None:
+        cls.owner = None
+        cls.crew.close()
+
+
+class RankTest:
+    """One test as a rank runs it: on a new instance, after that instance's setUp."""
+
+    def __init__(self, case: "MultiProcessTestCase") -> None:
+        self._class, self._name, self._given = type(case), case._testMethodName, case._given
+        defined = case._defined
+        # A rank that imports the class has not run setUpClass.
+        self._class_state = {
+            name: value
+            for name, value in vars(type(case)).items()
+            if not name.startswith("_")
+            and defined.get(name, defined) is not value
+            and why_it_cannot_travel(value, case.world_size) is None
+        }
+
+    @property
+    def test_method(self) -> Callable[..., Any]:
+        return getattr(self._class, self._name)
+
+    def __call__(self) -> None:
+        for name, value in self._class_state.items():
+            setattr(self._class, name, value)
+        case, party = self._class(self._name), current_party()
+        vars(case).update(self._given, rank=party.rank, world_size=party.world_size)
+        try:
+            case.setUp()
+            getattr(case, self._name)()
+        finally:
+            while case._cleanups:  # doCleanups would swallow their errors
+                function, args, kwargs = case._cleanups.pop()
+                function(*args, **kwargs)
+
+
+class _SkipListener(Console):
+    reason: str | None = None
+
+    def notice(self, rank: int, value: Any) -> None:
+        self.reason = value
+
+
+def _run_or_skip(test: RankTest) -> None:
+    from mpcpack.runtime.uplink import send_notice
+
+    try:
+        test()
+    except unittest.SkipTest as skip:
+        send_notice(str(skip))  # returning lets the other ranks go on, and perhaps fail
+
+
+class MultiProcessTestCase(unittest.TestCase):
+    """Runs each test method on every rank. It replaces CrypTen's class of the same name.
+
+    `setUp` runs first in the test process, where `rank` is -1, and then in each rank. `tearDown`
+    runs in the test process. `MPC_OPTIONS` takes the options of `mpcpack.launch`.
+    """
+
+    MAIN_PROCESS_RANK = -1
+    DEFAULT_DEVICE = "cpu"
+    DEFAULT_WORLD_SIZE = 2
+    MPC_OPTIONS: ClassVar[dict[str, Any]] = {}
+
+    _defined: ClassVar[dict[str, Any]] = {}
+    _cleanups: list[Any]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._defined = {name: value for name, value in vars(cls).items() if name[0] != "_"}
+
+    def __init__(self, methodName: str = "runTest") -> None:
+        import torch
+
+        super().__init__(methodName)
+        self.device = torch.device(self.DEFAULT_DEVICE)
+        self.default_tolerance = 0.5
+        self.rank = self.MAIN_PROCESS_RANK
+        self.world_size = self.DEFAULT_WORLD_SIZE
+        self._options = dict(self.MPC_OPTIONS)
+        if self.DEFAULT_WORLD_SIZE != MultiProcessTestCase.DEFAULT_WORLD_SIZE:
+            self._options.setdefault("world_size", self.DEFAULT_WORLD_SIZE)
+        self._given: dict[str, Any] = {}
+
+    def setUp(self, world_size: int | None = None) -> None:
+        super().setUp()
+        if self.rank == self.MAIN_PROCESS_RANK and world_size is not None:
+            self.world_size = world_size
+
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        from crypten.config import cfg
+
+        start_fork_server()
+        fresh = vars(type(self)(self._testMethodName)).keys() | _OWN_STATE | {self._testMethodName}
+        self._given = {
+            name: value
+            for name, value in vars(self).items()  # set by pytest fixtures
+            if name not in fresh and name != "tearDown"
+        }
+        before = cfg.config
+        try:
+            return super().run(result)
+        finally:
+            cfg.set_config(before)
+
+    def _callSetUp(self) -> None:
+        """setUp starts from a config with the options in it, and has the last word."""
+        from crypten.config import cfg
+        from omegaconf import OmegaConf
+
+        changes = flat_overrides(self._options.pop("config", None) or {})
+        provider = self._options.pop("provider", None)
+        cfg.set_config(OmegaConf.create(job_config(changes, changes.get("mpc.provider", provider))))
+        self.world_size = self._options.pop("world_size", self.world_size)
+        self.setUp()
+
+    def _callTestMethod(self, method: Callable[[], Any]) -> None:
+        __tracebackhide__ = True
+        given = {**self._options, "world_size": self.world_size, "provider": None}
+        self._run_on_ranks(RankTest(self), given, _ClassCrew.of(type(self)))
+
+    def _run_on_ranks(self, test: RankTest, given: dict[str, Any], crew: Crew) -> None:
+        """The pytest plugin puts its own in place of this."""
+        options = parse_options(given.pop("world_size"), {"timeout": TIMEOUT, **given})
+        if options.seed is None:
+            options = replace(options, seed=int.from_bytes(os.urandom(4), "little"))
+        listener = _SkipListener()
+        try:
+            crew.run(_run_or_skip, (test,), {}, options, listener)
+        except PartyError as error:
+            # Ranks that wait for one that has skipped are not at fault.
+            if listener.reason is None or crew.failures or not isinstance(error, DesyncError):
+                message = f"{error}\nReplay with MPC_OPTIONS = {{'seed': {options.seed}}}"
+                if isinstance(error.__cause__, self.failureException):
+                    raise self.failureException(message) from None
+                raise type(error)(message, error.rank) from error.__cause__
+        if listener.reason is not None:
+            self.skipTest(listener.reason)

@@ -1,0 +1,170 @@
+"""The pytest plugin. This module only routes hooks; the machinery loads with the first MPC test.
+
+test process                                         each rank
+marker.py    the options of a test
+running.py   Trial ── body, fixtures, Orders ──────> in_rank.py, twins.py, measuring.py
+listening.py Listener <── output, logs, warnings, Ending ──┘
+summary.py   seed and costs, where the reports meet
+"""
+
+import os
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from mpcpack.testing.plugin import flags, sniffing
+
+if TYPE_CHECKING:
+    from mpcpack.runtime import Parties
+    from mpcpack.testing.plugin.running import Trial
+
+_TRIAL = pytest.StashKey["Trial"]()  # in the config's stash, while an MPC test runs
+_MARKER_HELP = (
+    "mpc(world_size=2, provider=, config=, timeout=, seed=, transport=, checks=, network=, "
+    "faults=, record=, fresh=False, max_rounds=, max_bytes=): run the test on every rank. "
+    "A list of values gives one test for each."
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    flags.add_to(parser)
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    sniffing.start_server_for_arguments(early_config)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    from mpcpack.testing.plugin.summary import Summary
+
+    config.addinivalue_line("markers", _MARKER_HELP)
+    config.stash[flags.SETTINGS] = settings = flags.read(config)
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Summary(config, settings), "mpc-summary")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["mpc_seed"] = node.config.stash[flags.SETTINGS].seed
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    workers = yield
+    if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS") or not sniffing.expects_mpc_tests(config):
+        return workers
+    return max(1, workers // flags.read(config).defaults.get("world_size", 2))
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    if isinstance(collector, pytest.Module):
+        sniffing.start_server_for_module(collector)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if metafunc.definition.get_closest_marker("mpc"):
+        from mpcpack.testing.plugin.marker import expand_lists
+
+        expand_lists(metafunc)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    for item in report.result:
+        if isinstance(item, pytest.Function) and item.get_closest_marker("mpc"):
+            from mpcpack.testing.plugin.marker import complaint_about
+
+            if complaint := complaint_about(item):
+                return pytest.CollectReport(report.nodeid, "failed", complaint, None)
+    return report
+
+
+def _is_mpc_test(item: pytest.Function) -> bool:
+    # A project may have fixtures of its own that are called party and parties.
+    if "_mpc_trial" in item.fixturenames or item.get_closest_marker("mpc"):
+        return True
+    case = sys.modules.get("mpcpack.testing.case")
+    return bool(case and item.cls and issubclass(item.cls, case.MultiProcessTestCase))
+
+
+def _trial_of(item: pytest.Function) -> "Trial":
+    if _TRIAL not in item.config.stash:
+        from mpcpack.testing.plugin.running import Trial
+
+        item.config.stash[_TRIAL] = Trial(item)
+    return item.config.stash[_TRIAL]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    if isinstance(item, pytest.Function) and _is_mpc_test(item):
+        _trial_of(item)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest
+) -> Generator[None, object, object]:
+    if (trial := request.config.stash.get(_TRIAL, None)) is None:
+        return (yield)
+    with trial.setting_up(fixturedef, request):
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    __tracebackhide__ = True
+    trial = pyfuncitem.config.stash.get(_TRIAL, None)
+    return True if trial is not None and trial.run_if_for_ranks() else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    if (trial := item.config.stash.get(_TRIAL, None)) is None:
+        return (yield)
+    with trial.calling():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if (trial := item.config.stash.get(_TRIAL, None)) is not None:
+        trial.amend(report, call)
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    finally:
+        if (trial := item.config.stash.get(_TRIAL, None)) is not None:
+            del item.config.stash[_TRIAL]
+            trial.finish()
+
+
+@pytest.fixture
+def _mpc_trial(request: pytest.FixtureRequest) -> "Trial":
+    return _trial_of(request.node)
+
+
+@pytest.fixture
+def party(_mpc_trial: "Trial") -> Any:
+    """This rank's `mpcpack.Party`. A test or fixture that asks for it runs on every rank."""
+    return _mpc_trial.party()
+
+
+@pytest.fixture
+def parties(_mpc_trial: "Trial") -> Iterator["Parties"]:
+    """Warm `mpcpack.Parties` with the options of the mpc marker. The test runs in this process."""
+    parties = _mpc_trial.parties()
+    yield parties
+    parties.close()
