@@ -58,6 +58,16 @@ def load_from_party() -> None:
 
 
 @repair
+def load_state_dict() -> None:
+    """It skipped buffers, so a restored model lost its BatchNorm statistics."""
+    import crypten
+
+    from mpcpack.compat.fixed import loading
+
+    replace(crypten.nn.Module, "_load_from_state_dict_crypten", loading.load_buffers)
+
+
+@repair
 def tuple_cache() -> None:
     """A saved cache did not load; trace_once, list options and a used-up cache crashed."""
     from crypten.mpc.provider.provider import TupleProvider

@@ -37,14 +37,18 @@ def test_saved_tensors_load_with_their_precision_and_kind(warm):
 
 def test_a_saved_encrypted_model_and_its_state_dict_load(warm):
     def party():
-        layers = crypten.nn.Linear(2, 3), crypten.nn.BatchNorm1d(3), crypten.nn.ReLU()
-        model = crypten.nn.Sequential(*layers).encrypt().eval()
-        loaded = saved_and_loaded(model)
-        loaded.load_state_dict(saved_and_loaded(model.state_dict()))
-        return [each(crypten.cryptensor(X)).get_plain_text() for each in (model, loaded)]
+        def new_model():
+            layers = crypten.nn.Linear(2, 3), crypten.nn.BatchNorm1d(3)
+            return crypten.nn.Sequential(*layers).encrypt()
 
-    before, after = warm(2).run(party)[0]
-    torch.testing.assert_close(after, before, atol=1e-2, rtol=0)
+        model, restored = new_model(), new_model()
+        model(crypten.cryptensor(X))  # moves the running statistics
+        restored.load_state_dict(saved_and_loaded(model.state_dict()))
+        models = model, saved_and_loaded(model), restored
+        return [each.eval()(crypten.cryptensor(X)).get_plain_text() for each in models]
+
+    before, *after = warm(2).run(party)[0]
+    torch.testing.assert_close(after, [before] * 2, atol=5e-3, rtol=0)
 
 
 def test_a_converted_model_goes_from_one_party_to_saved_shares_and_back(warm):

@@ -1,4 +1,4 @@
-"""`crypten.load` and `crypten.load_from_party`."""
+"""`crypten.load`, `crypten.load_from_party` and `load_state_dict`."""
 
 import io
 import pickle
@@ -126,3 +126,21 @@ def load_from_party(original: Function) -> Function:
         return value
 
     return load_at_source
+
+
+def load_buffers(original: Function) -> Function:
+    @wraps(original)
+    def load_state(self: Any, state_dict: Any, prefix: str, strict: bool) -> None:
+        original(self, state_dict, prefix, strict)
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            saved = state_dict.get(prefix + name)
+            if saved is None:
+                continue
+            if crypten.is_encrypted_tensor(saved) != crypten.is_encrypted_tensor(buffer):
+                raise ValueError(
+                    f"The buffer {prefix}{name} is encrypted in only one of the model and the "
+                    "state dict. Encrypt or decrypt the model first."
+                )
+            self.set_buffer(name, saved.detach().clone())
+
+    return load_state
