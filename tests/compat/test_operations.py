@@ -36,15 +36,6 @@ def test_a_sum_broadcast_by_a_public_tensor_can_be_written_to(warm):
     assert warm(2).run(party) == [[[10, 3, 4], [5, 6, 7]]] * 2
 
 
-def test_the_replicated_protocol_multiplies_transposed_tensors(warm):
-    def party():
-        with cfg.temp_override({"mpc.protocol": "replicated"}):
-            x = crypten.cryptensor(X)
-            return (x.t() @ x).get_plain_text()
-
-    torch.testing.assert_close(warm(3).run(party)[0], X.t() @ X, atol=1e-3, rtol=0)
-
-
 def test_validation_mode_leaves_plain_attributes_alone(warm):
     def party():
         x = crypten.cryptensor(X)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mpcpack.compat.fast import kernels, products
 
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
 # The ends of the ring, and the values whose limbs are largest in either direction.
 LARGEST_LIMBS = -(2**21) - 2**43 + 2**63

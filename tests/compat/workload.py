@@ -63,6 +63,7 @@ OPERATIONS = {
     "sums": lambda: (secret(3, 1) + secret(4), secret(4, 3).t() - secret(3, 4), 2 - secret(3)),
     "public": lambda: (secret(3) * 1.5, secret(3, 1) * torch.randn(4), secret(3) * 7 / 2.5),
     "broadcast product": lambda: secret(3, 1, 2) * secret(4, 1),
+    # Under the replicated protocol, on CrypTen's own communicator, this one needs a repair.
     "transposed product": lambda: secret(3, 4).t() * secret(3, 4).t(),
     "scalars": lambda: (secret() * secret(), secret().square(), secret().relu()),
     "empty": lambda: (secret(0, 3) * secret(0, 3), secret(2, 0).matmul(secret(0, 3))),
@@ -71,12 +72,12 @@ OPERATIONS = {
     "long masks": lambda: secret(70001).square(),
     "mixed precisions": lambda: (secret(3, precision=20) * secret(3), (secret(3) > 0) * secret(3)),
     "vectors": lambda: (secret(5) @ secret(5), secret(2, 5) @ secret(5), secret(5) @ secret(5, 2)),
-    "matmul": lambda: (secret(70, 90) @ secret(90, 65), secret(70, 90) @ torch.randn(90, 65)),
-    "batched matmul": lambda: secret(2, 1, 64, 70) @ secret(2, 64, 70).transpose(1, 2),
-    "conv1d": lambda: secret(2, 32, 150).conv1d(secret(50, 32, 3), stride=2, dilation=2),
-    "conv2d": lambda: secret(1, 32, 9, 8).conv2d(secret(100, 16, 3, 2), padding=1, groups=2),
+    "matmul": lambda: (secret(50, 700) @ secret(700, 49), secret(50, 700) @ torch.randn(700, 49)),
+    "batched matmul": lambda: secret(2, 1, 48, 700) @ secret(2, 48, 700).transpose(1, 2),
+    "conv1d": lambda: secret(2, 32, 750).conv1d(secret(50, 32, 3), stride=2, dilation=2),
+    "conv2d": lambda: secret(1, 32, 19, 18).conv2d(secret(100, 16, 3, 2), padding=1, groups=2),
     "conv2d, same": lambda: secret(1, 2, 4, 4).conv2d(secret(2, 2, 3, 3), padding="same"),
-    "transposed conv": lambda: secret(1, 50, 8, 8).conv_transpose2d(secret(50, 12, 3, 3), stride=2),
+    "transposed conv": lambda: secret(1, 50, 9, 9).conv_transpose2d(secret(50, 50, 3, 3), stride=2),
     "comparisons": lambda: (secret(4, 3).t() > secret(4), secret(3) == secret(3)),
     "gates": lambda: (binary(3) & binary(2, 3), binary(2, 3) & binary(3), binary(3) | binary(3)),
     "adder": lambda: (binary(3) + binary(3), binary(3) + 5, binary(3).le(binary(3))),
@@ -84,10 +85,10 @@ OPERATIONS = {
     "random": lambda: crypten.rand(3),
     "exp": lambda: secret(3).exp(),
     "pooling": lambda: secret(1, 1, 4, 4).avg_pool2d(2),
-    "training": training_step,
 }
 # These take hundreds of rounds, or only work with two parties.
 TWO_PARTY_OPERATIONS = {
+    "training": training_step,
     "softmax": lambda: secret(3, 4).softmax(1),
     "sigmoid": lambda: secret(3).sigmoid(),
     "active security": lambda: overridden(lambda: secret(3) * secret(3), mpc__active_security=True),

@@ -91,6 +91,12 @@ def _with_public(x: Any, y: Any, op: str, options: dict[str, Any]) -> Any:
     return result.div_(encoder._scale) if encoder._scale > 1 else result
 
 
+def _is_ordinary_plaintext(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_cpu and value.layout is torch.strided
+    return isinstance(value, int | float)
+
+
 def arithmetic_function(original: Method) -> Method:
     """CrypTen starts by cloning the left operand, and then replaces the clone's share."""
 
@@ -100,7 +106,7 @@ def arithmetic_function(original: Method) -> Method:
         if not (inplace or args) and is_ring_tensor(self._tensor):
             if isinstance(y, ArithmeticSharedTensor) and is_ring_tensor(y._tensor):
                 result = _with_secret(self, y, op, options)
-            elif isinstance(y, int | float) or (isinstance(y, torch.Tensor) and y.is_cpu):
+            elif _is_ordinary_plaintext(y):
                 result = _with_public(self, y, op, options)
         return original(self, y, op, inplace, *args, **options) if result is None else result
 

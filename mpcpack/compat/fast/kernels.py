@@ -20,6 +20,8 @@ LIMB_BITS = 22
 LIMB_DEPTH = 2**53 // 2 ** (2 * (LIMB_BITS - 1))
 _LIMB_MIN_SIDE = 48  # below this, cutting the operands costs more than the product saves
 _RACE_SIDE = 192
+# Up to this size CrypTen never starts torch's threads, which would hang a process forked later.
+_SERIAL_ELEMENTS = 2**15
 
 # Kernels beside torch's own, each with the shortest side of a product that it is worth using for.
 challengers: dict[Kernel, int] = {}
@@ -79,6 +81,8 @@ def _faster_than_torch(threads: int) -> list[Kernel]:
 
 def choose(m: int, k: int, n: int) -> Kernel | None:
     """The kernel for [m, k] @ [k, n], or None where torch's own is the best."""
+    if max(m * k, k * n, m * n) <= _SERIAL_ELEMENTS:
+        return None
     for kernel in _faster_than_torch(torch.get_num_threads()):
         if min(m, k, n) >= challengers[kernel]:
             return kernel
