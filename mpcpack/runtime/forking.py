@@ -21,9 +21,12 @@ class _ForkServer:
         optimize = ["-O"] * sys.flags.optimize
         # One hash seed gives sets of strings the same order on every rank, host and replay.
         environment = {"PYTHONHASHSEED": "0", **os.environ}
+        # A test session's ranks all need pytest, which takes longer to import than they to start.
+        preload = "pytest" if "pytest" in sys.modules else ""
+        arguments = map(str, [*descriptors, preload, *sys.path])
         try:
             self.process = subprocess.Popen(
-                [sys.executable, *optimize, _SERVER, *map(str, descriptors + sys.path)],
+                [sys.executable, *optimize, _SERVER, *arguments],
                 env=environment,
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,

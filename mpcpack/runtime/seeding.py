@@ -10,7 +10,7 @@ import random
 import struct
 
 import crypten
-import numpy as np
+import numpy.random  # NumPy loads it lazily; here the fork server does so for all ranks
 import torch
 
 from mpcpack.runtime.messages import Seat
@@ -68,6 +68,6 @@ def seed_party(mailbox: Mailbox, seat: Seat, seed: int | None) -> int | None:
         torch.cuda.manual_seed_all(common[1])
     torch.default_generator.manual_seed(common[1])  # torch.manual_seed formats a whole stack
     # torch keeps the low 32 bits and NumPy has the same generator, so NumPy gets the high ones.
-    np.random.seed(common[1] >> 32)
+    numpy.random.seed(common[1] >> 32)
     random.seed(common[1])
     return _receive(mailbox, world_size)[0] if seat.has_dealer else None

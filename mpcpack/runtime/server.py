@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 _MOST_DESCRIPTORS = 16
 
 
-def main(control_descriptor: int, lifeline: int) -> NoReturn:
+def main(control_descriptor: int, lifeline: int, preload: str) -> NoReturn:
     # Nothing reads from the caller during the long import. SIGIO ends it if the caller goes.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -37,6 +37,8 @@ def main(control_descriptor: int, lifeline: int) -> NoReturn:
     try:
         from mpcpack.runtime import rank  # noqa: F401
 
+        if preload:
+            __import__(preload)
         import_failure = None
     except BaseException:
         import_failure = traceback.format_exc()
@@ -143,5 +145,5 @@ def _tell(status: socket.socket, news: int | str) -> None:
 
 
 if __name__ == "__main__":
-    sys.path[:] = sys.argv[3:]
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    sys.path[:] = sys.argv[4:]
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
