@@ -1,0 +1,175 @@
+"""Runs CrypTen's own tests, from its installed wheel, on mpcpack's MultiProcessTestCase.
+
+Each result is appended to a file as it comes, so a run can be resumed or split into shards.
+The exit code is 1 if a test fails that known_failures.txt does not list, or passes though it does.
+"""
+
+import argparse
+import json
+import os
+import pkgutil
+import random
+import sys
+import tempfile
+import time
+import unittest
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from fnmatch import fnmatchcase
+from importlib import import_module
+from io import StringIO
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+LEFT_OUT = {
+    "test_cuda": "needs a GPU",
+    "test_models": "needs torchvision, and downloads its weights",
+    "test_benchmark": "CrypTen skips all of it, and it does not import from a wheel",
+}
+# These fork the runner with CrypTen's own decorator, which hangs once torch has used threads.
+FIRST = "test_context"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("patterns", nargs="*", help="run only tests whose name matches, such as 'test_nn.*TFP*'")
+    add("--slice", action="store_true", help="run the two-minute selection in slice.txt")
+    add("--transport", choices=["gloo", "shm"], default="gloo")
+    add("--seed", type=int, default=0, help="of every test's random data and shares (default: 0)")
+    add("--timeout", type=float, default=1800, help="seconds for one test (default: 1800)")
+    add("--shard", default="1/1", metavar="I/N", help="run every Nth test, from the Ith")
+    add("--results", type=Path, help="default: build/conformance-TRANSPORT.jsonl")
+    add("--resume", action="store_true", help="keep the results so far, and run the other tests")
+    add("--failed", action="store_true", help="as --resume, and also run again those that failed")
+    add("--report", action="store_true", help="run nothing; count the results so far")
+    arguments = parser.parse_args()
+    shard, _, shards = arguments.shard.partition("/")
+    if not (shard.isdigit() and shards.isdigit() and 1 <= int(shard) <= int(shards)):
+        parser.error(f"--shard must be like 1/4, not {arguments.shard!r}")
+    arguments.shard = slice(int(shard) - 1, None, int(shards))
+    default = HERE.parent / "build" / f"conformance-{arguments.transport}.jsonl"
+    arguments.results = (arguments.results or default).resolve()
+    return arguments
+
+
+def read_list(name: str) -> list[str]:
+    lines = (line.partition("#")[0].strip() for line in (HERE / name).read_text().splitlines())
+    return [line for line in lines if line]
+
+
+def matches(test: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(test, pattern) for pattern in patterns)
+
+
+def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
+    for each in suite:
+        yield from flatten(each) if isinstance(each, unittest.TestSuite) else [each]
+
+
+def name_of(test: unittest.TestCase) -> str:
+    return test.id().removeprefix("test.")
+
+
+def load_tests(patterns: list[str]) -> list[unittest.TestCase]:
+    sys.path.insert(0, str(HERE / "shim"))
+    found = [module.name for module in pkgutil.iter_modules(import_module("test").__path__)]
+    wanted = [pattern.partition(".")[0] for pattern in patterns]
+    modules = [
+        n for n in found if n.startswith("test_") and n not in LEFT_OUT and matches(n, wanted)
+    ]
+    modules.sort(key=lambda name: name != FIRST)
+    suite = unittest.defaultTestLoader.loadTestsFromNames([f"test.{name}" for name in modules])
+    return [
+        test
+        for test in flatten(suite)
+        if matches(name_of(test), patterns) or type(test).__module__ == "unittest.loader"
+    ]
+
+
+def read_results(path: Path) -> dict[str, dict]:
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {record["test"]: record for record in map(json.loads, lines)}
+
+
+def run_test(test: unittest.TestCase, seed: int) -> dict:
+    import numpy
+    import torch
+
+    for reseed in (random.seed, numpy.random.seed, torch.manual_seed):
+        reseed(seed)  # for the tests that use no parties
+    result, output, started = unittest.TestResult(), StringIO(), time.perf_counter()
+    with redirect_stdout(output), redirect_stderr(output):
+        test.run(result)
+    problems = [text for _, text in result.errors + result.failures]
+    outcome = "skipped" if result.skipped else "passed" if result.wasSuccessful() else "failed"
+    record = {"test": name_of(test), "outcome": outcome}
+    record["seconds"] = round(time.perf_counter() - started, 3)
+    if outcome == "failed":
+        record.update(error="\n".join(problems)[-6000:], output=output.getvalue()[-2000:])
+    return record
+
+
+def run_tests(tests: list[unittest.TestCase], arguments: argparse.Namespace) -> None:
+    for place, test in enumerate(tests, start=1):
+        record = run_test(test, arguments.seed)
+        if place == len(tests) or type(tests[place]) is not type(test):
+            test.doClassCleanups()
+        with arguments.results.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+        progress = f"{place}/{len(tests)}"
+        print(f"{progress:>7} {record['outcome']:7} {record['seconds']:7.2f} s  {record['test']}")
+        sys.stdout.flush()
+
+
+def report(records: list[dict]) -> bool:
+    """Prints the count, and returns whether every result is the expected one."""
+    known, surprises = read_list("known_failures.txt"), 0
+    for record in records:
+        is_known = matches(record["test"], known)
+        if record["outcome"] == "failed" and not is_known:
+            print(f"\nFAILED {record['test']}\n{record['error']}")
+            surprises += 1
+        elif record["outcome"] == "passed" and is_known:
+            print(f"\nPASSED {record['test']}; take it off known_failures.txt")
+            surprises += 1
+    counts = Counter(record["outcome"] for record in records)
+    print(
+        f"\n{len(records)} tests in {sum(record['seconds'] for record in records):.0f} s: "
+        f"{counts['passed']} passed, {counts['skipped']} skipped by CrypTen, "
+        f"{counts['failed']} failed; {surprises} unexpected"
+    )
+    return bool(records) and not surprises
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if arguments.report:
+        return not report(list(read_results(arguments.results).values()))
+
+    from mpcpack.runtime.forking import start_fork_server
+    from mpcpack.testing import MultiProcessTestCase
+
+    start_fork_server()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # for the tests that start their own parties
+    warnings.simplefilter("ignore")
+    options = {name: getattr(arguments, name) for name in ("transport", "seed", "timeout")}
+    MultiProcessTestCase.MPC_OPTIONS = options
+    patterns = arguments.patterns or (read_list("slice.txt") if arguments.slice else ["*"])
+    tests = load_tests(patterns)[arguments.shard]
+
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    earlier = read_results(arguments.results) if arguments.resume or arguments.failed else {}
+    done = {t for t, r in earlier.items() if not (arguments.failed and r["outcome"] == "failed")}
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)  # some tests write where they stand
+        run_tests([test for test in tests if name_of(test) not in done], arguments)
+        os.chdir(HERE)
+    results = read_results(arguments.results)
+    return not report([results[name_of(test)] for test in tests])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
