@@ -5,7 +5,7 @@ own int64 product is as fast as its float64 one on some machines and far slower 
 kernels race once in each process. They all give the same bits, so parties need not agree.
 """
 
-import time
+import timeit
 from collections.abc import Callable
 from functools import cache
 
@@ -20,6 +20,7 @@ LIMB_BITS = 22
 LIMB_DEPTH = 2**53 // 2 ** (2 * (LIMB_BITS - 1))
 _LIMB_MIN_SIDE = 48  # below this, cutting the operands costs more than the product saves
 _RACE_SIDE = 192
+_TORCH_HANDICAP = 1.5  # the race fits the cache, which flatters torch's unblocked loop
 # Up to this size CrypTen never starts torch's threads, which would hang a process forked later.
 _SERIAL_ELEMENTS = 2**15
 
@@ -61,10 +62,8 @@ def native_kernel() -> Kernel:
     return natively
 
 
-def _seconds(kernel: Kernel, matrix: torch.Tensor) -> float:
-    start = time.perf_counter()
-    kernel(matrix, matrix)
-    return time.perf_counter() - start
+def _best_seconds(kernel: Kernel, matrix: torch.Tensor) -> float:
+    return min(timeit.repeat(lambda: kernel(matrix, matrix), number=1, repeat=3))
 
 
 @cache
@@ -74,9 +73,11 @@ def _faster_than_torch(threads: int) -> list[Kernel]:
     matrix = steps * 0x5851F42D4C957F2D  # an odd multiplier spreads the values over the ring
     expected = torch.mm(matrix, matrix)
     exact = [kernel for kernel in challengers if torch.equal(kernel(matrix, matrix), expected)]
-    runners: list[Kernel] = [torch.mm, *exact]
-    runners.sort(key=lambda kernel: min(_seconds(kernel, matrix) for _ in range(3)))
-    return runners[: runners.index(torch.mm)]
+    seconds = {kernel: _best_seconds(kernel, matrix) for kernel in exact}
+    to_beat = _TORCH_HANDICAP * _best_seconds(torch.mm, matrix)
+    return sorted(
+        (kernel for kernel in exact if seconds[kernel] < to_beat), key=seconds.__getitem__
+    )
 
 
 def choose(m: int, k: int, n: int) -> Kernel | None:
