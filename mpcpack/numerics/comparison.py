@@ -1,14 +1,15 @@
 """Runs a program in floats, simulated and on real parties, and says where they part."""
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from mpcpack import runtime
+from mpcpack.errors import MpcpackError
 from mpcpack.numerics import agreement, report
 from mpcpack.numerics.agreement import Tolerance
 from mpcpack.numerics.captures import map_leaves, named_leaves
+from mpcpack.numerics.floats import FLOATS
 from mpcpack.numerics.ledger import Ledger
 from mpcpack.numerics.monitor import monitoring
 from mpcpack.numerics.program import Outcome, Program, prepare
@@ -92,7 +93,7 @@ class Comparison:
                 "No findings. A truncation fails with probability "
                 f"{self.truncation_probability:.1g} per run."
             )
-        return "\n\n".join(sections)
+        return "\n\n".join(filter(None, sections))
 
     def __repr__(self) -> str:
         return f"<Comparison max_error={self.max_error:.3g} findings={len(self.findings)}>"
@@ -116,15 +117,21 @@ def _most_complete(outcomes: list[Outcome]) -> Outcome:
 def _run_plain(
     program: Program, simulated: Outcome, settings: Settings, world_size: int
 ) -> Outcome:
-    """A function with a branch of its own for torch may need torch's meaning of each method."""
-    try:
-        plain = program.run_plain(settings, world_size)
-    except (RuntimeError, IndexError, TypeError):
-        return program.run_plain(settings, world_size, torch.Tensor)
-    if agreement.difference_in_form(plain, simulated):
-        with suppress(Exception):
-            return program.run_plain(settings, world_size, torch.Tensor)
-    return plain
+    outcomes, failures = [], []
+    for floats in FLOATS:
+        try:
+            outcomes.append(program.run_plain(settings, world_size, floats))
+        except Exception as failure:
+            failures.append(failure)
+        else:
+            if not agreement.difference_in_form(outcomes[-1], simulated):
+                return outcomes[-1]
+    if outcomes:
+        return outcomes[0]
+    raise MpcpackError(
+        f"The function runs on CrypTen's tensors, but fails on torch's: {failures[0]!r}. Give it a "
+        "branch for plaintext, under `if not crypten.is_encrypted_tensor(x)`, or use simulate()."
+    ) from failures[0]
 
 
 def compare_quietly(

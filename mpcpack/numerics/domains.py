@@ -84,7 +84,7 @@ for _name in ("Exp", "Log", "Sqrt", "Reciprocal"):
 
 _POINTS_PER_OCTAVE = 32
 _OCTAVES = 62
-_DRAWS = 10  # of truncation noise, at each point
+_DRAWS = 8  # of truncation noise, at each point
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import crypten
 import torch
@@ -148,11 +148,23 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(FloatTensor, f"__{_name}__", _comparison(_name))
 
 
-def _as_floats(kind: type[torch.Tensor], value: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    tensor = value if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float32)
-    requires_grad = kwargs.get("requires_grad", tensor.requires_grad)
-    tensor = tensor.detach().to(torch.float32, copy=True)
-    return tensor.as_subclass(kind).requires_grad_(requires_grad)
+class Floats(NamedTuple):
+    """What stands in for an encrypted tensor."""
+
+    kind: type[torch.Tensor]
+    keeps_doubles: bool
+
+    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor = value if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float32)
+        requires_grad = kwargs.get("requires_grad", tensor.requires_grad)
+        double = self.keeps_doubles and tensor.dtype == torch.float64
+        tensor = tensor.detach().to(torch.float64 if double else torch.float32, copy=True)
+        return tensor.as_subclass(self.kind).requires_grad_(requires_grad)
+
+
+# CrypTen mixes dtypes where torch refuses to. And a function that has a branch of its own for
+# plaintext may need torch's meaning of each method. So these are tried in turn.
+FLOATS = (Floats(FloatTensor, True), Floats(FloatTensor, False), Floats(torch.Tensor, True))
 
 
 def _viewed_as(kind: type[torch.Tensor], tree: Any) -> Any:
@@ -170,10 +182,11 @@ def _in_the_clear(kind: type[torch.Tensor], forward: Callable[..., Any]) -> Call
 
 
 @contextmanager
-def computing_in_floats(kind: type[torch.Tensor]) -> Iterator[None]:
-    """Inside the block, whatever CrypTen is asked to encrypt becomes a tensor of `kind`."""
+def computing_in_floats(floats: Floats) -> Iterator[None]:
+    """Inside the block, whatever CrypTen is asked to encrypt becomes a float tensor."""
+    kind = floats.kind
     replacements = [
-        (type(MPCTensor), "__call__", lambda cls, *args, **kw: _as_floats(kind, *args, **kw)),
+        (type(MPCTensor), "__call__", lambda cls, *args, **kw: floats(*args, **kw)),
         (crypten, "cat", torch.cat),
         (crypten, "stack", torch.stack),
         (crypten, "rand", lambda *size, **kw: torch.rand(*size).as_subclass(kind)),

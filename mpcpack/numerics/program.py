@@ -5,6 +5,8 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import crypten
@@ -12,12 +14,14 @@ import crypten.communicator as comm
 import numpy
 import torch
 
+from mpcpack.compat import intercept
 from mpcpack.models.conversion import trace
 from mpcpack.models.graph import copy_module
 from mpcpack.numerics.captures import map_leaves, named_leaves, rebind
-from mpcpack.numerics.floats import FloatTensor, computing_in_floats
+from mpcpack.numerics.floats import Floats, computing_in_floats
 from mpcpack.numerics.settings import Settings, active_settings
 from mpcpack.numerics.simulator import simulating
+from mpcpack.runtime.shipping import _PerRank
 
 
 class Outcome(NamedTuple):
@@ -63,6 +67,29 @@ def _once_each(swap: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return swap_once
 
 
+@contextmanager
+def _undoing_encryption() -> Iterator[None]:
+    """Puts back the models that a function encrypts, since some are out of `rebind`'s sight."""
+    saved: dict[Any, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+
+    def saving_first(encrypt: Callable[..., Any]) -> Callable[..., Any]:
+        def save_and_encrypt(model: Any, *args: Any, **kwargs: Any) -> Any:
+            for module in () if model in saved else model.modules():
+                tables = vars(module), module._parameters, module._buffers
+                saved.setdefault(module, [(table, dict(table)) for table in tables])
+            return encrypt(model, *args, **kwargs)
+
+        return save_and_encrypt
+
+    try:
+        with intercept(crypten.nn.Module, "encrypt", saving_first):
+            yield
+    finally:
+        for table, contents in chain.from_iterable(saved.values()):
+            table.clear()
+            table.update(contents)
+
+
 def _plain_model(model: Any) -> Any:
     if not any(module.encrypted for module in model.modules()):
         return copy.deepcopy(model)
@@ -93,11 +120,20 @@ def _plain_input(value: Any) -> Any:
             "A torch module cannot be an input. Pass it as the function, or pass "
             "mpcpack.convert(module, dummy_input) as the input."
         )
+    if isinstance(value, _PerRank):
+        raise TypeError("per_rank() has no meaning here: pass each party's tensor as an input.")
     if isinstance(value, numpy.ndarray):
         return torch.tensor(value.copy())
     if torch.is_tensor(value):
         return value.detach().clone().requires_grad_(value.requires_grad)
     return value
+
+
+def _in_dtype_of(module: torch.nn.Module, value: Any) -> Any:
+    weight = next(module.parameters(), None)
+    if weight is None or not torch.is_tensor(value) or not value.is_floating_point():
+        return value
+    return _plain_input(value.to(weight.dtype))
 
 
 def _opened(value: Any) -> Any:
@@ -113,8 +149,8 @@ def _opened_output(value: Any) -> Any:
 
 
 def _encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
-    exact = tensor.detach() if tensor.dtype == torch.float32 else tensor.detach().double()
-    return crypten.cryptensor(exact, requires_grad=requires_grad)
+    numbers = tensor.float() if tensor.element_size() < 4 else tensor
+    return crypten.cryptensor(numbers.detach(), requires_grad=requires_grad)
 
 
 def _unchanged(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
@@ -160,8 +196,8 @@ class Program:
         with simulating(settings, world_size, seed):
             return self.run()
 
-    def run_plain(self, settings: Settings, world_size: int, kind: type = FloatTensor) -> Outcome:
-        with simulating(settings, world_size), computing_in_floats(kind):
+    def run_plain(self, settings: Settings, world_size: int, floats: Floats) -> Outcome:
+        with simulating(settings, world_size), computing_in_floats(floats):
             return self._run(self.fn, _encrypted)
 
     def run_torch(self, module: torch.nn.Module) -> Outcome:
@@ -189,7 +225,7 @@ class Program:
                 return encrypt_model(value)
             return share(value, value.requires_grad or (all_inputs and value.is_floating_point()))
 
-        with _drawing_from(self.random_state):
+        with _drawing_from(self.random_state), _undoing_encryption():
             inputs = map_leaves(encrypt_input, self.inputs)
             output = rebind(encrypt_model, fn)(*inputs)
             gradients = _backward(output, _sources(inputs, used_models)) if self.gradients else {}
@@ -211,12 +247,13 @@ def prepare(fn: Any, inputs: tuple[Any, ...], gradients: bool = False) -> Progra
         raise TypeError(f"Expected a function or a model as the first argument, not {fn!r:.60}.")
     state = _random_state()
     plain_copy = _once_each(_plain_copy)
-    with _drawing_from(state):
-        inputs = map_leaves(lambda value: _plain_input(plain_copy(value)), inputs)
-        if isinstance(fn, torch.nn.Module):
+    inputs = map_leaves(lambda value: _plain_input(plain_copy(value)), inputs)
+    if isinstance(fn, torch.nn.Module):
+        with _drawing_from(state):
+            inputs = map_leaves(partial(_in_dtype_of, fn), inputs)
             fn = trace(copy_module(fn).eval(), inputs)
-        elif isinstance(fn, crypten.nn.Module):
-            fn = plain_copy(fn).eval()
-        else:
-            fn = rebind(plain_copy, fn)
+    elif isinstance(fn, crypten.nn.Module):
+        fn = plain_copy(fn).eval()
+    else:
+        fn = rebind(plain_copy, fn)
     return Program(fn, inputs, gradients, state)

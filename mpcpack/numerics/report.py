@@ -20,6 +20,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     table = Table(*headings, box=box.MARKDOWN, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*row)
+    if not table.row_count:
+        return ""
     text = io.StringIO()
     # Wide, because a wrapped or shortened number is worse than a long line.
     Console(

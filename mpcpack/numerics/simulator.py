@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import crypten
+import numpy
 import torch
 from crypten.communicator import Communicator, DistributedCommunicator, InProcessCommunicator
 from crypten.encoder import FixedPointEncoder
@@ -123,11 +124,23 @@ def whole_divisor(divisor: Any) -> Any:
     return int(divisor) if isinstance(divisor, int | float) and divisor % 1 == 0 else None
 
 
-def _dividing(world_size: int, noise: torch.Generator) -> Callable[[Any], Any]:
+def _floor_divide(values: torch.Tensor, divisor: Any) -> torch.Tensor:
+    if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
+        return values >> (divisor.bit_length() - 1)  # several times faster than a division
+    return values.div(divisor, rounding_mode="floor")
+
+
+def _remainder(values: torch.Tensor, divisor: Any) -> torch.Tensor:
+    return values - _floor_divide(values, divisor) * divisor
+
+
+def _dividing(world_size: int, seed: int) -> Callable[[Any], Any]:
     """Every party rounds its own share, which rounds the value at random and without bias."""
+    noise = numpy.random.SFC64(seed)
 
     def draw(like: torch.Tensor) -> torch.Tensor:
-        return torch.empty(like.shape, dtype=torch.long).random_(generator=noise).to(like.device)
+        words = noise.random_raw(like.numel()).view(numpy.int64)
+        return torch.from_numpy(words).view(like.shape).to(like.device)
 
     def wrap(divide: Callable[..., Any]) -> Callable[..., Any]:
         def divide_with_noise(tensor: Any, divisor: Any) -> Any:
@@ -136,18 +149,39 @@ def _dividing(world_size: int, noise: torch.Generator) -> Callable[[Any], Any]:
                 return divide(tensor, divisor)
             values = tensor.share
             if world_size == 2:  # the shares have opposite signs: one rounds up, one down
-                values.add_(draw(values) % whole).div_(whole, rounding_mode="floor")
+                values.copy_(_floor_divide(values + _remainder(draw(values), whole), whole))
                 return tensor
-            remainders = [draw(values) % whole for _ in range(world_size - 1)]
+            remainders = [_remainder(draw(values), whole) for _ in range(world_size - 1)]
             rest = values - sum(remainders)
-            values.copy_(rest.div(whole, rounding_mode="floor"))
-            for remainder in [*remainders, rest % whole]:  # a negative share is rounded up
+            values.copy_(_floor_divide(rest, whole))
+            for remainder in [
+                *remainders,
+                _remainder(rest, whole),
+            ]:  # a negative share is rounded up
                 values += draw(values) & (remainder != 0)
             return tensor
 
         return divide_with_noise
 
     return wrap
+
+
+def _explaining(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    def dispatch_or_explain(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return dispatch(*args, **kwargs)
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"{error} Call the tensor's own method instead. If a torch module made this call, "
+                "use mpcpack.convert(module, dummy_input) in its place."
+            ) from None
+
+    return dispatch_or_explain
+
+
+def _init(config_file: Any = None, *args: Any, **kwargs: Any) -> None:
+    if config_file is not None:
+        crypten.cfg.load_config(config_file)
 
 
 def _describe(tensor: Any) -> str:
@@ -175,17 +209,19 @@ def instead(replacement: Any) -> Callable[[Any], Any]:
 def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[None]:
     """Inside the block CrypTen needs no parties. Its state is put back afterwards."""
     alone = _LoneCommunicator(world_size)
-    noise = torch.Generator().manual_seed(seed)
+    seed %= 2**62
     wrappers = [
         (ArithmeticSharedTensor, "__init__", _sharing(world_size)),
         (BinarySharedTensor, "__init__", _sharing(world_size)),
         (ArithmeticSharedTensor, "PRZS", instead(_zeros)),
-        (ArithmeticSharedTensor, "div_", _dividing(world_size, noise)),
+        (ArithmeticSharedTensor, "div_", _dividing(world_size, seed)),
         (MPCTensor, "_ltz", instead(lambda x: _bits_like(x, x.share < 0))),
         (MPCTensor, "_eqz_2PC", instead(lambda x: _bits_like(x, x.share == 0))),
         (MPCTensor, "_to_ptype", _converting),
         (DistributedCommunicator, "instance", instead(alone)),
         (identity, "_party", instead(identity.Party(0, world_size))),
+        (crypten, "init", instead(_init)),
+        (MPCTensor, "__torch_function__", _explaining),
         (MPCTensor, "__repr__", instead(_describe)),
         (beaver, "square", instead(lambda x: _holding(x.share * x.share))),
         *((beaver, name, instead(_product(name))) for name in PRODUCTS),

@@ -22,6 +22,8 @@ _SWEPT = {
     "functions.trig_iterations": range(6, 21),
     "functions.erf_iterations": range(1, 17),
 }
+_PATIENCE = 2
+_NONSENSE = 1e4
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,19 @@ Excess = Callable[[Settings], float]
 
 
 def _sweep(best: Trial, name: str, excess: Excess) -> Trial:
-    current = best.settings[name]
-    for count in sorted(set(_SWEPT[name]) - {current}, key=lambda count: abs(count - current)):
-        if best.excess <= 1:
-            break
-        settings = best.settings | {name: count}
-        best = min(best, Trial(settings, excess(settings)), key=lambda trial: trial.excess)
+    """Walks up and then down from the present count, for as long as that still helps."""
+    start, counts = best.settings[name], _SWEPT[name]
+    for direction in (range(start + 1, counts.stop), range(start - 1, counts.start - 1, -1)):
+        misses = 0
+        for count in direction:
+            if best.excess <= 1 or misses == _PATIENCE:
+                break
+            settings = best.settings | {name: count}
+            trial = Trial(settings, excess(settings))
+            # A diverging approximation gives nonsense, whose size says nothing about progress.
+            diverges = count > start and min(trial.excess, best.excess) > _NONSENSE
+            misses = 0 if diverges or trial.excess < 0.9 * best.excess else misses + 1
+            best = min(best, trial, key=lambda each: each.excess)
     return best
 
 

@@ -19,12 +19,12 @@ def report_of(body):
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_every_rank_gets_the_finding(warm, world_size):
     def body():
-        mine = torch.tensor([300.0 if comm.get().get_rank() == 1 else 0.0])
-        crypten.cryptensor(mine, src=1).sqrt()
+        mine = torch.tensor([600.0 if comm.get().get_rank() == 1 else 0.0])
+        crypten.cryptensor(mine, src=1).sigmoid()
 
     for report in warm(world_size).run(report_of, body):
-        assert report.startswith("sqrt at test_checking_ranges.py")
-        assert "value seen:  300" in report
+        assert report.startswith("sigmoid at test_checking_ranges.py")
+        assert "value seen:  600" in report
 
 
 def test_the_finding_explains_the_bodys_own_failure(warm):
@@ -59,10 +59,9 @@ def train():
     return [parameter.share for parameter in model.parameters()]
 
 
-def test_checking_changes_no_share_and_costs_no_message():
-    outcomes = []
+def test_checking_changes_no_share_and_costs_no_message(warm):
+    outcomes, parties = [], warm(seed=0)
     for job in (train, lambda: checking_ranges()(train)()):
-        with mpcpack.Parties(2, seed=1) as parties:
-            shares = [[share.tolist() for share in rank] for rank in parties.run(job)]
-            outcomes.append((shares, parties.cost.rounds, parties.cost.bytes))
+        shares = [[share.tolist() for share in rank] for rank in parties.run(job)]
+        outcomes.append((shares, parties.cost.rounds, parties.cost.bytes))
     assert outcomes[0] == outcomes[1]

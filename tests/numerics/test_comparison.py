@@ -151,6 +151,16 @@ def test_results_of_different_shapes_are_not_broadcast(compare):
     assert "shape (1,) in plaintext, but (3,) in CrypTen" in str(result)
 
 
+@pytest.mark.parametrize("fn", [lambda x: x.matmul(X.T), torch.nn.Linear(6, 2)])
+def test_doubles_meet_single_precision_weights(compare, fn):
+    assert compare(fn, X.double().numpy()).max_error < 1e-3
+
+
+def test_a_function_that_cannot_run_in_floats_says_so(compare):
+    with pytest.raises(mpcpack.MpcpackError, match="branch for plaintext"):
+        compare(lambda x: x.share, X)
+
+
 def test_empty_results_and_programs_without_inputs_are_fine(compare):
     assert compare(lambda x: x * 2, torch.empty(0, 3)).max_error == 0
     assert compare(lambda: "text").encrypted == "text"

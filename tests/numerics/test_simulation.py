@@ -90,6 +90,7 @@ def test_encrypts_tensors_and_arrays_at_any_depth_and_passes_the_rest():
 
 def test_any_party_can_provide_and_receive_a_value():
     def fn(x):
+        crypten.init()
         theirs = crypten.cryptensor(torch.tensor([2.0]), src=2)
         return (x * theirs).get_plain_text(dst=1), comm.get().get_world_size()
 
@@ -143,6 +144,14 @@ def test_trains_a_copy_of_a_model_that_the_function_refers_to():
     assert simulate(step, X) == pytest.approx(bias - 0.25 * len(X), abs=1e-3)
     assert not model.encrypted
     assert model.bias.equal(bias)
+
+
+def test_a_model_that_the_function_digs_out_and_encrypts_is_put_back():
+    models = [crypten.nn.Linear(6, 1)]
+    weight = models[0].weight
+    simulate(lambda x: models[0].encrypt()(x), X)
+    assert not models[0].encrypted
+    assert models[0].weight is weight
 
 
 def state():
@@ -214,6 +223,8 @@ def test_takes_a_model_encrypted_in_a_process_of_one_party():
         (lambda: simulate(X), TypeError, "function or a model"),
         (lambda: simulate(abs, X, world_size=0), ValueError, "from 1 to"),
         (lambda: simulate(abs, X, config={"precision_bits": 8}), ValueError, "encoder.precision"),
+        (lambda: simulate(lambda x: torch.nn.ReLU()(x), X), NotImplementedError, "mpcpack.convert"),
+        (lambda: simulate(abs, mpcpack.per_rank(X, X)), TypeError, "each party's tensor"),
         (lambda: simulate(abs, torch.nn.ReLU()), TypeError, "mpcpack.convert"),
         (lambda: simulate(lambda x: simulate(abs, x), X), TypeError, "already encrypted"),
         (lambda: simulate(lambda: comm.get().recv_obj(1)), mpcpack.MpcpackError, "no other part"),
