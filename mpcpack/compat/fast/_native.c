@@ -35,15 +35,17 @@ INLINE uint32_t twisted(uint32_t upper, uint32_t lower, uint32_t lagged) {
     return lagged ^ (joined >> 1) ^ (-(joined & 1u) & 0x9908b0dfu);
 }
 
-INLINE uint32_t tempered(uint32_t word) {
-    word ^= word >> 11;
-    word ^= (word << 7) & 0x9d2c5680u;
-    word ^= (word << 15) & 0xefc60000u;
-    return word ^ (word >> 18);
-}
+#define TWICE(half) (UINT64_C(0x100000001) * (half))
 
+/* Tempers two words at once. The first is the mask's upper half; this assumes little-endian. */
 INLINE uint64_t mask_from(const uint32_t *pair) {
-    uint64_t bits = (uint64_t)pair[0] << 32 | pair[1];
+    uint64_t bits;
+    memcpy(&bits, pair, sizeof bits);
+    bits = bits << 32 | bits >> 32;
+    bits ^= (bits >> 11) & TWICE(UINT32_MAX >> 11);
+    bits ^= (bits << 7) & TWICE(0x9d2c5680u);
+    bits ^= (bits << 15) & TWICE(0xefc60000u);
+    bits ^= (bits >> 18) & TWICE(UINT32_MAX >> 18);
     return (bits == UINT64_MAX ? 0 : bits) ^ (UINT64_C(1) << 63); /* bits % (2^64 - 1) - 2^63 */
 }
 
@@ -51,27 +53,23 @@ INLINE uint64_t mask_from(const uint32_t *pair) {
  * one loop and a mask that straddles two blocks needs no special case. */
 WIDEST static void mix_masks(TorchState *state, int op, uint64_t *restrict out, size_t count) {
     uint32_t line[2 * WORDS] __attribute__((aligned(64)));
-    uint32_t drawn[WORDS] __attribute__((aligned(64)));
     uint32_t *block = line + WORDS;
     size_t unread = (size_t)state->left - 1;
 
     for (int i = 0; i < WORDS; i++) block[i] = (uint32_t)state->words[i];
     while (count > 0) {
         if (unread < 2) {
-            memcpy(line, block, sizeof drawn);
+            memcpy(line, block, WORDS * sizeof *block);
             for (int i = 0; i < WORDS; i++) block[i] = twisted(line[i], line[i + 1], line[i + LAG]);
             unread += WORDS;
         }
         size_t masks = unread / 2 < count ? unread / 2 : count;
-        if (op != SKIP) {
-            const uint32_t *words = block + WORDS - unread;
-            for (size_t i = 0; i < 2 * masks; i++) drawn[i] = tempered(words[i]);
-            if (op == SET) for (size_t i = 0; i < masks; i++) out[i] = mask_from(drawn + 2 * i);
-            if (op == ADD) for (size_t i = 0; i < masks; i++) out[i] += mask_from(drawn + 2 * i);
-            if (op == SUB) for (size_t i = 0; i < masks; i++) out[i] -= mask_from(drawn + 2 * i);
-            if (op == XOR) for (size_t i = 0; i < masks; i++) out[i] ^= mask_from(drawn + 2 * i);
-            out += masks;
-        }
+        const uint32_t *words = block + WORDS - unread;
+        if (op == SET) for (size_t i = 0; i < masks; i++) out[i] = mask_from(words + 2 * i);
+        if (op == ADD) for (size_t i = 0; i < masks; i++) out[i] += mask_from(words + 2 * i);
+        if (op == SUB) for (size_t i = 0; i < masks; i++) out[i] -= mask_from(words + 2 * i);
+        if (op == XOR) for (size_t i = 0; i < masks; i++) out[i] ^= mask_from(words + 2 * i);
+        out += masks;
         unread -= 2 * masks;
         count -= masks;
         state->left = (int32_t)unread + 1;
@@ -128,7 +126,8 @@ WIDEST static void add_product(const uint64_t *left, const uint64_t *right, uint
                     for (int v = 0; v < VECTORS; v++)
                         memcpy(&tile[r][v * LANES], &sums[r][v], sizeof(Vector));
                 for (size_t r = 0; r < rows; r++)
-                    for (size_t c = 0; c < columns; c++) out[(row + r) * n + column + c] += tile[r][c];
+                    for (size_t c = 0; c < columns; c++)
+                        out[(row + r) * n + column + c] += tile[r][c];
             }
         }
     }
