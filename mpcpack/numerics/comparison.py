@@ -93,6 +93,11 @@ class Comparison:
                 "No findings. A truncation fails with probability "
                 f"{self.truncation_probability:.1g} per run."
             )
+            if any(each.is_far_off for each in agreement.deviations(plain, encrypted)):
+                sections.append(
+                    "The results are far apart all the same. Look for a small error that a later "
+                    "step magnifies, for secret randomness, or for data that differs by rank."
+                )
         return "\n\n".join(filter(None, sections))
 
     def __repr__(self) -> str:

@@ -145,6 +145,12 @@ def test_gradients_come_from_torchs_autograd(compare):
     torch.testing.assert_close(gradient.encrypted, 2 * X, atol=1e-3, rtol=0)
 
 
+def test_a_large_error_without_a_finding_is_pointed_out(compare):
+    result = compare(lambda x: (x.exp() - 20) * 100, torch.tensor([3.0]))
+    assert result.findings == []
+    assert "far apart all the same" in str(result)
+
+
 def test_results_of_different_shapes_are_not_broadcast(compare):
     result = compare(lambda x: x[:1] if torch.is_tensor(x) else x, torch.ones(3))
     assert result.max_error == math.inf
