@@ -18,8 +18,6 @@ from mpcpack.testing.defaults import TIMEOUT
 
 __unittest = True  # hides this module's frames from unittest's tracebacks
 
-_OWN_STATE = {"_options", "_run_on_ranks", "_given", "_outcome", "_cleanups"}
-
 
 class _ClassCrew:
     """Ranks stay warm within one class, so what its setUp leaves in them reaches no other."""
@@ -45,8 +43,8 @@ class RankTest:
     """One test as a rank runs it: on a new instance, after that instance's setUp."""
 
     def __init__(self, case: "MultiProcessTestCase") -> None:
-        self._class, self._name, self._given = type(case), case._testMethodName, case._given
-        defined = case._defined
+        self._class, self._name, self._given = type(case), case._testMethodName, case._mpc_given
+        defined = case._mpc_defined
         # A rank that imports the class has not run setUpClass.
         self._class_state = {
             name: value
@@ -102,12 +100,12 @@ class MultiProcessTestCase(unittest.TestCase):
     DEFAULT_WORLD_SIZE = 2
     MPC_OPTIONS: ClassVar[dict[str, Any]] = {}
 
-    _defined: ClassVar[dict[str, Any]] = {}
+    _mpc_defined: ClassVar[dict[str, Any]] = {}
     _cleanups: list[Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._defined = {name: value for name, value in vars(cls).items() if name[0] != "_"}
+        cls._mpc_defined = {name: value for name, value in vars(cls).items() if name[0] != "_"}
 
     def __init__(self, methodName: str = "runTest") -> None:
         import torch
@@ -117,10 +115,12 @@ class MultiProcessTestCase(unittest.TestCase):
         self.default_tolerance = 0.5
         self.rank = self.MAIN_PROCESS_RANK
         self.world_size = self.DEFAULT_WORLD_SIZE
-        self._options = dict(self.MPC_OPTIONS)
+        self._mpc_options = dict(self.MPC_OPTIONS)
         if self.DEFAULT_WORLD_SIZE != MultiProcessTestCase.DEFAULT_WORLD_SIZE:
-            self._options.setdefault("world_size", self.DEFAULT_WORLD_SIZE)
-        self._given: dict[str, Any] = {}
+            self._mpc_options.setdefault("world_size", self.DEFAULT_WORLD_SIZE)
+        self._mpc_given: dict[str, Any] = {}
+        self._mpc_run: Callable[[RankTest, dict[str, Any], Crew], None] = self._run_under_unittest
+        self._mpc_known = {*vars(self), "_mpc_known", methodName, "tearDown"}
 
     def setUp(self, world_size: int | None = None) -> None:
         super().setUp()
@@ -131,11 +131,8 @@ class MultiProcessTestCase(unittest.TestCase):
         from crypten.config import cfg
 
         start_fork_server()
-        fresh = vars(type(self)(self._testMethodName)).keys() | _OWN_STATE | {self._testMethodName}
-        self._given = {
-            name: value
-            for name, value in vars(self).items()  # set by pytest fixtures
-            if name not in fresh and name != "tearDown"
+        self._mpc_given = {  # by pytest fixtures
+            name: value for name, value in vars(self).items() if name not in self._mpc_known
         }
         before = cfg.config
         try:
@@ -148,19 +145,23 @@ class MultiProcessTestCase(unittest.TestCase):
         from crypten.config import cfg
         from omegaconf import OmegaConf
 
-        changes = flat_overrides(self._options.pop("config", None) or {})
-        provider = self._options.pop("provider", None)
+        changes = flat_overrides(self._mpc_options.get("config") or {})
+        provider = self._mpc_options.get("provider")
         cfg.set_config(OmegaConf.create(job_config(changes, changes.get("mpc.provider", provider))))
-        self.world_size = self._options.pop("world_size", self.world_size)
+        self.world_size = self._mpc_options.get("world_size", self.world_size)
         self.setUp()
 
     def _callTestMethod(self, method: Callable[[], Any]) -> None:
         __tracebackhide__ = True
-        given = {**self._options, "world_size": self.world_size, "provider": None}
-        self._run_on_ranks(RankTest(self), given, _ClassCrew.of(type(self)))
+        given = {
+            **self._mpc_options,
+            "world_size": self.world_size,
+            "provider": None,
+            "config": None,
+        }
+        self._mpc_run(RankTest(self), given, _ClassCrew.of(type(self)))
 
-    def _run_on_ranks(self, test: RankTest, given: dict[str, Any], crew: Crew) -> None:
-        """The pytest plugin puts its own in place of this."""
+    def _run_under_unittest(self, test: RankTest, given: dict[str, Any], crew: Crew) -> None:
         options = parse_options(given.pop("world_size"), {"timeout": TIMEOUT, **given})
         if options.seed is None:
             options = replace(options, seed=int.from_bytes(os.urandom(4), "little"))

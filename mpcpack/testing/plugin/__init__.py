@@ -1,10 +1,8 @@
 """The pytest plugin. This module only routes hooks; the machinery loads with the first MPC test.
 
-test process                                         each rank
-marker.py    the options of a test
-running.py   Trial ── body, fixtures, Orders ──────> in_rank.py, twins.py, measuring.py
-listening.py Listener <── output, logs, warnings, Ending ──┘
-summary.py   seed and costs, where the reports meet
+In the test process, `running.Trial` takes a test's options from `marker` and its fixtures from
+`luggage`, and sends `in_rank.Harness` to warm ranks from `pool`. While the body runs there,
+`relaying` talks to `listening`. `verdicts` then makes one outcome of the ranks' endings.
 """
 
 import os

@@ -5,21 +5,27 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from mpcpack.runtime.crew import Crew
+from mpcpack.testing.case import MultiProcessTestCase, RankTest
 from mpcpack.testing.plugin import marker
 from mpcpack.testing.plugin.flags import SETTINGS
 
 if TYPE_CHECKING:
-    from mpcpack.testing.case import RankTest
     from mpcpack.testing.plugin.running import Trial
 
 
 def take_over(item: pytest.Function, trial: "Trial") -> None:
-    case: Any = item.instance
+    case = item.instance
+    if not isinstance(case, MultiProcessTestCase):
+        return
 
-    def run_on_ranks(test: "RankTest", given: dict[str, Any], crew: Crew) -> None:
+    def run_on_ranks(test: RankTest, given: dict[str, Any], crew: Crew) -> None:
         __tracebackhide__ = True
         trial.plan = marker.plan_for(item, given)
-        trial.run_body(test, {}, trial.plan.options, crew)
+        trial.run_body(test, {}, crew)
 
-    case._options = {**item.config.stash[SETTINGS].defaults, **case._options, **trial.marked}
-    case._run_on_ranks = run_on_ranks
+    case._mpc_options = {
+        **item.config.stash[SETTINGS].defaults,
+        **case._mpc_options,
+        **trial.marked,
+    }
+    case._mpc_run = run_on_ranks

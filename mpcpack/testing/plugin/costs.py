@@ -1,24 +1,26 @@
 """The file of recorded costs, and the limits that it and the marker put on a test."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from mpcpack.testing.plugin.flags import SETTINGS
+
 if TYPE_CHECKING:
+    from mpcpack.runtime.crew import Shape
     from mpcpack.wire.cost import Cost
 
-Record = dict[str, int]  # world_size, rounds and bytes
+Record = dict[str, Any]
 _KIND, _VERSION = "mpcpack test costs", 1
-_FIELDS = {"world_size", "rounds", "bytes"}
+_FIELDS = {"world_size": int, "provider": str, "rounds": int, "bytes": int}
+_RECORDED = pytest.StashKey[dict[str, Record]]()
 
 
 def _is_record(record: Any) -> bool:
-    if not isinstance(record, dict) or not record.keys() >= _FIELDS:
-        return False
-    return all(type(record[name]) is int for name in _FIELDS)
+    return isinstance(record, dict) and all(type(record.get(k)) is t for k, t in _FIELDS.items())
 
 
 def load(path: Path) -> dict[str, Record]:
@@ -37,7 +39,7 @@ def load(path: Path) -> dict[str, Record]:
         )
     tests = document.get("tests")
     if not isinstance(tests, dict) or not all(map(_is_record, tests.values())):
-        raise pytest.UsageError(f"{path} is damaged: each test needs {sorted(_FIELDS)}.")
+        raise pytest.UsageError(f"{path} is damaged: each test needs {', '.join(_FIELDS)}.")
     return tests
 
 
@@ -53,15 +55,55 @@ def save(path: Path, tests: Mapping[str, Record]) -> None:
         file.write((head + ",\n".join(lines) + "\n  }\n}\n").encode())
 
 
-def record_of(jobs: Sequence["Cost"], world_size: int) -> Record:
-    rounds, size = sum(job.rounds for job in jobs), sum(job.bytes for job in jobs)
-    return {"world_size": world_size, "rounds": rounds, "bytes": size}
+def recorded(config: pytest.Config) -> dict[str, Record]:
+    if _RECORDED not in config.stash:
+        path = config.stash[SETTINGS].cost_compare
+        config.stash[_RECORDED] = load(path) if path else {}
+    return config.stash[_RECORDED]
 
 
-def excess(record: Record, limits: Mapping[str, int], phrase: str) -> str:
-    """Says what is above its limit; empty if nothing is."""
+def earlier(config: pytest.Config, test: str, record: Record) -> Record | None:
+    """What --mpc-cost-compare has for this test on the same parties."""
+    before = recorded(config).get(test)
+    is_alike = before and all(before[name] == record[name] for name in ("world_size", "provider"))
+    return before if is_alike else None
+
+
+def _excess(record: Record, limits: Mapping[str, int], phrase: str) -> str:
     return ", and ".join(
         f"{record[name]:,} {name} where {phrase} {limits[name]:,}"
         for name in ("rounds", "bytes")
         if name in limits and record[name] > limits[name]
     )
+
+
+class Tab:
+    """What the jobs of one test have cost."""
+
+    def __init__(self, item: pytest.Function) -> None:
+        self._config = item.config
+        self._jobs: list[Cost] = []
+        self._parties: Record = {}
+        head, name, _ = item.nodeid.rpartition(item.name)  # xdist may have appended a group
+        self.name = head + name or item.nodeid
+
+    def add(self, cost: "Cost", shape: "Shape") -> None:
+        self._jobs.append(cost)
+        provider = "TTP" if shape.has_dealer else "TFP"
+        self._parties = {"world_size": shape.world_size, "provider": provider}
+
+    def record(self) -> Record | None:
+        rounds, size = sum(job.rounds for job in self._jobs), sum(job.bytes for job in self._jobs)
+        return {**self._parties, "rounds": rounds, "bytes": size} if self._jobs else None
+
+    def complaint(self, limits: Mapping[str, int]) -> str | None:
+        if (record := self.record()) is None:
+            return None
+        costliest = max(self._jobs, key=lambda job: (job.bytes, job.rounds))
+        if over := _excess(record, limits, "the marker allows"):
+            return f"over budget: {over}\n\n{costliest}"
+        if over := _excess(record, earlier(self._config, self.name, record) or {}, "it took"):
+            path = self._config.stash[SETTINGS].cost_compare
+            advice = f"To accept that, run with --mpc-cost-save={path}"
+            return f"the cost grew: {over}\n{advice}\n\n{costliest}"
+        return None

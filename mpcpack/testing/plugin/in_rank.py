@@ -13,14 +13,12 @@ from typing import Any
 
 import pytest
 
-import mpcpack
 from mpcpack.runtime import current_party, uplink
-from mpcpack.testing.plugin import relaying
+from mpcpack.testing.plugin import pictures, relaying
 from mpcpack.testing.plugin.messages import Ending, Orders, Patch, RankFixture
 from mpcpack.wire.steps import OutOfStep, off_the_record
 from mpcpack.wire.transport import LinkLost
 
-_PACKAGE = os.path.dirname(mpcpack.__file__) + os.sep
 _OUTCOMES: dict[Any, Any] = {
     pytest.skip.Exception: "skipped",
     unittest.SkipTest: "skipped",
@@ -99,56 +97,6 @@ def _publish_module(fn: Callable[..., Any], monkeypatch: pytest.MonkeyPatch) -> 
                 monkeypatch.setitem(sys.modules, name, SimpleNamespace(__path__=[]))  # type: ignore[misc]
 
 
-def _users_frames(excinfo: pytest.ExceptionInfo[BaseException], *, shorten: bool) -> Any:
-    def is_users(entry: Any) -> bool:
-        file = str(entry.path)
-        hidden = "__unittest" in entry.frame.f_globals or file == inspect.getfile(ExitStack)
-        return not (hidden or file.startswith(_PACKAGE))
-
-    entries = excinfo.traceback.filter(is_users).filter(excinfo)
-    if shorten:
-        entries[1:-1] = [entry.with_repr_style("short") for entry in entries[1:-1]]
-    return entries
-
-
-def _picture(excinfo: pytest.ExceptionInfo[BaseException], how: dict[str, Any]) -> Any:
-    """The traceback as pytest shows it. Only here do the frames still have their variables."""
-    how = dict(how)
-    full, shorten = how.pop("full"), how.pop("shorten")
-    if isinstance(excinfo.value, pytest.fail.Exception) and not excinfo.value.pytrace:
-        how["style"] = "value"
-    if full or not _users_frames(excinfo, shorten=False):
-        return excinfo.getrepr(funcargs=True, tbfilter=False, **how)
-    picture = excinfo.getrepr(
-        funcargs=True, tbfilter=lambda each: _users_frames(each, shorten=shorten), **how
-    )
-    if picture.reprcrash is not None:
-        picture.reprcrash.path, picture.reprcrash.lineno = _place(excinfo)
-    return picture
-
-
-def _place(excinfo: pytest.ExceptionInfo[BaseException]) -> tuple[str, int]:
-    entry = (_users_frames(excinfo, shorten=False) or excinfo.traceback)[-1]
-    return str(entry.path), entry.lineno + 1
-
-
-def _open_debugger(error: BaseException) -> None:
-    trace: Any = error.__traceback__
-    while trace.tb_next and trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        trace = trace.tb_next
-    last, entry = trace, trace
-    while entry := entry.tb_next:
-        frame = entry.tb_frame
-        hidden = frame.f_locals.get("__tracebackhide__") or "__unittest" in frame.f_globals
-        if not (hidden or frame.f_code.co_filename.startswith(_PACKAGE)):
-            last = entry
-    rest, last.tb_next = last.tb_next, None  # so that the prompt opens at the user's line
-    try:
-        uplink.post_mortem(trace)
-    finally:
-        last.tb_next = rest
-
-
 class Harness:
     """Called on every rank in place of `fn`. `named` are its arguments that are fixtures."""
 
@@ -160,6 +108,7 @@ class Harness:
         orders, result = self._orders, None
         with relaying.relaying(orders), pytest.MonkeyPatch.context() as monkeypatch:
             _publish_module(getattr(self._fn, "test_method", self._fn), monkeypatch)
+            monkeypatch.setattr(pytest, "set_trace", uplink.set_trace)
             for patch in orders.patches:
                 _apply(patch, monkeypatch)
             # The body's failure is reported first, since a teardown may wait for other ranks.
@@ -188,21 +137,21 @@ class Harness:
         except (OutOfStep, LinkLost):
             raise
         except BaseException as error:
-            how = self._orders.traceback
-            if how is None or error is self._failure or os.getpid() != pid:
+            style = self._orders.style
+            if style is None or error is self._failure or os.getpid() != pid:
                 raise
             if isinstance(error, BdbQuit):
                 sys.settrace(None)
-            excinfo = pytest.ExceptionInfo.from_exception(error)
+            raised = pytest.ExceptionInfo.from_exception(error)
+            place = pictures.place_of(raised, self._orders.place)
             kind = next((_OUTCOMES[cls] for cls in type(error).__mro__ if cls in _OUTCOMES), None)
-            raised, place = excinfo.typename, _place(excinfo)
             if kind is not None:
                 # Returning, not raising, lets the other ranks go on, and perhaps fail.
                 code = getattr(error, "returncode", None)
-                relaying.ask(Ending(kind, raised, str(error), place, code))
+                relaying.ask(Ending(kind, raised.typename, str(error), place, code))
                 return
-            self._failure = error
-            ending = Ending("failed", raised, excinfo.exconly(True), place, _picture(excinfo, how))
-            if relaying.ask(ending):
-                _open_debugger(error)
+            self._failure, picture = error, pictures.draw(raised, style, place)
+            ending = Ending("failed", raised.typename, raised.exconly(True), place, picture)
+            if relaying.ask(ending) and (trace := error.__traceback__):
+                uplink.post_mortem(pictures.users_traceback(trace) or trace)
             raise

@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import pytest
@@ -14,10 +15,9 @@ from _pytest.assertion import util as assertions  # see relaying.py
 from mpcpack.runtime.console import Console, Stream
 from mpcpack.runtime.identity import party_name
 from mpcpack.testing.plugin.messages import Comparison, Ending, Logged, Property, Warned
-from mpcpack.testing.plugin.twins import LOG_FORMAT
+from mpcpack.testing.plugin.twins import CAPTURES
 
 _QUIT = ("q", "quit", "exit")
-_CAPTURES = {"capsys", "capfd", "capsysbinary", "capfdbinary", "capteesys"}
 
 
 class Listener(Console):
@@ -27,7 +27,7 @@ class Listener(Console):
         super().__init__()
         self._item, self._config, self._world_size = item, item.config, world_size
         asked = set(item.fixturenames) if in_test_process else set()
-        self._passes_output, self._passes_logs = bool(asked & _CAPTURES), "caplog" in asked
+        self._passes_output, self._passes_logs = bool(asked & CAPTURES), "caplog" in asked
         self._capture = self._config.getoption("capture", "no")
         self._sections: dict[tuple[int, str], list[str]] = defaultdict(list)
         self._warned: dict[Warned, int] = {}  # by the first rank to say so
@@ -69,10 +69,17 @@ class Listener(Console):
         elif isinstance(value, Property) and tuple(value) not in self._item.user_properties:
             self._item.user_properties.append((value.name, value.value))
 
+    @cached_property
+    def _formatter(self) -> logging.Formatter:
+        config = self._config
+        if not config.pluginmanager.has_plugin("logging"):
+            return logging.Formatter()
+        names = ("log_format", "log_date_format")
+        return logging.Formatter(*(config.getoption(name) or config.getini(name) for name in names))
+
     def _log(self, rank: int, record: logging.LogRecord) -> None:
         if not self._passes_logs:
-            line = logging.Formatter(LOG_FORMAT).format(record)
-            self._sections[rank, "log"].append(f"{line}\n")
+            self._sections[rank, "log"].append(f"{self._formatter.format(record)}\n")
             record.msg = f"[{party_name(rank, self._world_size)}] {record.msg}"
         for handler in logging.root.handlers:  # such as those of --log-file and --log-cli-level
             captures = type(handler).__name__ == "LogCaptureHandler"

@@ -1,19 +1,25 @@
 """Decides, in the test process, how each fixture and each monkeypatch gets to the ranks."""
 
+import copyreg
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import pytest
 
-from mpcpack.runtime.shipping import travels_by_value, why_it_cannot_travel
+from mpcpack.errors import PartyError
+from mpcpack.runtime.crew import Crew
+from mpcpack.runtime.failures import Failure
+from mpcpack.runtime.options import Options
+from mpcpack.runtime.shipping import ship_call, travels_by_value
 from mpcpack.testing.plugin import twins
 from mpcpack.testing.plugin.messages import Patch, RankFixture
 
-_CAPTURES = ("capsys", "capfd", "capsysbinary", "capfdbinary", "capteesys")
 _TWINS: dict[type, Callable[..., Any]] = {
     pytest.MonkeyPatch: twins.monkeypatch,
     pytest.LogCaptureFixture: twins.caplog,
@@ -51,7 +57,7 @@ class Luggage:
             return RankFixture(name, _TWINS[type(value)])
         if isinstance(value, pytest.CaptureFixture):
             return RankFixture(
-                name, twins.capture, {"name": name if name in _CAPTURES else "capsys"}
+                name, twins.capture, {"name": name if name in twins.CAPTURES else "capsys"}
             )
         if isinstance(value, pytest.FixtureRequest):
             node = SimpleNamespace(name=self._item.name, nodeid=self._item.nodeid)
@@ -74,23 +80,63 @@ class Luggage:
                     found.append(Patch(home, is_item, key, _present(target, key, is_item)))
         return found
 
-    def culprit(self, patches: list[Patch], world_size: int) -> str | None:
-        """Names the fixture or patch that cannot travel, if it is one of them."""
+    def why_not_sent(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], world_size: int
+    ) -> str | None:
+        """Names the fixture, patch or part of the call that cannot be pickled."""
+
+        def trouble(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BaseException | None:
+            try:
+                with leaving_marks_behind():
+                    ship_call(fn, args, kwargs, range(world_size), world_size)
+            except Exception as error:
+                return error
+            return None
+
         for name, value in self._by_value.items():
-            if (cause := why_it_cannot_travel(value, world_size)) is not None:
-                return (
-                    f"The fixture {name!r} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
-                    "Let it ask for the `party` fixture, so that each rank makes its own, or "
-                    "have it return plain values."
-                )
-        for patch in patches:
-            if (cause := why_it_cannot_travel(patch, world_size)) is not None:
+            if error := trouble(id, value):
+                return _refusal(name, error.__cause__ or error)
+        for patch in self.patches():
+            if error := trouble(id, patch):
                 return (
                     f"What monkeypatch put in {'.'.join(patch.home)}.{patch.key} cannot travel "
-                    f"to the ranks: {str(cause).rstrip('.')}.\n"
-                    "Let the fixture that patches it ask for `party`, so that it runs in each rank."
+                    f"to the ranks: {str(error.__cause__ or error).rstrip('.')}.\n"
+                    "Give the fixture that patches it a `party` argument, and it runs in each rank."
                 )
+        for fixture in self.fixtures:
+            if error := trouble(fixture.function):
+                return f"In the fixture {fixture.name!r}: {error}"
+        error = trouble(fn, *args, **kwargs)
+        return str(error) if error else None
+
+    def why_not_loaded(
+        self, failures: Sequence[Failure], crew: Crew, options: Options
+    ) -> str | None:
+        """Names the fixture that was pickled, but that the ranks could not unpickle."""
+        if any(failure.report.summary.startswith("could not load") for failure in failures):
+            for name, value in self._by_value.items():
+                try:
+                    crew.run(id, [value], {}, replace(options, faults=()))
+                except PartyError as error:
+                    return _refusal(name, error.__cause__ or error)
         return None
+
+
+def _refusal(name: str, cause: BaseException) -> str:
+    return (
+        f"The fixture {name!r} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
+        "Give it a `party` argument, so that each rank makes its own, or return plain values."
+    )
+
+
+@contextmanager
+def leaving_marks_behind() -> Iterator[None]:
+    """A function carries its marks, and they hold the parameters of all its tests."""
+    __tracebackhide__ = True
+    reducers: Any = vars(copyreg)["dispatch_table"]
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setitem(reducers, pytest.Mark, lambda mark: (type(None), ()))
+        yield
 
 
 def _present(target: Any, key: Any, is_item: bool) -> tuple[Any, ...]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from mpcpack.runtime.config import flatten
+from mpcpack.runtime.config import flat_overrides, flatten
 from mpcpack.runtime.options import OPTION_NAMES, Options, parse_options, refuse_unknown
 from mpcpack.testing.plugin.flags import SETTINGS
-from mpcpack.wire.conditions import is_count, is_number
+from mpcpack.wire.conditions import is_number
 
 _LIMITS = {"max_rounds": "rounds", "max_bytes": "bytes"}
 _NAMES = (*OPTION_NAMES, "fresh", *_LIMITS)
@@ -105,16 +105,12 @@ def plan_for(item: pytest.Function, given: dict[str, Any]) -> Plan:
     limits = {}
     for option, quantity in _LIMITS.items():
         if (most := values.pop(option, None)) is not None:
-            if not is_count(most) and not (is_number(most) and most >= 0):
+            if not (is_number(most) and most >= 0):
                 raise ValueError(f"{option} must be a number, 0 or more, not {most!r}")
             limits[quantity] = most
-    if "provider" not in given and "mpc.provider" in parse_options(2, _only_config(given)).config:
+    if "provider" not in given and "mpc.provider" in flat_overrides(given.get("config") or {}):
         values.pop("provider", None)  # the marker's config outranks --mpc-provider
     return Plan(parse_options(values.pop("world_size", 2), values), fresh, limits)
-
-
-def _only_config(given: dict[str, Any]) -> dict[str, Any]:
-    return {"config": given.get("config")}
 
 
 def _refuse_unfit(item: pytest.Function) -> None:
@@ -126,8 +122,15 @@ def _refuse_unfit(item: pytest.Function) -> None:
                 "A plain unittest.TestCase would run in the test process alone. "
                 "Derive the class from mpcpack.testing.MultiProcessTestCase."
             )
-    if inspect.iscoroutinefunction(item.obj) and "parties" not in item.fixturenames:
+    if "parties" in item.fixturenames:
+        return
+    if inspect.iscoroutinefunction(item.obj):
         raise TypeError("An async test cannot run on ranks. Call asyncio.run() in a plain test.")
+    if getattr(item.obj, "is_hypothesis_test", False):
+        raise TypeError(
+            "Hypothesis must draw and shrink in one process. Ask for the `parties` fixture, and "
+            "pass each example to parties.run()."
+        )
 
 
 def complaint_about(item: pytest.Function) -> str | None:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from mpcpack.testing.plugin.pictures import Place, Style
+
 
 @dataclass(eq=False, repr=False)
 class RankFixture:
@@ -36,7 +38,8 @@ class Orders(NamedTuple):
     coverage: dict[str, Any] | None
     check_ranges: bool
     verbosity: int  # of assertions
-    traceback: dict[str, Any] | None  # how to show a failure; None leaves that to PartyError
+    place: Place  # of the test, for a failure that has no line of its own
+    style: Style | None  # how to show a failure; None leaves that to PartyError
     trace: bool
 
 
@@ -46,7 +49,7 @@ class Ending(NamedTuple):
     kind: Literal["failed", "skipped", "xfailed", "exit"]
     raised: str  # the exception's type
     text: str
-    place: tuple[str, int]
+    place: Place
     detail: Any = None  # pytest's picture of the traceback, or the exit code
 
 

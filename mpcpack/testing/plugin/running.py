@@ -1,37 +1,34 @@
 """One MPC test, from its set-up to its report, in the test process."""
 
-import copyreg
 import inspect
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
 from mpcpack.errors import PartyError
 from mpcpack.runtime import Parties, current_party
 from mpcpack.runtime.crew import Crew, Outcome, shape_of
-from mpcpack.runtime.options import Options
-from mpcpack.runtime.shipping import ship_call
-from mpcpack.testing.plugin import costs, marker, seeds
+from mpcpack.testing.plugin import costs, marker, pictures, seeds
 from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.testing.plugin.in_rank import Harness
 from mpcpack.testing.plugin.listening import Listener
-from mpcpack.testing.plugin.luggage import Luggage
+from mpcpack.testing.plugin.luggage import Luggage, leaving_marks_behind
 from mpcpack.testing.plugin.measuring import coverage_settings
 from mpcpack.testing.plugin.messages import Orders, RankFixture
-from mpcpack.testing.plugin.pool import Pool
+from mpcpack.testing.plugin.pool import pool_of
 from mpcpack.testing.plugin.verdicts import Verdict, judge
-from mpcpack.wire.cost import Cost
 
-_POOL = pytest.StashKey[Pool]()
-_RECORDED = pytest.StashKey[dict[str, costs.Record]]()
+_FIXTURE_HINT = (
+    "This fixture ran in the test process, where CrypTen has no parties. "
+    "Give it a `party` argument, and it runs in every rank."
+)
 
 
 class _TrialParties(Parties):
@@ -51,22 +48,21 @@ class Trial:
     def __init__(self, item: pytest.Function) -> None:
         self._item, self._config = item, item.config
         self._settings = item.config.stash[SETTINGS]
+        self._place = str(item.path), (item.location[1] or 0) + 1
         self._luggage = Luggage(item)
-        self._cleanup = ExitStack()
+        self._tab = costs.Tab(item)
         self._has_parties = False
         self._jobs = 0
-        self._costs: list[Cost] = []
-        self._world_size = 0
         self._verdict: Verdict | None = None
         self._seed = seeds.derive(self._settings.seed, seeds.name_of(item))
-        self._marked_seed: int | None = None
-        self._fresh_crew: Crew | None = None
-        seeds.seed_this_process(self._seed)
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(seeds.seeding_this_process(self._seed))
 
     @cached_property
     def marked(self) -> dict[str, Any]:
+        __tracebackhide__ = True
         if complaint := marker.complaint_about(self._item):  # a hook added it after collection
-            pytest.fail(complaint, pytrace=False)
+            self._fail(complaint)
         return marker.marked_options(self._item)
 
     @cached_property
@@ -85,33 +81,29 @@ class Trial:
         self, definition: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest
     ) -> Iterator[None]:
         """Around a fixture's set-up. One that needs a rank's fixture is put off until then."""
+        __tracebackhide__ = True
         if definition.scope != "function":  # its value must not depend on which test came first
-            place = getattr(request, "param_index", 0)
-            seeds.seed_this_process(seeds.derive(self._settings.seed, definition.argname, place))
-            try:
+            names = definition.argname, getattr(request, "param_index", 0)
+            with seeds.seeding_this_process(seeds.derive(self._settings.seed, *names)):
                 yield
-            finally:
-                seeds.seed_this_process(self._seed)
             return
-        needs = [request.getfixturevalue(name) for name in definition.argnames]
+        function = definition.func
+        if inspect.ismethod(function) and isinstance(request.instance, type(function.__self__)):
+            function = MethodType(function.__func__, request.instance)
+
+        def put_off(**named: Any) -> RankFixture:
+            return self._luggage.add_fixture(definition.argname, function, named)
+
+        needs = map(request.getfixturevalue, definition.argnames)
         with pytest.MonkeyPatch.context() as patches:
             if any(isinstance(need, RankFixture) for need in needs):
-                function = definition.func
-                if inspect.ismethod(function) and isinstance(
-                    request.instance, type(function.__self__)
-                ):
-                    function = MethodType(function.__func__, request.instance)
-
-                def put_off(**named: Any) -> RankFixture:
-                    return self._luggage.add_fixture(definition.argname, function, named)
-
                 patches.setattr(definition, "func", put_off)
             yield
 
     @contextmanager
     def calling(self) -> Iterator[None]:
         __tracebackhide__ = True
-        if hasattr(self._item.instance, "_run_on_ranks"):
+        if self._item.cls is not None:
             from mpcpack.testing.plugin.cases import take_over
 
             take_over(self._item, self)
@@ -124,59 +116,53 @@ class Trial:
         item, fn = self._item, self._item.obj
         if self._config.getoption("trace", False):
             fn = getattr(fn, "__wrapped__", fn)  # pytest's wrapper would debug this process
-        wanted = inspect.signature(fn).parameters
-        named = {name: item.funcargs[name] for name in wanted if name in item.funcargs}
         named = {
-            name: value
-            for name, value in named.items()
-            if wanted[name].default is inspect.Parameter.empty
+            name: item.funcargs[name]
+            for name, parameter in inspect.signature(fn).parameters.items()
+            if name in item.funcargs and parameter.default is parameter.empty
         }
         for_ranks = [name for name, value in named.items() if isinstance(value, RankFixture)]
-        uses_parties = any(isinstance(value, Parties) for value in named.values())
-        if for_ranks and uses_parties:
-            pytest.fail(
+        if for_ranks and any(isinstance(value, _TrialParties) for value in named.values()):
+            self._fail(
                 f"The fixture {for_ranks[0]!r} exists only in the ranks, and `parties` only in the "
-                "test process. Ask for one or the other.",
-                pytrace=False,
+                "test process. Ask for one or the other."
             )
         if self._has_parties and not for_ranks:
             return False
-        self.run_body(fn, self._luggage.prepare(named), self.plan.options)
+        self.run_body(fn, self._luggage.prepare(named))
         return True
 
     def run_body(
-        self,
-        fn: Callable[..., Any],
-        named: dict[str, Any],
-        options: Options,
-        crew: Crew | None = None,
+        self, fn: Callable[..., Any], named: dict[str, Any], own_crew: Crew | None = None
     ) -> None:
         """Runs a test's body on every rank, and raises whatever pytest should make of it."""
         __tracebackhide__ = True
+        options = self.plan.options
         listener = Listener(self._item, options.world_size, in_test_process=False)
-        orders = self._orders(self._traceback_style())
+        harness = Harness(fn, named, self._orders(pictures.style_of(self._config)))
         error, results = None, []
-        with self._crew(options, crew) as lent:
+        with self._crew(own_crew) as crew:
             try:
-                results = self._run(
-                    lent, Harness(fn, named, orders), (), {}, options, listener
-                ).results
+                results = self._run(crew, harness, (), {}, listener).results
             except PartyError as caught:
                 error = caught
-            except TypeError as caught:
-                culprit = self._luggage.culprit(orders.patches, options.world_size)
-                message = culprit or _why_not(fn, (), {}, options) or str(caught)
-                raise pytest.fail.Exception(message, pytrace=False) from None
-            self._verdict = judge(error, listener.endings, lent.failures, options.world_size)
+            except Exception:
+                if complaint := self._luggage.why_not_sent(fn, (), {}, options.world_size):
+                    self._fail(complaint)
+                raise
+            failures = crew.failures
+            if complaint := self._luggage.why_not_loaded(failures, crew, options):
+                self._fail(complaint)
+        self._verdict = judge(error, listener.endings, failures, options.world_size)
         if listener.quit_debugger:
             pytest.exit("Quitting debugger")
         if listener.opened_debugger:
             self._keep_debugger_closed()
         if self._verdict is not None:
             raise self._verdict.error
-        if (returned := next((each for each in results if each is not None), None)) is not None:
-            message = f"{self._item.nodeid} returned {type(returned)!r}. Did you mean to assert?"
-            warnings.warn(pytest.PytestReturnNotNoneWarning(message), stacklevel=1)
+        for result in [each for each in results if each is not None][:1]:
+            message = f"{self._item.nodeid} returned {type(result)!r}. Did you mean to assert?"
+            warnings.warn_explicit(pytest.PytestReturnNotNoneWarning(message), None, *self._place)
         self._check_cost()
 
     def run_job(
@@ -184,14 +170,18 @@ class Trial:
     ) -> Outcome:
         """One call of the `parties` fixture's `run`."""
         __tracebackhide__ = True
-        options, orders = self.plan.options, self._orders(None)
-        listener = Listener(self._item, options.world_size, in_test_process=True)
-        with self._crew(options, None) as crew:
+        world_size = self.plan.options.world_size
+        listener = Listener(self._item, world_size, in_test_process=True)
+        with self._crew(None) as crew:
             try:
-                return self._run(crew, Harness(fn, {}, orders), args, kwargs, options, listener)
+                return self._run(crew, Harness(fn, {}, self._orders(None)), args, kwargs, listener)
+            except PartyError as error:
+                if (cause := error.__cause__) is not None:
+                    cause.__traceback__ = pictures.users_traceback(cause.__traceback__)
+                raise error.with_traceback(None) from cause
             except TypeError as error:
-                culprit = self._luggage.culprit(orders.patches, options.world_size)
-                raise TypeError(_why_not(fn, args, kwargs, options) or culprit or error) from None
+                complaint = self._luggage.why_not_sent(fn, args, kwargs, world_size)
+                raise TypeError(complaint or str(error)) from None
 
     def _run(
         self,
@@ -199,66 +189,54 @@ class Trial:
         harness: Harness,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        options: Options,
         listener: Listener,
     ) -> Outcome:
         __tracebackhide__ = True
         self._jobs += 1
-        self._marked_seed, self._world_size = options.seed, options.world_size
+        options = self.plan.options
         if options.seed is None:
             options = replace(options, seed=seeds.derive(self._seed, self._jobs))
         try:
-            with _leaving_marks_behind():
+            with leaving_marks_behind():
                 outcome = crew.run(harness, args, kwargs, options, listener)
         finally:
             listener.add_sections()
         if not listener.endings:
-            self._costs.append(outcome.cost)
+            self._tab.add(outcome.cost, shape_of(options))
         return outcome
 
+    @cached_property
+    def _fresh_crew(self) -> Crew:
+        self._cleanup.callback((crew := Crew()).close)
+        return crew
+
     @contextmanager
-    def _crew(self, options: Options, own: Crew | None) -> Iterator[Crew]:
+    def _crew(self, own: Crew | None) -> Iterator[Crew]:
+        __tracebackhide__ = True
         if self.plan.fresh:
-            if self._fresh_crew is None:
-                self._fresh_crew = Crew()
-                self._cleanup.callback(self._fresh_crew.close)
             yield self._fresh_crew
         elif own is not None:
             yield own
         else:
-            if _POOL not in self._config.stash:
-                self._config.stash[_POOL] = Pool(self._settings.max_idle)
-                self._config.add_cleanup(self._config.stash[_POOL].close)
-            with self._config.stash[_POOL].lend(shape_of(options)) as crew:
+            with pool_of(self._config).lend(shape_of(self.plan.options)) as crew:
                 yield crew
 
-    def _orders(self, traceback: dict[str, Any] | None) -> Orders:
+    def _orders(self, style: pictures.Style | None) -> Orders:
         config, loggers = self._config, list(logging.root.manager.loggerDict.items())
         return Orders(
             fixtures=self._luggage.fixtures,
             patches=self._luggage.patches(),
             warning_filters=list(warnings.filters),
             log_levels={
-                name: level for name, each in loggers if (level := getattr(each, "level", 0))
+                name: level for name, one in loggers if (level := getattr(one, "level", 0))
             },
             coverage=coverage_settings(config.invocation_params.dir),
             check_ranges=self._settings.check_ranges,
             verbosity=config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS),
-            traceback=traceback,
-            trace=traceback is not None and config.getoption("trace", False),
+            place=self._place,
+            style=style,
+            trace=style is not None and config.getoption("trace", False),
         )
-
-    def _traceback_style(self) -> dict[str, Any]:
-        config = self._config
-        style, full = config.getoption("tbstyle", "auto"), config.getoption("fulltrace", False)
-        return {
-            "style": "long" if full or style == "auto" else style,
-            "full": full,
-            "shorten": style == "auto",
-            "showlocals": config.getoption("showlocals", False),
-            "truncate_locals": config.get_verbosity() <= 1,
-            "abspath": os.path.realpath(".") != os.path.realpath(config.invocation_params.dir),
-        }
 
     def _keep_debugger_closed(self) -> None:
         """--pdb has had its turn in the rank. In this process it would show only the harness."""
@@ -267,80 +245,35 @@ class Trial:
             plugins.unregister(invoker)
             self._cleanup.callback(plugins.register, invoker, "pdbinvoke")
 
-    @property
-    def _name(self) -> str:
-        """The node id, less the group that xdist may have appended."""
-        nodeid, name = self._item.nodeid, self._item.name
-        return nodeid[: nodeid.rindex(name) + len(name)] if name in nodeid else nodeid
-
     def _check_cost(self) -> None:
         __tracebackhide__ = True
-        record = costs.record_of(self._costs, self._world_size)
-        complaint = None
-        if over := costs.excess(record, self.plan.limits, "the marker allows"):
-            complaint = f"over budget: {over}"
-        elif (path := self._settings.cost_compare) is not None:
-            if _RECORDED not in self._config.stash:
-                self._config.stash[_RECORDED] = costs.load(path)
-            before = self._config.stash[_RECORDED].get(self._name, {})
-            same_size = before.get("world_size") == self._world_size
-            if same_size and (over := costs.excess(record, before, f"{path.name} has")):
-                complaint = f"the cost grew: {over}\nTo accept that, run with --mpc-cost-save."
-        if complaint is not None:
-            costliest = max(self._costs, key=lambda cost: (cost.bytes, cost.rounds))
-            pytest.fail(f"{complaint}\n\n{costliest}", pytrace=False)
+        if complaint := self._tab.complaint(self.plan.limits):
+            self._fail(complaint)
+
+    def _fail(self, complaint: str) -> NoReturn:
+        self._verdict = Verdict(pytest.fail.Exception(complaint, pytrace=False))
+        raise self._verdict.error from None
 
     def amend(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        verdict = self._verdict
-        if verdict is not None and call.excinfo and call.excinfo.value is verdict.error:
+        verdict, raised = self._verdict, call.excinfo
+        if verdict is not None and raised is not None and raised.value is verdict.error:
             if verdict.place is not None:
                 report.longrepr = (*verdict.place, f"Skipped: {verdict.error}")
-            elif verdict.picture is not None:
-                report.longrepr = verdict.picture
-            elif isinstance(verdict.error, PartyError):
-                report.longrepr = self._without_traceback(call.excinfo)
+            else:
+                report.longrepr = verdict.picture or pictures.message_only(raised, self._place)
         if report.failed:
             add = getattr(report.longrepr, "addsection", lambda *both: report.sections.append(both))
+            if call.when == "setup" and raised and "Crypten not initialized" in str(raised.value):
+                add("hint", _FIXTURE_HINT)
             add("seed", self._how_to_replay())
-        measured = call.when == "call" and self._costs
-        record = costs.record_of(self._costs, self._world_size) if measured else None
-        report.mpc = {"test": self._name, "cost": record}  # type: ignore[attr-defined]
-
-    def _without_traceback(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
-        """A crash, timeout or desync. The message has the user's lines; the frames are ours."""
-        picture = excinfo.getrepr(style="value", chain=False)
-        picture.reprtraceback.reprentries[-1].lines = [
-            f"E   {line}" for line in f"{excinfo.typename}: {excinfo.value}".splitlines()
-        ]
-        if (crash := picture.reprcrash) is not None:
-            crash.path, crash.lineno = str(self._item.path), (self._item.location[1] or 0) + 1
-            crash.message = f"{excinfo.typename}: {excinfo.value}"
-        return picture
+        record = self._tab.record() if call.when == "call" else None
+        report.mpc = {"test": self._tab.name, "cost": record}  # type: ignore[attr-defined]
 
     def _how_to_replay(self) -> str:
-        if self._marked_seed is not None:
-            return f"The test sets seed={self._marked_seed} for its ranks."
-        return f"Replay with --mpc-seed={self._settings.seed}"
+        advice = f"Replay with --mpc-seed={self._settings.seed}"
+        if self._jobs and self.plan.options.seed is not None:
+            return f"The test sets seed={self.plan.options.seed} for its ranks. {advice}"
+        return advice
 
     def finish(self) -> None:
         self._cleanup.close()
-
-
-@contextmanager
-def _leaving_marks_behind() -> Iterator[None]:
-    """A function carries its marks, and they hold the parameters of all its tests."""
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setitem(copyreg.dispatch_table, pytest.Mark, lambda mark: (type(None), ()))  # type: ignore[attr-defined]
-        yield
-
-
-def _why_not(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Options
-) -> str | None:
-    """The runtime's account of the part that cannot travel, without the harness around it."""
-    try:
-        with _leaving_marks_behind():
-            ship_call(fn, args, kwargs, range(options.world_size), options.world_size)
-    except TypeError as error:
-        return str(error)
-    return None

@@ -3,12 +3,14 @@
 import hashlib
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 
 def derive(seed: int, *names: object) -> int:
-    return int.from_bytes(hashlib.shake_128(repr((seed, *names)).encode()).digest(7), "little")
+    return int.from_bytes(hashlib.shake_128(repr((seed, *names)).encode()).digest(8), "little")
 
 
 def name_of(item: pytest.Function) -> str:
@@ -16,10 +18,16 @@ def name_of(item: pytest.Function) -> str:
     return f"{item.path.name}::{item.getmodpath()}"
 
 
-def seed_this_process(seed: int) -> None:
+@contextmanager
+def seeding_this_process(seed: int) -> Iterator[None]:
     """Makes the data that ordinary fixtures draw a part of the replay."""
-    random.seed(seed)
-    if (numpy := sys.modules.get("numpy")) is not None:
-        numpy.random.seed(seed % 2**31)
-    if (torch := sys.modules.get("torch")) is not None:
-        torch.default_generator.manual_seed(seed >> 24 ^ seed)
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        random.seed(seed)
+        if (numpy := sys.modules.get("numpy")) is not None:
+            restore.callback(numpy.random.set_state, numpy.random.get_state())
+            numpy.random.seed(seed >> 32)
+        if (torch := sys.modules.get("torch")) is not None:
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield

@@ -19,7 +19,7 @@ class Summary:
         self._passed: dict[str, costs.Record] = {}
         self._any_failed = False
         # Reading both files now reports a bad one before the tests have run.
-        self._recorded = costs.load(settings.cost_compare) if settings.cost_compare else {}
+        costs.recorded(config)
         if settings.cost_save and settings.cost_save.exists():
             costs.load(settings.cost_save)
 
@@ -43,10 +43,7 @@ class Summary:
             for line in self._table():
                 write(line)
         if settings.cost_compare:
-            compared = sum(
-                self._recorded.get(test, {}).get("world_size") == cost["world_size"]
-                for test, cost in self._costs.items()
-            )
+            compared = sum(bool(costs.earlier(self._config, *each)) for each in self._costs.items())
             line = f"mpc: compared the cost of {_tests(compared)} with {settings.cost_compare}"
             unknown = len(self._costs) - compared
             write(f"{line}; it has no record of {_tests(unknown)}" if unknown else line)

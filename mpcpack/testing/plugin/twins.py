@@ -16,7 +16,8 @@ import pytest
 from mpcpack.testing.plugin.messages import Property
 from mpcpack.testing.plugin.relaying import set_level, tell
 
-LOG_FORMAT = "%(levelname)-8s %(name)s:%(filename)s:%(lineno)d %(message)s"
+CAPTURES = frozenset({"capsys", "capfd", "capsysbinary", "capfdbinary", "capteesys"})
+_LOG_FORMAT = "%(levelname)-8s %(name)s:%(filename)s:%(lineno)d %(message)s"
 
 
 def monkeypatch() -> Iterator[pytest.MonkeyPatch]:
@@ -122,7 +123,7 @@ def capture(name: str) -> Iterator[Capture]:
 class _Recorder(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.setFormatter(logging.Formatter(LOG_FORMAT))
+        self.setFormatter(logging.Formatter(_LOG_FORMAT))
         self.records: list[logging.LogRecord] = []
         self.lines: list[str] = []
 
