@@ -26,6 +26,7 @@ HERE = Path(__file__).resolve().parent
 LEFT_OUT = {
     "test_cuda": "needs a GPU",
     "test_models": "needs torchvision, and downloads its weights",
+    "test_baseOT": "the wheel lacks the package that it tests, crypten.mpc.primitives.ot",
     "test_benchmark": "CrypTen skips all of it, and it does not import from a wheel",
 }
 # These fork the runner with CrypTen's own decorator, which hangs once torch has used threads.
@@ -41,16 +42,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="of every test's random data and shares (default: 0)")
     add("--timeout", type=float, default=1800, help="seconds for one test (default: 1800)")
     add("--shard", default="1/1", metavar="I/N", help="run every Nth test, from the Ith")
-    add("--results", type=Path, help="default: build/conformance-TRANSPORT.jsonl")
+    add("--results", type=Path, help="default: a file in build/, named after the options")
     add("--resume", action="store_true", help="keep the results so far, and run the other tests")
     add("--failed", action="store_true", help="as --resume, and also run again those that failed")
-    add("--report", action="store_true", help="run nothing; count the results so far")
+    add("--report", nargs="+", type=Path, metavar="FILE", help="run nothing; count these results")
     arguments = parser.parse_args()
     shard, _, shards = arguments.shard.partition("/")
     if not (shard.isdigit() and shards.isdigit() and 1 <= int(shard) <= int(shards)):
         parser.error(f"--shard must be like 1/4, not {arguments.shard!r}")
     arguments.shard = slice(int(shard) - 1, None, int(shards))
-    default = HERE.parent / "build" / f"conformance-{arguments.transport}.jsonl"
+    part = "-slice" * arguments.slice + f"-{shard}of{shards}" * (shards != "1")
+    default = HERE.parent / "build" / f"conformance-{arguments.transport}{part}.jsonl"
     arguments.results = (arguments.results or default).resolve()
     return arguments
 
@@ -97,7 +99,9 @@ def read_results(path: Path) -> dict[str, dict]:
 def run_test(test: unittest.TestCase, seed: int) -> dict:
     import numpy
     import torch
+    from crypten.config import cfg
 
+    cfg.load_config(None)  # test_common leaves random settings behind
     for reseed in (random.seed, numpy.random.seed, torch.manual_seed):
         reseed(seed)  # for the tests that use no parties
     result, output, started = unittest.TestResult(), StringIO(), time.perf_counter()
@@ -147,7 +151,8 @@ def report(records: list[dict]) -> bool:
 def main() -> int:
     arguments = parse_arguments()
     if arguments.report:
-        return not report(list(read_results(arguments.results).values()))
+        merged = {test: r for path in arguments.report for test, r in read_results(path).items()}
+        return not report(list(merged.values()))
 
     from mpcpack.runtime.forking import start_fork_server
     from mpcpack.testing import MultiProcessTestCase
@@ -161,7 +166,9 @@ def main() -> int:
     tests = load_tests(patterns)[arguments.shard]
 
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
-    earlier = read_results(arguments.results) if arguments.resume or arguments.failed else {}
+    if not (arguments.resume or arguments.failed):
+        arguments.results.write_text("")
+    earlier = read_results(arguments.results)
     done = {t for t, r in earlier.items() if not (arguments.failed and r["outcome"] == "failed")}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # some tests write where they stand

@@ -1,6 +1,7 @@
 """A unittest base class whose tests run on every rank, as those on CrypTen's do."""
 
 import os
+import random
 import unittest
 from collections.abc import Callable
 from dataclasses import replace
@@ -63,6 +64,8 @@ class RankTest:
             setattr(self._class, name, value)
         case, party = self._class(self._name), current_party()
         vars(case).update(self._given, rank=party.rank, world_size=party.world_size)
+        # Tests written for CrypTen's class draw each party's own seeds from `random`.
+        random.seed(f"{random.random()} {party.rank}")
         try:
             case.setUp()
             getattr(case, self._name)()
