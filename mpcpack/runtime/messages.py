@@ -24,6 +24,7 @@ class Seat:
     interface: str | None
     hosts_store: bool
     join_timeout: float
+    store_prefix: str = "mpcpack"
 
     @property
     def processes(self) -> int:
@@ -77,6 +78,7 @@ class Failed(NamedTuple):
     summary: str
     frames: list[Frame]
     progress: Progress | None = None
+    lost_peer: int | None = None
 
 
 class Notice(NamedTuple):
@@ -100,3 +102,26 @@ class Probe(NamedTuple):
 class Answer(NamedTuple):
     job: int
     status: Progress | Report | None  # None if the rank has not begun that job
+
+
+class Introduction(NamedTuple):
+    """Comes in place of a seat, and makes the process a liaison with other hosts."""
+
+    entry: dict[str, Any]
+    processes: int
+    master_addr: str
+    master_port: int
+    join_timeout: float
+    attempt: str
+
+
+class Joined(NamedTuple):
+    prefix: str
+
+
+class News(NamedTuple):
+    """Each other host's state as JSON, and the seconds since its last heartbeat."""
+
+    states: dict[int, bytes]
+    silences: dict[int, float]
+    master_lost: bool = False

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from mpcpack.runtime.crew import Crew, Outcome, shape_of
 from mpcpack.runtime.forking import start_fork_server
+from mpcpack.runtime.joining import join_job, parse_place
 from mpcpack.runtime.options import parse_options
 from mpcpack.wire.cost import Cost
 from mpcpack.wire.records import Event
@@ -156,12 +157,8 @@ def run_party(
     and `join_timeout`. With provider="TTP", the rank `world_size` is the dealer, and ignores `fn`.
     """
     __tracebackhide__ = True
-    start_fork_server()
-    from mpcpack.runtime.hosts import join_job
-
-    if rank != world_size:
+    place, checked = parse_place(rank, world_size, master_addr, master_port, options)
+    if rank < world_size:
         _require_callable(fn)
-    outcome = join_job(
-        fn, args, dict(kwargs or {}), rank, world_size, master_addr, master_port, options
-    )
-    return outcome.results[0] if outcome.results else None  # type: ignore[return-value]
+    results = join_job(Crew(), (fn, args, dict(kwargs or {})), place, checked).results
+    return results[0] if results else None  # type: ignore[return-value]

@@ -20,10 +20,10 @@ import torch.distributed as dist
 from tblib import pickling_support
 
 from mpcpack.compat.parties import communicating_through, reset_crypten, set_dealer_client
-from mpcpack.runtime import seeding, surroundings, uplink
+from mpcpack.runtime import liaison, seeding, surroundings, uplink
 from mpcpack.runtime.channel import Channel
 from mpcpack.runtime.identity import Party, become
-from mpcpack.runtime.messages import Answer, Failed, Job, Ready, Returned, Seat
+from mpcpack.runtime.messages import Answer, Failed, Introduction, Job, Ready, Returned, Seat
 from mpcpack.runtime.shipping import open_call, pack_reply
 from mpcpack.runtime.worker import STACK_SIGNAL
 from mpcpack.wire import dealer, lineage
@@ -45,11 +45,16 @@ def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *share
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
     atexit._clear()  # the fork server's handlers are not this process's to run
-    rank = _Rank(Channel(socket.socket(fileno=channel)))
-    prober = Channel(socket.socket(fileno=probe))
-    threading.Thread(target=rank.answer_probes, args=(prober,), daemon=True).start()
+    supervisor, prober = (Channel(socket.socket(fileno=end)) for end in (channel, probe))
     with suppress(EOFError, BrokenPipeError):
-        rank.live(list(shared))
+        role, _ = supervisor.receive()
+        if isinstance(role, Introduction):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            liaison.keep_in_touch(supervisor, role, shared[0] if shared else None)
+            return
+        rank = _Rank(supervisor)
+        threading.Thread(target=rank.answer_probes, args=(prober,), daemon=True).start()
+        rank.live(role, list(shared))
     # multiprocess ends with os._exit, and a script counts on its handlers and open files.
     atexit._run_exitfuncs()
     gc.collect()
@@ -78,7 +83,7 @@ def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
     with patient_threads():
         dist.init_process_group(
             "gloo",
-            store=dist.PrefixStore("mpcpack/gloo", store),
+            store=dist.PrefixStore(f"{seat.store_prefix}/gloo", store),
             rank=seat.rank,
             world_size=seat.processes,
             timeout=_GLOO_TIMEOUT,
@@ -97,8 +102,7 @@ class _Rank:
         self._stage = ""
         uplink.connect(channel)
 
-    def live(self, shared: list[int]) -> None:
-        seat, _ = self._channel.receive()
+    def live(self, seat: Seat, shared: list[int]) -> None:
         try:
             self._join(seat, shared)
         except Exception as error:
@@ -219,7 +223,8 @@ class _Rank:
         walk = traceback.walk_tb(error.__traceback__)
         frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk]
         if isinstance(error, LinkLost):
-            uplink.send(Failed("link lost", now, f"stopped because {error}", frames, progress))
+            summary = f"stopped because {error}"
+            uplink.send(Failed("link lost", now, summary, frames, progress, error.peer))
             return
         what = "".join(traceback.format_exception_only(error)).strip()
         if isinstance(error, SystemExit):

@@ -18,7 +18,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from mpcpack.errors import PartyError
+from mpcpack.errors import PartyError, PartyTimeout
 from mpcpack.runtime import failures
 from mpcpack.runtime.console import Console, Stream
 from mpcpack.runtime.failures import Failure
@@ -44,6 +44,8 @@ class OtherHosts(Protocol):
 
     def compare(self, reports: Mapping[int, Report]) -> Mapping[int, Report]:
         """Declares the parties out of step, and returns the reports that the others then give."""
+
+    def all_returned(self) -> bool: ...
 
 
 class ElsewhereOutOfStep(Exception):
@@ -100,12 +102,16 @@ class Supervisor:
             self._handle_events(0)
             self._console.flush()
 
-    def wait_for_hosts(self, done: Callable[[], bool], *, checks: bool, hosts: OtherHosts) -> None:
-        """Keeps checking after the ranks here have returned, until `done`."""
-        while not done():
-            self._check(checks, hosts)
-            self._handle_events(_PROBE_SECONDS / 4)
+    def wait_for_hosts(self, hosts: OtherHosts, timeout: float | None, *, checks: bool) -> None:
+        """Keeps checking after the rank here has returned, until the others have too."""
         self._check(checks, hosts)
+        while not hosts.all_returned():
+            if time.monotonic() > self._deadline:
+                raise PartyTimeout(
+                    f"the parties on other hosts did not finish within {timeout:g} s"
+                )
+            self._handle_events(_SETTLING_PROBE_SECONDS)
+            self._check(checks, hosts)
 
     def wait_for_exits(self, seconds: float) -> None:
         self._wait_until(lambda: all(worker.gone for worker in self._workers), seconds)

@@ -106,3 +106,8 @@ class Worker:
     def kill(self) -> None:
         with suppress(OSError):
             self.status.shutdown(socket.SHUT_WR)
+
+    def kill_and_wait(self) -> None:
+        self.kill()
+        while not self.gone:
+            self.read_status()

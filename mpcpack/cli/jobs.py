@@ -1,0 +1,132 @@
+"""What `run` and `party` share: their options, and how they show a job."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import click
+
+from mpcpack.errors import PartyError
+from mpcpack.packing.files import atomic_write
+from mpcpack.runtime.console import Console, Stream
+from mpcpack.runtime.crew import Crew, Outcome, shape_of
+from mpcpack.runtime.identity import party_name
+from mpcpack.runtime.options import Options
+from mpcpack.runtime.scripts import exit_code
+from mpcpack.wire.records import chrome_trace
+
+# Whatever follows the script belongs to the script.
+SCRIPT_COMMAND = {"allow_interspersed_args": False}
+
+_SHARED_OPTIONS = [
+    click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m."),
+    click.option(
+        "--provider",
+        type=click.Choice(["TFP", "TTP"], case_sensitive=False),
+        metavar="TFP|TTP",
+        help="Who deals the masks: rank 0 (the default), or a dealer process.",
+    ),
+    click.option(
+        "--config",
+        type=click.Path(exists=True, dir_okay=False),
+        help="A CrypTen YAML config; it may hold only some keys.",
+    ),
+    click.option("--seed", type=int, help="Repeat a run exactly. For tests: it fixes the masks."),
+    click.option("--timeout", type=float, metavar="SECONDS", help="End the job after this long."),
+    click.option("--checks/--no-checks", default=True, help="Check that the ranks stay in step."),
+    click.option("--network", type=click.Choice(["lan", "wan"]), help="Slow the messages down."),
+    click.option("--cost", is_flag=True, help="Print rounds and bytes by rank, line and layer."),
+    click.option(
+        "--trace",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Write a timeline of each rank's messages, for Perfetto.",
+    ),
+    click.option(
+        "--log-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Also append each rank's output to a file in this folder.",
+    ),
+]
+
+
+def job_options(*, script_required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        command = click.argument("arguments", nargs=-1, type=click.UNPROCESSED)(command)
+        command = click.argument("script", required=script_required)(command)
+        for option in reversed(_SHARED_OPTIONS):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise click.UsageError(str(error)) from None
+
+
+class _PrefixedConsole(Console):
+    def __init__(self, world_size: int, log_dir: Path | None, cleanup: ExitStack) -> None:
+        super().__init__()
+        self._world_size, self._log_dir, self._cleanup = world_size, log_dir, cleanup
+        self._logs: dict[int, TextIO] = {}
+
+    def log(self, rank: int) -> TextIO | None:
+        if self._log_dir is not None and rank not in self._logs:
+            self._log_dir.mkdir(parents=True, exist_ok=True)
+            path = self._log_dir / f"{self._name(rank).replace(' ', '')}.log"
+            self._logs[rank] = self._cleanup.enter_context(path.open("a", 1, "utf-8"))
+        return self._logs.get(rank)
+
+    def show(self, rank: int, stream: Stream, text: str) -> None:
+        text = text if text.endswith(("\n", "\r")) else text + "\n"
+        if log := self.log(rank):
+            log.write(text)
+        lines = text.splitlines(keepends=True)
+        super().show(rank, stream, "".join(f"[{self._name(rank)}] {line}" for line in lines))
+
+    def _name(self, rank: int) -> str:
+        return party_name(rank, self._world_size).removeprefix("the ")
+
+
+def show_job(
+    run: Callable[[Crew, Console], Outcome],
+    options: Options,
+    ranks: range,
+    *,
+    cost: bool,
+    trace: Path | None,
+    log_dir: Path | None,
+) -> None:
+    with ExitStack() as cleanup:
+        # Files that cannot be written should say so before the job, not after it.
+        trace_file = trace and cleanup.enter_context(atomic_write(trace, overwrite=True))
+        console = _PrefixedConsole(options.world_size, log_dir, cleanup)
+        for rank in ranks:
+            console.log(rank)
+        if not shape_of(options).has_dealer:
+            click.echo(
+                "mpcpack: rank 0 is the dealer (TFP provider) and can learn every secret; "
+                "--provider TTP adds a separate one.",
+                err=True,
+            )
+        crew = Crew()
+        cleanup.callback(crew.close)
+        try:
+            outcome = run(crew, console)
+        except PartyError as error:
+            message = f"{type(error).__name__}: {error}"
+            click.echo(message, err=True)
+            if error.rank in ranks and (log := console.log(error.rank)):
+                print(message, file=log)
+            raise SystemExit(exit_code(error, crew.failures)) from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+        if cost:
+            click.echo(outcome.cost)
+        if trace_file:
+            trace_file.write(chrome_trace(outcome.timelines).encode())

@@ -1,0 +1,46 @@
+"""Where a party listens, and through which network interface it reaches the others."""
+
+import errno
+import fcntl
+import os
+import socket
+import struct
+from contextlib import suppress
+
+from mpcpack.errors import PartyError
+
+_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+def listen_as_master(host: str, port: int) -> socket.socket:
+    """TCPStore would listen on every interface, so it is handed a socket bound to this one."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        hint = "Rank 0 must run on the host that has the master address."
+        if error.errno == errno.EADDRINUSE:
+            hint = "Is this a duplicate rank 0? If not, choose another master port."
+        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        raise PartyError(f"rank 0 cannot listen at {host}:{port} ({reason}). {hint}", 0) from None
+
+
+def check_interface(name: str) -> None:
+    names = [name for _, name in socket.if_nameindex()]
+    if name not in names:
+        raise ValueError(f"This host has no network interface {name!r}, only {', '.join(names)}.")
+
+
+def interface_towards(host: str, port: int) -> str | None:
+    """The interface of the route to the master. Gloo's own guess is often loopback."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # chooses a route and sends nothing
+        own = probe.getsockname()[0]
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                answer = fcntl.ioctl(
+                    probe, _GET_INTERFACE_ADDRESS, struct.pack("40s", name.encode())
+                )
+                if socket.inet_ntoa(answer[20:24]) == own:
+                    return name
+    return "lo" if host == "::1" else None
