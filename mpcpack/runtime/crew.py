@@ -6,7 +6,7 @@ import socket
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -207,7 +207,7 @@ def _outcome(replies: dict[int, tuple[Any, Any]], classes: dict[int, list[type]]
         if returned.events is not None:
             result, values = result
             events = zip(returned.events, values, strict=True)
-            outcome.transcript += (tuple(Event(*event, value) for event, value in events),)
+            outcome.transcript += (tuple(replace(event, value=value) for event, value in events),)
         if returned.timeline is not None:
             outcome.timelines[rank] = returned.timeline
         for fault in returned.unused_faults:

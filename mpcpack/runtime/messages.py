@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from mpcpack.wire.conditions import Fault, Network
 from mpcpack.wire.cost import Ledger
-from mpcpack.wire.records import Span
+from mpcpack.wire.records import Event, Span
 from mpcpack.wire.status import Progress, Report
 
 Frame = tuple[str, int, str]  # file, line, function
@@ -65,7 +65,7 @@ class Returned(NamedTuple):
 
     progress: Progress
     ledger: Ledger
-    events: list[tuple[Any, ...]] | None
+    events: list[Event] | None
     timeline: list[Span] | None
     unused_faults: list[Fault]
 

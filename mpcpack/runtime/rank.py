@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -179,7 +180,7 @@ class _Rank:
         self._stage = "could not send its result: "
         events, values = None, None
         if steps.transcript is not None:
-            events = [(e.step, e.kind, e.op, e.source, e.site) for e in steps.transcript]
+            events = [replace(event, value=None) for event in steps.transcript]
             values = [event.value for event in steps.transcript]
         body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
         steps.finished = True

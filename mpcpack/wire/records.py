@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from mpcpack.wire.sites import Site
 
@@ -13,11 +13,12 @@ class Event:
     """One thing that a party saw: a message from `source`, or the value that a step opened."""
 
     step: int
-    kind: Literal["received", "opened"]
+    kind: str  # "received" or "opened"
     op: str
     source: int | None
     site: Site
     value: Any  # a tensor; a sent object is its pickle, as int8
+    public: bool = False  # inside `public_output()`
 
 
 class Span(NamedTuple):

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from crypten.config import cfg
@@ -23,7 +23,7 @@ from mpcpack.wire.conditions import Fault, Network
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.mailbox import COLLECTIVE, DIRECT, SERVICE, Mailbox
 from mpcpack.wire.records import Event, Span
-from mpcpack.wire.sites import UNKNOWN_SITE, current_layer, user_site
+from mpcpack.wire.sites import UNKNOWN_SITE, Site, current_layer, user_site
 from mpcpack.wire.status import Progress, Report, Step, Subject
 from mpcpack.wire.transport import Bytes
 
@@ -137,11 +137,11 @@ class Steps:
         return header[1:], body
 
     def note(
-        self, kind: Literal["received", "opened"], op: str, source: int | None, value: Any
+        self, kind: str, op: str, source: int | None, value: Any, site: Site | None = None
     ) -> None:
         if self.transcript is not None and self.on_the_record:
-            event = Event(self._number, kind, op, source, self._site, value.detach().clone())
-            self.transcript.append(event)
+            copy = value.detach().clone()
+            self.transcript.append(Event(self._number, kind, op, source, site or self._site, copy))
 
     def progress(self) -> Progress:
         # Read by another thread. The wait comes first: counts that are newer than it are safe.

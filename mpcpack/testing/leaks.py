@@ -1,0 +1,224 @@
+"""Runs a protocol many times with each of two secrets, and compares what the other parties see."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpcpack.compat import intercept
+from mpcpack.runtime import current_party, per_rank
+from mpcpack.runtime.crew import Crew
+from mpcpack.runtime.options import Options, parse_options
+from mpcpack.testing.views import Evidence, Leak, Place, View, as_integers
+from mpcpack.wire.conditions import is_count
+from mpcpack.wire.sites import Site
+from mpcpack.wire.tensors import describe
+
+FALSE_ALARM_RATE = 1e-6
+_PILOT_RUNS = 3
+_EARLY_LOOK = 32  # enough for a plain leak, which then fails fast
+_FEWEST_RUNS, _MOST_RUNS = 64, 300
+_STEP_BUDGET = 6000
+
+
+@contextmanager
+def public_output() -> Iterator[None]:
+    """Declares to `assert_no_leak` that what this block opens or sends is meant to be public."""
+    from mpcpack.wire.steps import current_steps
+
+    steps = current_steps("public_output")
+    transcript = steps.transcript
+    seen = len(transcript or ())
+    yield
+    if transcript is not None:
+        transcript[seen:] = [replace(event, public=True) for event in transcript[seen:]]
+
+
+def assert_no_leak(
+    fn: Callable[[Any], object],
+    secret_a: Any,
+    secret_b: Any,
+    *,
+    owner: int = 0,
+    world_size: int = 2,
+    runs: int | None = None,
+    **options: Any,
+) -> None:
+    """Raises AssertionError if a party other than `owner` can tell the two secrets apart.
+
+    `fn(secret)` runs `runs` times with each secret on the owner, and with zeros of the same shape
+    elsewhere. Its result is ignored. Put what is meant to be opened in `with public_output():`.
+    A protocol that does not leak fails less than once in a million calls. More runs find fainter
+    leaks; the default is 64 to 300, by the length of the protocol. Other options are `launch`'s.
+    """
+    __tracebackhide__ = True
+    checked = parse_options(world_size, options)
+    if world_size < 2:
+        raise ValueError("assert_no_leak needs 2 parties or more: there must be one to leak to.")
+    if not (is_count(owner) and owner < world_size):
+        raise ValueError(f"owner must be a rank from 0 to {world_size - 1}, not {owner!r}")
+    if runs is not None and not (is_count(runs) and runs >= _EARLY_LOOK):
+        raise ValueError(f"runs must be {_EARLY_LOOK} or more to show anything, not {runs!r}")
+    if (shapes := [_map(_shape, one) for one in (secret_a, secret_b)])[0] != shapes[1]:
+        raise ValueError(f"The secrets must have one shape, which is public; they have {shapes}.")
+    if _map(_listed, secret_a) == _map(_listed, secret_b):
+        raise ValueError("The two secrets are equal, so no view could tell them apart.")
+
+    crew = Crew()
+    try:
+        run = partial(_views, crew, fn, owner, checked, _seeds(checked.seed))
+        _compare(run, (secret_a, secret_b), runs)
+    finally:
+        crew.close()
+
+
+def _compare(run: Callable[[Any], dict[int, View]], pair: tuple[Any, Any], runs: int | None) -> None:
+    __tracebackhide__ = True
+    pilots = [[run(secret) for _ in range(_PILOT_RUNS)] for secret in pair]
+    evidence = {
+        rank: Evidence([[views[rank] for views in each] for each in pilots]) for rank in pilots[0][0]
+    }
+    events = max(len(view) for view in pilots[0][0].values())
+    runs = runs or min(max(_STEP_BUDGET // (events or 1), _FEWEST_RUNS), _MOST_RUNS)
+    looks = {_EARLY_LOOK, runs}
+    for done in range(1, runs + 1):
+        for which, secret in enumerate(pair):
+            for rank, view in run(secret).items():
+                evidence[rank].add(which, view)
+        if done in looks:
+            for rank, seen in evidence.items():
+                if leak := seen.first_leak(done, FALSE_ALARM_RATE / len(looks) / len(evidence)):
+                    raise AssertionError(_explain(leak, rank, done))
+
+
+def _seeds(seed: int | None) -> Iterator[int]:
+    generator = np.random.default_rng(secrets.randbits(64) if seed is None else abs(seed))
+    while True:
+        yield int(generator.integers(2**63))
+
+
+def _views(
+    crew: Crew, fn: Callable[[Any], object], owner: int, options: Options, seeds: Iterator[int], secret: Any
+) -> dict[int, View]:
+    __tracebackhide__ = True
+    zeros = _map(_zeros, secret)
+    inputs = per_rank(*(secret if rank == owner else zeros for rank in range(options.world_size)))
+    outcome = crew.run(_watched, (fn, inputs, owner), {}, replace(options, record=True, seed=next(seeds)))
+    return {rank: _view(*seen) for rank, seen in enumerate(outcome.results) if rank != owner}
+
+
+def _view(places: list[tuple[Any, ...]], values: np.ndarray) -> View:
+    view, occurrences, start = {}, Counter[tuple[Any, ...]](), 0
+    for kind, op, source, site, content, size in places:
+        key = kind, op, source, Site(*site), content
+        occurrences[key] += 1
+        view[Place(*key, occurrences[key])] = values[start : start + size]
+        start += size
+    return view
+
+
+def _watched(fn: Callable[[Any], object], secret: Any, owner: int) -> Any:
+    """Runs in each rank, and returns its view as places and one array of values."""
+    from crypten.mpc import MPCTensor
+
+    from mpcpack.wire.communicator import PartyCommunicator
+    from mpcpack.wire.sites import user_site
+    from mpcpack.wire.steps import current_steps
+
+    steps = current_steps("assert_no_leak")
+    transcript = steps.transcript
+    assert transcript is not None
+
+    # A share that arrives is random until it meets those that the party already has.
+    def note_share(init: Callable[..., None]) -> Callable[..., None]:
+        @wraps(init)
+        def noted(self: Any, *args: Any, **kwargs: Any) -> None:
+            init(self, *args, **kwargs)
+            if self.share.numel():
+                steps.note("held", "cryptensor", None, self.share, user_site())
+
+        return noted
+
+    def note_total(gather: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        @wraps(gather)
+        def noted(*args: Any, **kwargs: Any) -> list[Any]:
+            gathered = gather(*args, **kwargs)
+            if gathered[0] is not None:
+                steps.note("opened", gather.__name__, None, sum(gathered))
+            return gathered
+
+        return noted
+
+    with ExitStack() as stack:
+        stack.enter_context(intercept(MPCTensor, "__init__", note_share))
+        for name in ("gather", "all_gather"):
+            stack.enter_context(intercept(PartyCommunicator, name, note_total))
+        fn(secret)
+    events = [event for event in transcript if not event.public]
+    transcript.clear()
+    if current_party().rank == owner:
+        return None
+    values = [as_integers(event.value) for event in events]
+    places = [
+        (event.kind, event.op, event.source, tuple(event.site), describe([event.value]), len(own))
+        for event, own in zip(events, values, strict=True)
+    ]
+    return places, np.concatenate([np.empty(0, dtype=np.int64), *values])
+
+
+def _map(convert: Callable[[Any], Any], secret: Any) -> Any:
+    if isinstance(secret, dict):
+        return {key: _map(convert, value) for key, value in secret.items()}
+    if type(secret) in (list, tuple):
+        return type(secret)(_map(convert, value) for value in secret)
+    if not isinstance(secret, torch.Tensor | np.ndarray | np.number | int | float):
+        raise TypeError(
+            "A secret must be a tensor, an array, a number, or a list, tuple or dict of them, "
+            f"not {type(secret).__name__}."
+        )
+    return convert(secret)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _zeros(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.zeros_like(value)
+    return np.zeros_like(value) if isinstance(value, np.ndarray) else type(value)(0)
+
+
+def _row(place: Place) -> str:
+    what = {"received": f"received from rank {place.source}", "held": "its own share"}
+    seen = f"{what.get(place.kind, place.kind)}  {place.op} {place.content}"
+    return f"  {seen}  {place.site}  {place.site.source}"
+
+
+def _explain(leak: Leak, rank: int, runs: int) -> str:
+    split = f"in {leak.counts[0]} of {runs} runs with secret_a, and in {leak.counts[1]} with secret_b"
+    places = [place for place in (leak.linked_to, leak.place) if place is not None]
+    if leak.in_presence:
+        cause = f"This message came {split}: the size or number of messages depends on the secret."
+    elif leak.linked_to is not None:
+        cause = (
+            "Two values here share a mask, or are shares of one secret, and together give it "
+            f"away: one test of them held {split}."
+        )
+    else:
+        cause = (
+            f"One test of this value held {split}: it is plaintext, or its mask is too small or "
+            "never changes. If it is meant to be public, put the line in `with public_output():`."
+        )
+    rows = dict.fromkeys(map(_row, places))
+    return "\n".join([f"rank {rank} can tell the two secrets apart", *rows, cause])
