@@ -10,8 +10,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import CodeType, FrameType, ModuleType
     from typing import Any
+
+_LAUNCHERS = {"Parties", "compare", "launch", "run_multiprocess", "run_party"}
 
 
 class _RepairingLoader:
@@ -28,11 +30,35 @@ class _RepairingLoader:
             self._loader.exec_module(module)
 
 
+def _names_in(code: "CodeType") -> set[str]:
+    inner = (_names_in(const) for const in code.co_consts if isinstance(const, type(code)))
+    return set(code.co_names).union(*inner)
+
+
+def _start_fork_server_if_wanted() -> None:
+    """A script that names mpcpack's launchers has their fork server import while it does.
+
+    Otherwise it would wait for torch twice. Only speed depends on this guess.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            names = _names_in(frame.f_code)
+            if "mpcpack" in names and names & _LAUNCHERS and sys.platform == "linux":
+                from mpcpack.runtime.forking import start_fork_server
+
+                start_fork_server()
+            return
+        frame = frame.f_back
+
+
 class _CrypTenFinder:
     @classmethod
     def find_spec(
         cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        if name in ("torch", "crypten"):
+            _start_fork_server_if_wanted()
         if name != "crypten":
             return None
         for finder in sys.meta_path:

@@ -121,7 +121,7 @@ def show_job(
         except PartyError as error:
             message = f"{type(error).__name__}: {error}"
             click.echo(message, err=True)
-            if error.rank in ranks and (log := console.log(error.rank)):
+            if error.rank is not None and error.rank in ranks and (log := console.log(error.rank)):
                 print(message, file=log)
             raise SystemExit(exit_code(error, crew.failures)) from None
         except KeyboardInterrupt:

@@ -21,7 +21,7 @@ def listen_as_master(host: str, port: int) -> socket.socket:
         hint = "Rank 0 must run on the host that has the master address."
         if error.errno == errno.EADDRINUSE:
             hint = "Is this a duplicate rank 0? If not, choose another master port."
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise PartyError(f"rank 0 cannot listen at {host}:{port} ({reason}). {hint}", 0) from None
 
 

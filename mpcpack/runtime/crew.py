@@ -74,6 +74,10 @@ class Crew:
         self._supervisor: Supervisor | None = None
         self._jobs = itertools.count(1)
 
+    def __del__(self) -> None:
+        for worker in self._workers:
+            worker.release()
+
     def start(self, shape: Shape) -> None:
         """Makes sure that processes of this shape are running on this machine."""
         if self._supervisor is not None and self.shape == shape:

@@ -24,6 +24,7 @@ def examine_rank() -> tuple[list[tuple[str, str, str]], float]:
     import crypten
     import torch
 
+    patches: list[tuple[str, str, str]]
     patches = [(patch.kind, patch.name, patch.reason) for patch in compat.active_patches()]
     patches += [("not applied", patch.name, str(why)) for patch, why in compat.skipped_patches()]
     own = torch.tensor(FACTORS[crypten.communicator.get().get_rank()])

@@ -168,7 +168,7 @@ def _report(data: Any, own_files: Mapping[str, str]) -> Report:
         # The source is shown only from a file of that name that this party itself ran.
         return Site(own_files.get(file, f"<elsewhere>/{os.path.basename(file)}"), int(line))
 
-    progress, steps, operands, mismatch = data
+    progress, steps, operands, mismatch, dropped = data
     return Report(
         _progress(progress),
         tuple(
@@ -177,4 +177,5 @@ def _report(data: Any, own_files: Mapping[str, str]) -> Report:
         ),
         tuple(Operand(number, op, digest, site(*at)) for number, op, digest, at in operands),
         mismatch and tuple(mismatch),
+        dropped,
     )

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from mpcpack import __version__
 from mpcpack.errors import PartyError, PartyTimeout
 from mpcpack.runtime.config import flatten
 from mpcpack.runtime.identity import party_name
@@ -20,7 +19,7 @@ Entry = dict[str, Any]
 def agreed_facts(options: Options, config: dict[str, Any]) -> dict[str, Any]:
     settings = dict(flatten(config))
     return {
-        "mpcpack version": __version__,
+        "mpcpack version": version("mpcpack"),
         "crypten version": version("crypten"),
         "torch version": version("torch").partition("+")[0],
         "world size": options.world_size,

@@ -1,6 +1,7 @@
 """The life of a rank's process: join the others, then run one job after another."""
 
 import atexit
+import copyreg
 import faulthandler
 import gc
 import io
@@ -13,6 +14,7 @@ import traceback
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import crypten
@@ -25,7 +27,7 @@ from mpcpack.runtime import liaison, seeding, surroundings, uplink
 from mpcpack.runtime.channel import Channel
 from mpcpack.runtime.identity import Party, become
 from mpcpack.runtime.messages import Answer, Failed, Introduction, Job, Ready, Returned, Seat
-from mpcpack.runtime.shipping import open_call, pack_reply
+from mpcpack.runtime.shipping import known_by_name, open_call, pack_reply
 from mpcpack.runtime.worker import STACK_SIGNAL
 from mpcpack.wire import dealer, lineage
 from mpcpack.wire.communicator import PartyCommunicator
@@ -171,7 +173,8 @@ class _Rank:
             (fn, args, kwargs), uplink.callers_classes = open_call(call)
             self._seed(job, steps)  # after the imports that loading did, which may draw numbers
             self._stage = ""
-            result = fn(*args, **kwargs)
+            with known_by_name(uplink.callers_classes):
+                result = fn(*args, **kwargs)
             if steps.out_of_step:
                 raise OutOfStep
             if seat.has_dealer and seat.rank == 0:
@@ -243,6 +246,11 @@ def _packed(error: BaseException, what: str) -> list[Any]:
 
     def pack(candidate: BaseException) -> list[Any]:
         pickling_support.install(candidate.with_traceback(trace))
+        if type(candidate).__module__ == "builtins":
+            # tblib skips the constructor, which is where SystemExit and others set their fields.
+            copyreg.pickle(
+                type(candidate), partial(pickling_support.pickle_exception, builtin_reducers=())
+            )
         return pack_reply(candidate, uplink.callers_classes)
 
     with suppress(Exception):

@@ -9,10 +9,11 @@ import marshal
 import pickle
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -190,6 +191,43 @@ def ship_call(
 def open_call(pickled: Any) -> tuple[Any, list[type]]:
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
     return unpickler.load(), unpickler.load()
+
+
+@contextmanager
+def known_by_name(classes: list[type]) -> Iterator[None]:
+    """Lets pickle find the caller's classes in a rank, as `torch.save(model)` needs it to."""
+    stand_ins: dict[str, ModuleType] = {}
+    for cls in classes:
+        if cls.__qualname__.isidentifier() and (
+            cls.__module__ == "__main__"
+            or cls.__module__ in stand_ins
+            or cls.__module__ not in sys.modules
+        ):
+            setattr(
+                stand_ins.setdefault(cls.__module__, _StandIn(cls.__module__)),
+                cls.__qualname__,
+                cls,
+            )
+    main = sys.modules["__main__"]
+    sys.modules.update(stand_ins)
+    try:
+        yield
+    finally:
+        for name, stand_in in stand_ins.items():
+            if sys.modules.get(name) is stand_in:
+                del sys.modules[name]
+        sys.modules["__main__"] = main
+
+
+class _StandIn(ModuleType):
+    """Gives way to the real module as soon as the job wants anything else from it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self.__name__ == "__main__":
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(import_module(self.__name__), name)
 
 
 def pack_reply(value: Any, classes: list[type]) -> list[Any]:

@@ -30,7 +30,8 @@ from mpcpack.wire.status import Progress, Report, out_of_step, stuck_ranks
 
 _PROBE_SECONDS = 0.2
 _SETTLING_PROBE_SECONDS = 0.01
-_SETTLE_SECONDS = {"raised": 0.4, "link lost": 0.4, "died": 0.05, "out of step": 0.0}
+_SETTLE_SECONDS = 0.4
+_SETTLE_SECONDS_AFTER_DEATH = 0.05
 _ANSWER_SECONDS = 0.7
 # A death is noticed a little after it happens, and may already have broken a peer's connection.
 _DEATH_LAG = 0.1
@@ -267,7 +268,8 @@ class Supervisor:
 
     def _failure_error(self, hosts: OtherHosts | None) -> PartyError:
         parties = {worker.rank for worker in self._workers if worker.rank < self._world_size}
-        deadline = time.monotonic() + _SETTLE_SECONDS[self.failures[0].report.kind]
+        died = self.failures[0].report.kind == "died"
+        deadline = time.monotonic() + (_SETTLE_SECONDS_AFTER_DEATH if died else _SETTLE_SECONDS)
         settled = self._settled()
         self._progress = {rank: own for rank, own in self._progress.items() if rank in settled}
 

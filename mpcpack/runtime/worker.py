@@ -53,6 +53,7 @@ class Worker:
             fork_rank(name, [*passed, *shared])
             # Closing the status socket has the rank killed, so a forgotten worker ends too.
             self.release = weakref.finalize(self, ours.pop_all().close)
+            self.release.atexit = False  # the program's own exit handlers may still need it
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {stream: decoder("replace") for stream in self.outputs}
 

@@ -3,41 +3,28 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from mpcpack.compat import intercept
-from mpcpack.runtime import current_party, per_rank
+from mpcpack.runtime import per_rank
 from mpcpack.runtime.crew import Crew
 from mpcpack.runtime.options import Options, parse_options
-from mpcpack.testing.views import Evidence, Leak, Place, View, as_integers
+from mpcpack.testing.evidence import Evidence, Leak, Place, View
+from mpcpack.testing.watching import public_output, watch
 from mpcpack.wire.conditions import is_count
 from mpcpack.wire.sites import Site
-from mpcpack.wire.tensors import describe
+
+__all__ = ["assert_no_leak", "public_output"]
 
 FALSE_ALARM_RATE = 1e-6
 _PILOT_RUNS = 3
 _EARLY_LOOK = 32  # enough for a plain leak, which then fails fast
 _FEWEST_RUNS, _MOST_RUNS = 64, 300
 _STEP_BUDGET = 6000
-
-
-@contextmanager
-def public_output() -> Iterator[None]:
-    """Declares to `assert_no_leak` that what this block opens or sends is meant to be public."""
-    from mpcpack.wire.steps import current_steps
-
-    steps = current_steps("public_output")
-    transcript = steps.transcript
-    seen = len(transcript or ())
-    yield
-    if transcript is not None:
-        transcript[seen:] = [replace(event, public=True) for event in transcript[seen:]]
 
 
 def assert_no_leak(
@@ -78,11 +65,14 @@ def assert_no_leak(
         crew.close()
 
 
-def _compare(run: Callable[[Any], dict[int, View]], pair: tuple[Any, Any], runs: int | None) -> None:
+def _compare(
+    run: Callable[[Any], dict[int, View]], pair: tuple[Any, Any], runs: int | None
+) -> None:
     __tracebackhide__ = True
     pilots = [[run(secret) for _ in range(_PILOT_RUNS)] for secret in pair]
     evidence = {
-        rank: Evidence([[views[rank] for views in each] for each in pilots]) for rank in pilots[0][0]
+        rank: Evidence([[views[rank] for views in each] for each in pilots])
+        for rank in pilots[0][0]
     }
     events = max(len(view) for view in pilots[0][0].values())
     runs = runs or min(max(_STEP_BUDGET // (events or 1), _FEWEST_RUNS), _MOST_RUNS)
@@ -104,12 +94,19 @@ def _seeds(seed: int | None) -> Iterator[int]:
 
 
 def _views(
-    crew: Crew, fn: Callable[[Any], object], owner: int, options: Options, seeds: Iterator[int], secret: Any
+    crew: Crew,
+    fn: Callable[[Any], object],
+    owner: int,
+    options: Options,
+    seeds: Iterator[int],
+    secret: Any,
 ) -> dict[int, View]:
     __tracebackhide__ = True
     zeros = _map(_zeros, secret)
     inputs = per_rank(*(secret if rank == owner else zeros for rank in range(options.world_size)))
-    outcome = crew.run(_watched, (fn, inputs, owner), {}, replace(options, record=True, seed=next(seeds)))
+    outcome = crew.run(
+        watch, (fn, inputs, owner), {}, replace(options, record=True, seed=next(seeds))
+    )
     return {rank: _view(*seen) for rank, seen in enumerate(outcome.results) if rank != owner}
 
 
@@ -121,55 +118,6 @@ def _view(places: list[tuple[Any, ...]], values: np.ndarray) -> View:
         view[Place(*key, occurrences[key])] = values[start : start + size]
         start += size
     return view
-
-
-def _watched(fn: Callable[[Any], object], secret: Any, owner: int) -> Any:
-    """Runs in each rank, and returns its view as places and one array of values."""
-    from crypten.mpc import MPCTensor
-
-    from mpcpack.wire.communicator import PartyCommunicator
-    from mpcpack.wire.sites import user_site
-    from mpcpack.wire.steps import current_steps
-
-    steps = current_steps("assert_no_leak")
-    transcript = steps.transcript
-    assert transcript is not None
-
-    # A share that arrives is random until it meets those that the party already has.
-    def note_share(init: Callable[..., None]) -> Callable[..., None]:
-        @wraps(init)
-        def noted(self: Any, *args: Any, **kwargs: Any) -> None:
-            init(self, *args, **kwargs)
-            if self.share.numel():
-                steps.note("held", "cryptensor", None, self.share, user_site())
-
-        return noted
-
-    def note_total(gather: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        @wraps(gather)
-        def noted(*args: Any, **kwargs: Any) -> list[Any]:
-            gathered = gather(*args, **kwargs)
-            if gathered[0] is not None:
-                steps.note("opened", gather.__name__, None, sum(gathered))
-            return gathered
-
-        return noted
-
-    with ExitStack() as stack:
-        stack.enter_context(intercept(MPCTensor, "__init__", note_share))
-        for name in ("gather", "all_gather"):
-            stack.enter_context(intercept(PartyCommunicator, name, note_total))
-        fn(secret)
-    events = [event for event in transcript if not event.public]
-    transcript.clear()
-    if current_party().rank == owner:
-        return None
-    values = [as_integers(event.value) for event in events]
-    places = [
-        (event.kind, event.op, event.source, tuple(event.site), describe([event.value]), len(own))
-        for event, own in zip(events, values, strict=True)
-    ]
-    return places, np.concatenate([np.empty(0, dtype=np.int64), *values])
 
 
 def _map(convert: Callable[[Any], Any], secret: Any) -> Any:
@@ -206,7 +154,9 @@ def _row(place: Place) -> str:
 
 
 def _explain(leak: Leak, rank: int, runs: int) -> str:
-    split = f"in {leak.counts[0]} of {runs} runs with secret_a, and in {leak.counts[1]} with secret_b"
+    split = (
+        f"in {leak.counts[0]} of {runs} runs with secret_a, and in {leak.counts[1]} with secret_b"
+    )
     places = [place for place in (leak.linked_to, leak.place) if place is not None]
     if leak.in_presence:
         cause = f"This message came {split}: the size or number of messages depends on the secret."
@@ -217,8 +167,8 @@ def _explain(leak: Leak, rank: int, runs: int) -> str:
         )
     else:
         cause = (
-            f"One test of this value held {split}: it is plaintext, or its mask is too small or "
-            "never changes. If it is meant to be public, put the line in `with public_output():`."
+            f"One test of this value held {split}.\nIt is plaintext, or its mask is too small or "
+            "never changes.\nIf it is meant to be public, put the line in `with public_output():`."
         )
     rows = dict.fromkeys(map(_row, places))
     return "\n".join([f"rank {rank} can tell the two secrets apart", *rows, cause])

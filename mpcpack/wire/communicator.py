@@ -1,5 +1,6 @@
 """CrypTen's communicator, with each call made as one step of direct messages."""
 
+import io
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from mpcpack.wire.steps import Steps, off_the_record
 from mpcpack.wire.tensors import describe, describe_one, from_bytes, on_cpu, placed_like, to_bytes
 from mpcpack.wire.transport import Bytes
 
-_Combine = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+_REUSE_BYTES = 1 << 20
+_Combine = Callable[..., torch.Tensor]
 _REDUCTIONS: dict[Any, tuple[str, _Combine]] = {
     ReduceOp.SUM: ("", torch.add),
     ReduceOp.BXOR: (" xor", torch.bitwise_xor),
@@ -49,8 +51,21 @@ def _content(tensor: torch.Tensor) -> str:
     return describe_one(tensor.dtype, tuple(size for size in tensor.shape if size != 1))
 
 
+class _ViewlessPickler(pickle.Pickler):
+    """torch pickles the whole storage behind a view, so sending `x[0]` would send all of `x`."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_dense = type(obj) is torch.Tensor and obj.layout is torch.strided
+        if is_dense and obj.untyped_storage().nbytes() > obj.nbytes:
+            alone = obj.detach().clone().requires_grad_(obj.requires_grad)
+            return alone.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
 def _pickled(obj: object) -> tuple[torch.Tensor, torch.Tensor]:
-    pickled = torch.frombuffer(bytearray(pickle.dumps(obj)), dtype=torch.int8)
+    file = io.BytesIO()
+    _ViewlessPickler(file).dump(obj)
+    pickled = torch.frombuffer(file.getbuffer(), dtype=torch.int8)
     return torch.tensor(len(pickled), dtype=torch.int32), pickled
 
 
@@ -200,12 +215,21 @@ class PartyCommunicator(DistributedCommunicator):
         if not gathered:
             return None
         results = []
-        # Rank order gives every party the same floating-point result.
         for original, *shares in zip(originals, *gathered, strict=True):
-            result = reduce(combine, shares) if self._others else shares[0].clone()
+            result = self._combined(combine, shares)
             self._steps.note("opened", name, None, result)
             results.append(placed_like(result, original))
         return results if batched else results[0]
+
+    def _combined(self, combine: _Combine, shares: list[torch.Tensor]) -> torch.Tensor:
+        if not self._others:
+            return shares[0].clone()
+        if shares[0].is_floating_point() or shares[0].nbytes < _REUSE_BYTES:
+            return reduce(combine, shares)  # rank order rounds alike on every party
+        result = shares.pop(self._others[0])  # the message's own memory saves a fresh buffer
+        for share in shares:
+            combine(result, share, out=result)
+        return result
 
     def _collect(
         self, name: str, label: str, tensors: list[torch.Tensor], dst: int | None

@@ -1,7 +1,7 @@
 """Turns the ranks' reports into a DesyncError that says who did what, where."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from mpcpack.errors import DesyncError
 from mpcpack.wire.status import Operand, Report, Step, left_messages, stuck_ranks
@@ -32,7 +32,21 @@ Row = tuple[str, ...]
 
 def explain(reports: Mapping[int, Report]) -> DesyncError:
     reports = dict(sorted(reports.items()))
-    return _different_collectives(reports) or _unfit_message(reports) or _standstill(reports)
+    found = _lost_message(reports) or _different_collectives(reports) or _unfit_message(reports)
+    return found or _standstill(reports)
+
+
+def _lost_message(reports: Mapping[int, Report]) -> DesyncError | None:
+    for sender, report in reports.items():
+        for step in report.steps:
+            if step.number == report.dropped:
+                rows = [
+                    _step_row(rank, step) if rank == sender else _present_row(rank, theirs)
+                    for rank, theirs in reports.items()
+                ]
+                hint = f'What rank {sender} sent was lost, as the "drop" fault asked.'
+                return _separate_ways(step.number, rows, hint, sender)
+    return None
 
 
 def _different_collectives(reports: Mapping[int, Report]) -> DesyncError | None:
@@ -154,7 +168,7 @@ def _present_row(rank: int, report: Report) -> Row:
     return f"rank {rank}", state, last, ""
 
 
-def _aligned(rows: list[Row]) -> list[str]:
+def _aligned(rows: Sequence[Row]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

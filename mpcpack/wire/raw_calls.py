@@ -39,7 +39,7 @@ def routing_raw_calls(communicator: PartyCommunicator) -> Iterator[None]:
 
         return routed
 
-    calls = {"recv": recv, "broadcast": broadcast}
+    calls: dict[str, Callable[..., Any]] = {"recv": recv, "broadcast": broadcast}
     calls.update({name: getattr(communicator, name) for name in ("send", "isend", "irecv")})
     with ExitStack() as stack:
         for name, ours in calls.items():

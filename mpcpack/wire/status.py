@@ -54,6 +54,7 @@ class Report(NamedTuple):
     steps: tuple[Step, ...]
     operands: tuple[Operand, ...]
     mismatch: tuple[int, int] | None  # the sender and step of a direct message that did not fit
+    dropped: int | None  # the step whose messages a fault made this rank lose
 
 
 def stuck_ranks(progress: Mapping[int, Progress]) -> set[int]:

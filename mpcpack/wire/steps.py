@@ -71,6 +71,7 @@ class Steps:
         self._history = (0, 0)  # how many collective steps, and their digest; one atomic value
         self._recent: deque[tuple[Any, ...]] = deque(maxlen=_KEPT_STEPS)
         self._mismatch: tuple[int, int] | None = None
+        self._dropped: int | None = None
         self._site = UNKNOWN_SITE
         self._started = 0.0
 
@@ -154,7 +155,9 @@ class Steps:
             Step(number, place, label, site, Subject(*subject), provider)
             for number, place, label, site, subject, provider in self._recent.copy()
         )
-        return Report(self.progress(), steps, lineage.recent_operands(), self._mismatch)
+        return Report(
+            self.progress(), steps, lineage.recent_operands(), self._mismatch, self._dropped
+        )
 
     def _begin(self) -> None:
         if self.out_of_step:
@@ -181,6 +184,7 @@ class Steps:
             size = sum(map(len, outgoing[0][1]))
             self._delay(1, size)
             if self._due("drop"):
+                self._dropped = self._dropped or self._number
                 return
             if size and self._due("corrupt"):
                 outgoing = [(peer, [_corrupted(parts)]) for peer, parts in outgoing]

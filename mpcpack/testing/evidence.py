@@ -11,12 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy.stats import hypergeom
 
 from mpcpack.wire.sites import Site
 
-_FLOAT_SCALE = 2.0**16
 _NOISE_BITS = 4  # rounding may move a masked value by a few units
 
 
@@ -42,15 +40,6 @@ class Leak:
     counts: tuple[int, int]
 
 
-def as_integers(tensor: torch.Tensor) -> np.ndarray:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    if not tensor.is_floating_point():
-        return tensor.flatten().long().numpy()
-    floats = tensor.flatten().double()
-    fixed = (floats * _FLOAT_SCALE).nan_to_num().clamp(-(2.0**62), 2.0**62).round().long()
-    return torch.cat([fixed, floats.view(torch.int64)]).numpy()
-
-
 def _equal_pairs(signatures: np.ndarray) -> np.ndarray:
     """Pairs of columns that are equal and not zero, as a chain through each group."""
     varying = np.flatnonzero(signatures.any(axis=0))
@@ -63,7 +52,9 @@ class Evidence:
     """Counts each feature under each of the two secrets, for one party."""
 
     def __init__(self, pilots: Sequence[Sequence[View]]) -> None:
-        sizes = {place: len(values) for runs in pilots for view in runs for place, values in view.items()}
+        sizes = {
+            place: len(values) for runs in pilots for view in runs for place, values in view.items()
+        }
         self._places = list(sizes)
         ends = np.cumsum([0, *sizes.values()])
         self._slices = {place: slice(*ends[i : i + 2]) for i, place in enumerate(sizes)}
@@ -82,7 +73,9 @@ class Evidence:
         self._seen_at = self._owners[np.concatenate([plain, np.maximum(first, second)])]
         self._linked_at = self._owners[np.concatenate([plain, np.minimum(first, second)])]
 
-        self._thresholds = np.stack([self._with_links(run) for runs in flat for run in runs], axis=1)
+        self._thresholds = np.stack(
+            [self._with_links(run) for runs in flat for run in runs], axis=1
+        )
         per_value = 64 + self._thresholds.shape[1]
         self._value_counts = np.zeros((2, len(self._seen_at), per_value), dtype=np.uint32)
         self._presence_counts = np.zeros((2, len(sizes) + 1), dtype=np.uint32)
@@ -132,5 +125,7 @@ def _uneven_splits(runs: int, level: float) -> np.ndarray:
     """Whether a yeses against b, out of `runs` each, fail Fisher's two-sided test at `level`."""
     a, b = np.indices((runs + 1, runs + 1))
     counts = np.arange(runs + 1)
-    tails = np.cumsum(hypergeom.pmf(counts, 2 * runs, np.arange(2 * runs + 1)[:, None], runs), axis=1)
+    tails = np.cumsum(
+        hypergeom.pmf(counts, 2 * runs, np.arange(2 * runs + 1)[:, None], runs), axis=1
+    )
     return 2 * tails[a + b, np.minimum(a, b)] <= level
