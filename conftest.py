@@ -1,5 +1,7 @@
 """What this repository's own tests need. Users of mpcpack need no conftest."""
 
+import socket
+import time
 from collections import OrderedDict
 
 import pytest
@@ -26,3 +28,25 @@ def warm():
     yield get
     for parties in pool.values():
         parties.close()
+
+
+@pytest.fixture
+def wait_until():
+    """Waits for another process to bring something about, and returns whether it did."""
+
+    def wait(condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return bool(condition())
+
+    return wait
+
+
+@pytest.fixture
+def free_port():
+    """A loopback port that stays reserved: bound for reuse, but not listening."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]

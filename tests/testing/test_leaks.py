@@ -9,7 +9,7 @@ import torch
 from scipy.stats import fisher_exact
 
 from mpcpack.testing import assert_no_leak, public_output
-from mpcpack.testing.views import _uneven_splits
+from mpcpack.testing.evidence import _uneven_splits
 
 A, B = torch.tensor([1.0, -2.0, 3.0]), torch.tensor([40.0, 2.0, -7.0])
 QUICK = {"transport": "shm", "runs": 64, "timeout": 60}

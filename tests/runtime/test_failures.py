@@ -1,0 +1,183 @@
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+
+import crypten
+import psutil
+import pytest
+import torch
+
+import mpcpack
+from mpcpack import PartyError, PartyTimeout, current_party
+
+MISHAPS = {
+    "raised ZeroDivisionError": lambda: 1 / 0,
+    r"called sys.exit\(0\)": lambda: sys.exit(0),
+    "exited with code 3": lambda: os._exit(3),
+    "was killed by SIGSEGV": lambda: ctypes.string_at(0),
+    "was killed by SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+}
+
+
+def decrypt_unless_last(mishap):
+    x = crypten.cryptensor(torch.ones(2))
+    if current_party().rank == current_party().world_size - 1:
+        mishap()
+    return x.get_plain_text().tolist()
+
+
+@pytest.mark.parametrize("transport", ["gloo", "shm"])
+@pytest.mark.parametrize("summary", MISHAPS)
+def test_the_rank_that_failed_is_named_and_the_next_job_works(warm, summary, transport):
+    parties = warm(3, transport=transport)
+    pids = parties.run(os.getpid)
+    with pytest.raises(PartyError, match=f"^rank 2 {summary}") as caught:
+        parties.run(decrypt_unless_last, MISHAPS[summary])
+    assert type(caught.value) is PartyError
+    assert caught.value.rank == 2
+    assert not any(map(psutil.pid_exists, pids))
+    assert parties.run(decrypt_unless_last, lambda: None) == [[1, 1]] * 3
+
+
+def test_the_cause_is_the_ranks_own_exception_with_its_traceback(warm):
+    class Refusal(Exception):
+        def __init__(self, code, reason):
+            super().__init__(f"{code}: {reason}")
+            self.code = code
+
+    def refuse():
+        raise Refusal(7, "no") from KeyError("root")
+
+    with pytest.raises(PartyError, match="raise Refusal") as caught:
+        warm().run(decrypt_unless_last, refuse)
+    cause = caught.value.__cause__
+    assert (type(cause), cause.code, str(cause)) == (Refusal, 7, "7: no")
+    assert isinstance(cause.__cause__, KeyError)
+    names = [frame.name for frame in traceback.extract_tb(cause.__traceback__)]
+    assert names == ["decrypt_unless_last", "refuse"]
+
+
+@pytest.mark.parametrize("fail", [lambda: b"\xff".decode(), lambda: compile("a b", "f", "exec")])
+def test_a_built_in_exception_keeps_its_fields(warm, fail):
+    with pytest.raises((UnicodeDecodeError, SyntaxError)) as here:
+        fail()
+    with pytest.raises(PartyError) as there:
+        warm().run(fail)
+    assert str(there.value.__cause__) == str(here.value)
+
+
+def test_an_exception_that_cannot_be_pickled_keeps_its_type_and_text(warm):
+    def fail():
+        error = ValueError("held")
+        error.lock = threading.Lock()
+        raise error
+
+    with pytest.raises(PartyError) as caught:
+        warm().run(fail)
+    assert repr(caught.value.__cause__) == "ValueError('held')"
+
+
+def test_a_segfault_shows_the_users_line(warm):
+    with pytest.raises(PartyError, match=r"ctypes\.string_at\(0\)"):
+        warm().run(decrypt_unless_last, MISHAPS["was killed by SIGSEGV"])
+
+
+def test_the_first_failure_comes_before_a_lower_ranks_later_one(warm, tmp_path):
+    def fail_in_turn():
+        if current_party().rank == 1:
+            (tmp_path / "failing").touch()
+            raise KeyError("first")
+        while not (tmp_path / "failing").exists():
+            time.sleep(0.01)
+        time.sleep(0.2)
+        raise ValueError("second")
+
+    with pytest.raises(PartyError, match=r"^rank 1 raised KeyError"):
+        warm().run(fail_in_turn)
+
+
+def test_a_dead_dealer_is_named():
+    def kill_the_dealer():
+        if current_party().rank == 0:
+            os.kill(dealer_pid, signal.SIGKILL)
+        x = crypten.cryptensor(torch.ones(1))
+        return (x * x).get_plain_text()
+
+    with mpcpack.Parties(provider="TTP", timeout=60) as parties:
+        dealer_pid = parties._crew._workers[2].pid
+        with pytest.raises(PartyError, match=r"^the dealer was killed") as caught:
+            parties.run(kill_the_dealer)
+    assert caught.value.rank == 2
+
+
+def test_shapes_that_the_dealer_cannot_multiply_raise_in_the_rank(warm):
+    def misfit():
+        x = crypten.cryptensor(torch.ones(2, 3))
+        with pytest.raises(RuntimeError):
+            x.matmul(x)
+        return (x * x).get_plain_text().sum().item()
+
+    assert warm(provider="TTP").run(misfit) == pytest.approx([6, 6], abs=0.01)
+
+
+def test_a_timeout_shows_every_ranks_stack():
+    with pytest.raises(PartyTimeout) as caught:
+        mpcpack.launch(decrypt_unless_last, lambda: time.sleep(600), timeout=1.5)
+    assert caught.value.rank == 1
+    waiting, running = str(caught.value).split("rank 1 was running")
+    assert "x.get_plain_text()" in waiting
+    assert "time.sleep(600)" in running
+
+
+def test_a_rank_that_holds_the_gil_or_floods_its_output_still_times_out(capsys):
+    def misbehave():
+        if current_party().rank:
+            ctypes.PyDLL(None).pause()
+            ctypes.PyDLL(None).pause()
+        while True:
+            print("x" * 1000)
+
+    with pytest.raises(PartyTimeout, match=r"pause\(\)"):
+        mpcpack.launch(misbehave, timeout=0.5)
+
+
+def test_a_function_that_does_not_load_in_the_rank_says_so(warm):
+    class Fragile:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    with pytest.raises(PartyError, match="could not load the function or its arguments"):
+        warm().run(print, Fragile())
+
+
+def test_a_rank_that_died_while_idle_is_replaced(warm, wait_until):
+    first, _ = warm().run(os.getpid)
+    os.kill(first, signal.SIGKILL)
+    assert wait_until(lambda: not psutil.pid_exists(first))
+    time.sleep(0.1)
+    assert warm().run(lambda: 1) == [1, 1]
+
+
+def test_a_breakpoint_prompts_in_the_caller_and_stops_the_clock(monkeypatch, capsys):
+    commands = iter(["p answer * 2", "continue"])
+    prompts = []
+
+    def typing(prompt):
+        prompts.append(prompt)
+        time.sleep(1.1)
+        return next(commands)
+
+    def paused():
+        answer = 21
+        if current_party().rank == 1:
+            breakpoint()
+        return crypten.cryptensor(torch.tensor(float(answer))).get_plain_text().item()
+
+    monkeypatch.setattr("builtins.input", typing)
+    assert mpcpack.launch(paused, timeout=2) == [21, 21]
+    assert prompts == ["(Pdb rank 1) "] * 2
+    assert "42" in capsys.readouterr().out

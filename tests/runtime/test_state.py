@@ -1,0 +1,168 @@
+"""What a rank starts each job with, and what the caller is left with."""
+
+import os
+import random
+
+import crypten
+import crypten.communicator as comm
+import numpy as np
+import pytest
+import torch
+from crypten.config import cfg
+
+import mpcpack
+
+VARIABLES = [
+    "RANK",
+    "WORLD_SIZE",
+    "RENDEZVOUS",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "DISTRIBUTED_BACKEND",
+]
+
+
+def draws():
+    return torch.rand(1).item(), np.random.rand(), random.random()
+
+
+def share_of_a_product():
+    x = crypten.cryptensor(torch.ones(2))
+    return (x * x).share.tolist(), crypten.rand(2).share.tolist(), draws()
+
+
+def test_ranks_have_their_variables_and_the_caller_does_not():
+    before = dict(os.environ)
+    first, second = mpcpack.launch(lambda: [os.environ[name] for name in VARIABLES])
+    assert first[:4] == ["0", "2", "env://", "127.0.0.1"]
+    assert second == ["1", *first[1:5], "gloo"]
+    assert dict(os.environ) == before
+
+
+def test_a_rank_is_a_multiprocess_process_under_crypten_init(warm):
+    def look():
+        import multiprocess
+
+        name = multiprocess.current_process().name
+        return name, crypten.is_initialized(), torch.distributed.get_rank()
+
+    assert warm().run(look) == [("rank 0", True, 0), ("rank 1", True, 1)]
+
+
+def test_warm_ranks_follow_the_callers_environment_and_folder(warm, monkeypatch, tmp_path):
+    def look():
+        return os.environ.get("FLAVOUR"), os.getcwd()
+
+    with monkeypatch.context() as patch:
+        patch.setenv("FLAVOUR", "mint")
+        patch.chdir(tmp_path)
+        assert warm().run(look) == [("mint", str(tmp_path))] * 2
+    assert warm().run(look) == [(None, os.getcwd())] * 2
+
+
+def test_the_callers_config_reaches_the_ranks_under_the_jobs_own(warm):
+    def look():
+        return cfg.encoder.precision_bits, cfg.functions.exp_iterations
+
+    with cfg.temp_override({"encoder.precision_bits": 12, "functions.exp_iterations": 5}):
+        assert warm().run(look) == [(12, 5)] * 2
+        assert mpcpack.launch(look, config={"encoder": {"precision_bits": 20}}) == [(20, 5)] * 2
+    assert warm().run(look) == [(16, 8)] * 2
+
+
+def test_the_callers_provider_brings_a_dealer():
+    with mpcpack.Parties() as parties:
+        with cfg.temp_override({"mpc.provider": "TTP"}):
+            parties.run(share_of_a_product)
+        assert parties.cost.dealer_requests > 0
+        parties.run(share_of_a_product)
+        assert parties.cost.dealer_requests == 0
+
+
+def test_switching_to_ttp_without_a_dealer_says_what_to_pass(warm):
+    def switch():
+        cfg.mpc.provider = "TTP"
+        share_of_a_product()
+
+    with pytest.raises(mpcpack.PartyError, match='Pass provider="TTP"'):
+        warm().run(switch)
+
+
+def test_nothing_carries_over_between_jobs(warm):
+    def disturb():
+        cfg.encoder.precision_bits = 8
+        torch.set_grad_enabled(False)
+        crypten.set_grad_enabled(False)
+        torch.set_default_dtype(torch.float64)
+        crypten.trace()
+        os.environ["LEFT_OVER"] = "1"
+        torch.manual_seed(comm.get().get_rank())
+        crypten.uninit()
+        return os.getpid()
+
+    def look():
+        return (
+            os.getpid(),
+            cfg.encoder.precision_bits,
+            torch.is_grad_enabled() and crypten.CrypTensor.AUTOGRAD_ENABLED,
+            torch.get_default_dtype() is torch.float32,
+            crypten.mpc.get_default_provider().tracing or "LEFT_OVER" in os.environ,
+            crypten.is_initialized(),
+        )
+
+    pids = warm().run(disturb)
+    assert warm().run(look) == [(pid, 16, True, True, False, True) for pid in pids]
+
+
+def test_global_generators_agree_and_private_ones_differ(warm):
+    def look():
+        return draws(), crypten.generators["local"][torch.device("cpu")].initial_seed()
+
+    first, again = warm(3).run(look), warm(3).run(look)
+    assert len({public for public, _ in first}) == 1
+    assert len({private for _, private in first + again}) == 6
+    assert all(a != b for a, b in zip(first[0][0], again[0][0], strict=True))
+
+
+@pytest.mark.parametrize("provider", ["TFP", "TTP"])
+def test_a_seed_repeats_shares_on_any_transport(provider):
+    def run(seed, **options):
+        return mpcpack.launch(
+            share_of_a_product, world_size=3, seed=seed, provider=provider, **options
+        )
+
+    first = run(7)
+    assert run(7, transport="shm", checks=False) == first
+    assert run(8)[0][0] != first[0][0]
+
+
+def test_threads_are_shared_out(warm):
+    threads = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+    assert warm(1).run(torch.get_num_threads) == [threads]
+    assert warm(2).run(torch.get_num_threads) == [max(1, threads // 2)] * 2
+
+
+def test_a_script_may_init_and_uninit_for_itself(warm):
+    def standalone():
+        import warnings
+
+        warnings.simplefilter("error")
+        crypten.init()
+        crypten.uninit()
+        was_initialized = crypten.is_initialized()
+        crypten.init(party_name="alice")
+        value = crypten.cryptensor(torch.ones(1)).get_plain_text().item()
+        warnings.resetwarnings()
+        return was_initialized, comm.get().get_name(), value
+
+    assert warm().run(standalone) == [(False, "alice", 1)] * 2
+
+
+def test_cryptens_own_launcher_is_refused_inside_a_rank(warm):
+    with pytest.raises(mpcpack.PartyError, match="already running as a party"):
+        warm().run(lambda: crypten.mpc.run_multiprocess(world_size=2)(print)())
+
+
+def test_current_party_outside_a_party_says_where_it_works():
+    with pytest.raises(RuntimeError, match="only inside a party"):
+        mpcpack.current_party()
