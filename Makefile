@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SOURCES := setup.cfg setup.py constraints.txt mpcpack/compat/fast/_native.c
+
+.PHONY: demo test lint test-slow test-hosts test-fhe test-install test-matrix conformance \
+	conformance-slice pretrained bench clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python launchers/logistic_regression.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Everything that is marked slow, the next two included.
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow
+
+# Parties in three network namespaces. Needs root and iproute2, and skips without them.
+test-hosts: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow -rs tests/hosts
+
+# A wheel and a git URL, each in a new environment outside the checkout.
+test-install: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow tests/install
+
+test-fhe:
+	bash .ci/fhe
+
+# The suite on the newest torch, and on an older torch with another Python.
+test-matrix:
+	bash .ci/matrix
+
+conformance: $(VENV)/.dev
+	$(BIN)/python conformance/run.py $(ARGS)
+
+conformance-slice: $(VENV)/.dev
+	$(BIN)/python conformance/run.py --slice
+
+pretrained: $(VENV)/.bench
+	$(BIN)/python launchers/resnet_photograph.py
+	$(BIN)/python launchers/distilbert_sentiment.py
+
+# One benchmark alone: make bench BENCHMARKS=launching
+BENCHMARKS ?= launching packing protocols wire simulation test_suites growth weight_codecs deltas
+bench: $(VENV)/.bench
+	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
+
+clean:
+	rm -rf .venv* build dist *.egg-info mpcpack/compat/fast/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(SOURCES) | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	touch $@
