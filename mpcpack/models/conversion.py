@@ -130,8 +130,7 @@ def _conversions(
             refusals.append(refusal)
             continue
         _restore_signature(traceable, converted)
-        if traceable.read_sizes or (export, free_axes) != _ROUTES[0]:
-            pin_baked_sizes(traceable, converted.eval())
+        pin_baked_sizes(traceable, converted.eval())
         _copy_settings(model, converted)
         yield exported, converted
     if len(refusals) + len(failures) < len(_ROUTES):

@@ -3,13 +3,14 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import onnx
 import torch
 
+from mpcpack.compat import intercept
 from mpcpack.models.tracing import Traceable
 
 _OPSET = 20
@@ -41,6 +42,12 @@ def _without_graph_dumps(model: Traceable) -> Iterator[None]:
         enable(before)
 
 
+def _unflatten(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    """The exporter's own bakes in the dummy's sizes, and with them attention's sequence length."""
+    dim %= x.dim()
+    return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
+
+
 def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
     return tuple(tensor.clone() for tensor in model.inputs.values())
 
@@ -53,9 +60,13 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     """The fast exporter, which torch has deprecated. The first `free_axes` sizes may vary."""
     file = io.BytesIO()
     axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
-    with _exporting(model), _without_graph_dumps(model):
+    # Wrapped, not rewritten, since attention calls it where no rewrite reaches.
+    free_unflatten = intercept(torch.Tensor, "unflatten", lambda _: _unflatten)
+    with _exporting(model), _without_graph_dumps(model), free_unflatten:
+        # The exporter's own tracer cannot enter a module that is already compiled.
+        compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
         torch.onnx.export(
-            model,
+            torch.jit.trace(model, _examples(model), check_trace=False) if compiled else model,
             _examples(model),
             file,  # type: ignore[arg-type]
             dynamo=False,

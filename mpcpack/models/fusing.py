@@ -4,7 +4,7 @@ The pieces leave fixed point's range where the whole does not: a cube overflows,
 a small deviation vanishes.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import torch
 from torch.nn import functional
@@ -14,7 +14,7 @@ from mpcpack.models.reading import Reading
 
 _POINTS = torch.linspace(-8, 8, 65, dtype=torch.float64)
 _GELUS = {form: functional.gelu(_POINTS, approximate=form) for form in ("none", "tanh")}
-_POINTWISE = {
+_POINTWISE: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "Add": (2, torch.add),
     "Mul": (2, torch.mul),
     "Div": (2, torch.div),

@@ -7,6 +7,7 @@ from typing import Any
 
 import crypten
 import torch
+from torch.nn.utils import parametrize
 
 from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import signatures
@@ -59,7 +60,7 @@ class Node(crypten.nn.Module):
         return vars(self) | {"step": vars(self.step)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, step=Step(**state["step"]))
+        self.__dict__.update(state, step=Step(**state["step"]))
 
     def __repr__(self) -> str:
         return f"{self.step.op} {'encrypted' if self.encrypted else 'unencrypted'} module"
@@ -115,10 +116,13 @@ class ConvertedModel(crypten.nn.Graph):
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, since crypten.load refuses objects of other classes."""
-        return vars(self) | {"program": self.program.to_values()}
+        state = vars(self) | {"program": self.program.to_values()}
+        if "pytorch_model" in state and any(map(_refuses_pickle, self.pytorch_model.modules())):
+            del state["pytorch_model"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, program=Program.from_values(state["program"]))
+        self.__dict__.update(state, program=Program.from_values(state["program"]))
 
     def set_signature(self, inputs: list[Input], arguments: dict[str, Any], result: Any) -> None:
         """Exporters flatten inputs and outputs, and drop the inputs that nothing reads."""
@@ -217,6 +221,10 @@ class ConvertedModel(crypten.nn.Graph):
         return model.train(self.training)
 
 
+def _refuses_pickle(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or parametrize.is_parametrized(module)
+
+
 def copy_module(model: torch.nn.Module) -> torch.nn.Module:
     """A deep copy, even of a module that keeps computed tensors, as weight_norm does."""
     kept = (
@@ -225,4 +233,8 @@ def copy_module(model: torch.nn.Module) -> torch.nn.Module:
         for value in [*vars(module).values(), *module._buffers.values()]
     )
     computed = [value for value in kept if torch.is_tensor(value) and not value.is_leaf]
-    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+    with torch.no_grad():  # or a ScriptModule's parameters are copied as computed tensors
+        copied = copy.deepcopy(model, {id(value): value.clone() for value in computed})
+    for own, original in zip(copied.parameters(), model.parameters(), strict=True):
+        own.requires_grad_(original.requires_grad)
+    return copied

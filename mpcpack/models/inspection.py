@@ -71,9 +71,7 @@ def _packed(packed: bytes) -> tuple[str, list[Row], list[Row]]:
     return kind, [], list(_tree(document, "", scalars=False))
 
 
-class _Pickled:
-    def __getitem__(self, index: int) -> "_Pickled":
-        return self
+_PICKLED = object()
 
 
 class _ModelWeights(PendingModels):
@@ -87,7 +85,7 @@ def _values(packed: bytes) -> tuple[list[Row], list[Row]]:
     if isinstance(structure, list) and structure[:1] == ["pickled"]:
         facts = [("pickled", f"{structure[2]}; unpacking needs allow_pickle=True")]
         structure = structure[3]
-    stand_ins: Any = _Pickled()
+    stand_ins = [_PICKLED] * str(structure).count("'object'") if facts else []
     values = Reader(container, stand_ins, _ModelWeights(None), lend=False).value(structure)
     return facts, list(_tree(values, "", scalars=True))
 
@@ -107,7 +105,7 @@ def _tree(value: Any, path: str, *, scalars: bool, seen: set[int] | None = None)
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             step = f".{key}" if isinstance(key, str) else f"[{key!r:.40}]"
             yield from _tree(item, path + step, scalars=scalars, seen=seen)
-    elif isinstance(value, _Pickled):
+    elif value is _PICKLED:
         yield name, "pickled object"
     elif hasattr(value, "dtype") and hasattr(value, "shape"):
         yield name, _tensor(value.dtype, value.shape)

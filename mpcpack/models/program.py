@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class Program:
     def from_values(cls, values: dict[str, Any]) -> "Program":
         inputs = [Input(**entry) for entry in values["inputs"]]
         steps = [Step(**entry) for entry in values["steps"]]
-        return cls(**values | {"inputs": inputs, "steps": steps})
+        return replace(cls(**values), inputs=inputs, steps=steps)
 
     def problems(self, weights: Iterable[str]) -> Iterator[Problem]:
         """Whatever would stop the steps from running."""

@@ -18,7 +18,7 @@ from mpcpack.models import stored_graphs
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.secure.values import Value, is_secret
 
-_CLASSES = {
+_CLASSES: dict[str, Any] = {
     name: value
     for home in (layers, loss, distances)
     for name, value in vars(home).items()
@@ -68,14 +68,15 @@ class Inventory:
         return self._places[id(module)]
 
     def _record(self, module: crypten.nn.Module, prefix: str) -> dict[str, Any]:
-        if type(module) is ConvertedModel:
+        cls: Any = type(module)
+        if cls is ConvertedModel:
             names = {
                 name: self._weight(prefix + name, weight.data, bool(weight._parameters))
                 for name, weight in module.weights().items()
             }
             return stored_graphs.describe(module) | {"names": names}
-        kind, where = type(module).__name__, prefix.rstrip(".") or "the model"
-        if _CLASSES.get(kind) is not type(module):
+        kind, where = cls.__name__, prefix.rstrip(".") or "the model"
+        if _CLASSES.get(kind) is not cls:
             raise PackError(
                 f"Cannot pack {where}: {kind} is not one of crypten.nn's own classes, and its code "
                 "cannot travel. Build it with crypten.nn.Sequential or Graph, or write it in torch "

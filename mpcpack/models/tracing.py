@@ -1,7 +1,7 @@
 """Prepares a copy of a torch model, so that one trace of it serves for training and evaluation."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -47,22 +47,19 @@ def _called_from(function_name: str) -> bool:
 class _Watching(TorchFunctionMode):
     """Applies the rewrites, and refuses to bake a secret into the trace."""
 
-    def __init__(self, inputs: tuple[Tensor, ...], on_size: Callable[[], None]) -> None:
+    def __init__(self, inputs: tuple[Tensor, ...]) -> None:
         super().__init__()
         self._inputs = inputs
-        self._on_size = on_size
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not None:
             return result
         name = getattr(func, "__name__", "")
-        if torch.jit.is_tracing() and name in ("__len__", "__iter__", "unbind", *_TO_PYTHON):
-            self._on_size()
-            if name in _TO_PYTHON and (origins := _origins(args[0])):
-                if _called_from("_detect_is_causal_mask"):
-                    return False  # so torch applies the mask that it is given
-                self._refuse_baking(name, origins)
+        if torch.jit.is_tracing() and name in _TO_PYTHON and (origins := _origins(args[0])):
+            if _called_from("_detect_is_causal_mask"):
+                return False  # so torch applies the mask that it is given
+            self._refuse_baking(name, origins)
         return func(*args, **kwargs)
 
     def _refuse_baking(self, conversion: str, origins: set[int]) -> None:
@@ -132,7 +129,6 @@ class Traceable(nn.Module):
         self.inputs = {name: widened(x.detach().cpu().clone()) for name, x in found.items()}
         self.result: signatures.Nesting = []
         self.output_names: list[str] = []
-        self.read_sizes = False  # whether a size became a Python number, and so a constant
         self.watched = False
 
         root = copy_module(model).cpu()._apply(widened)
@@ -159,9 +155,6 @@ class Traceable(nn.Module):
             if isinstance(module, nn.MultiheadAttention):
                 module.training = exporting
 
-    def _note_size(self) -> None:
-        self.read_sizes = True
-
     def _call(self, tensors: tuple[Tensor, ...]) -> Any:
         named = dict(zip(self.inputs, tensors, strict=True))
         values = [(n, signatures.assemble(nesting, named)) for n, nesting in self.arguments.items()]
@@ -170,7 +163,7 @@ class Traceable(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if self.watched:
-            with _Watching(tensors, self._note_size):
+            with _Watching(tensors):
                 returned = self._call(tensors)
         else:
             returned = self._call(tensors)

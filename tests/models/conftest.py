@@ -1,6 +1,9 @@
 """The models that the tests convert."""
 
+import io
+import warnings
 
+import crypten
 import pytest
 import torch
 from torch import nn
@@ -195,3 +198,65 @@ def everyday(request):
 @pytest.fixture(params=[*EVERYDAY, *KIN])
 def case(request):
     return Case(request.param)
+
+
+@pytest.fixture(params=KIN)
+def kin(request):
+    return Case(request.param)
+
+
+@pytest.fixture
+def case_named():
+    return Case
+
+
+@pytest.fixture
+def model_of():
+    """Makes a torch model from `function(model, *inputs)` and named layers."""
+    return Apply
+
+
+@pytest.fixture
+def flatten():
+    return flat
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def _run_encrypted(model, inputs):
+    model.encrypt()
+    outputs = model(*(crypten.cryptensor(x.double(), src=1) for x in inputs))
+    return [output.get_plain_text() for output in flat(outputs)]
+
+
+@pytest.fixture
+def encrypted(warm):
+    """Runs a CrypTen model on secret inputs between real parties, and opens its outputs."""
+
+    def run(model, *inputs, world_size=2):
+        return warm(world_size, seed=0, transport="shm").run(_run_encrypted, model, inputs)[0]
+
+    return run
+
+
+@pytest.fixture
+def parties2(warm):
+    return warm(2, seed=0, transport="shm")
+
+
+@pytest.fixture
+def export():
+    """A torch model as its users would export it, to bytes or to a path."""
+
+    def to_onnx(model, inputs, path=None, **options):
+        options = {"dynamo": False, "verbose": False} | options
+        file = path or io.BytesIO()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(model, inputs, file, **options)
+        return path or file.getvalue()
+
+    return to_onnx

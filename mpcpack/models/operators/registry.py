@@ -68,7 +68,8 @@ def _allows(annotation: Any, setting: Any) -> bool:
     if get_origin(annotation) is Literal:
         return setting in get_args(annotation)
     if get_origin(annotation) is list:
-        return isinstance(setting, list) and all(_allows(*get_args(annotation), s) for s in setting)
+        (item,) = get_args(annotation)
+        return isinstance(setting, list) and all(_allows(item, entry) for entry in setting)
     options = [option for option in get_args(annotation) if option is not type(None)]
     return not options or any(_allows(option, setting) for option in options)
 

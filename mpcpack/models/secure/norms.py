@@ -10,8 +10,8 @@ from mpcpack.models.secure.arithmetic import add, dot, mul, sub
 from mpcpack.models.secure.powers import Ladder, scaled_rsqrt
 from mpcpack.models.secure.values import Value, differentiable, fixed, is_secret
 
-_ROUGH = 16  # the first estimate squares x / 16, so that it cannot overflow
-_GAINS = (64, 4, 1 / 4, 1 / 64, 1 / 1024)
+_ROUGH = 256  # the first estimate squares x / 256, so that it cannot overflow
+_GAINS = (16, 1, 1 / 16, 1 / 256, 1 / 4096)
 
 
 class Normalized(NamedTuple):
