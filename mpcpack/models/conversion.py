@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
@@ -15,7 +14,7 @@ from mpcpack.errors import ConversionError
 from mpcpack.models import exporting, portable, reading, signatures
 from mpcpack.models.graph import ConvertedModel, copy_module
 from mpcpack.models.importing import import_onnx
-from mpcpack.models.probing import pin_baked_sizes
+from mpcpack.models.probing import check_faithful, pin_baked_sizes
 from mpcpack.models.program import Input
 from mpcpack.models.tracing import Traceable
 
@@ -90,6 +89,8 @@ def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
             "A torch model is converted by tracing it, so it needs an example input: "
             "pass dummy_input=torch.zeros(1, ...) in the shape that the model takes."
         )
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise ConversionError("The model has lazy layers with no weights yet. Call it once first.")
     traceable = Traceable(model, dummy_input)
     _rehearse(traceable)
     return traceable
@@ -98,8 +99,7 @@ def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
 def _rehearse(traceable: Traceable) -> None:
     """Tells a dummy input that does not fit from a model that does not export."""
     try:
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.no_grad(), exporting.quietly():
             outputs = traceable(*(tensor.clone() for tensor in traceable.inputs.values()))
     except ConversionError:
         raise
@@ -126,11 +126,12 @@ def _conversions(
             continue
         try:
             converted = import_onnx(exported, traceable.exported_names, traceable.roles)
+            _restore_signature(traceable, converted)
+            check_faithful(traceable, converted.eval())
         except ConversionError as refusal:
             refusals.append(refusal)
             continue
-        _restore_signature(traceable, converted)
-        pin_baked_sizes(traceable, converted.eval())
+        pin_baked_sizes(traceable, converted)
         _copy_settings(model, converted)
         yield exported, converted
     if len(refusals) + len(failures) < len(_ROUTES):

@@ -11,23 +11,48 @@ import onnx
 import torch
 
 from mpcpack.compat import intercept
+from mpcpack.models.reading import ROOT
 from mpcpack.models.tracing import Traceable
 
 _OPSET = 20
 
 
 @contextmanager
-def _exporting(model: Traceable) -> Iterator[None]:
+def quietly() -> Iterator[None]:
+    """Exporters warn and log about routes that may not even be taken."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
-    model.for_export(True)
     try:
         with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
-        model.for_export(False)
         logging.disable(disabled)
+
+
+def _traced_len(value: Any) -> Any:
+    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
+
+
+@contextmanager
+def _exporting(model: Traceable) -> Iterator[None]:
+    """`len(x)` would bake the batch size in, so the model's own code sees one that is traced."""
+    homes = [getattr(part.forward, "__globals__", {}) for part in getattr(model, ROOT).modules()]
+    own = [
+        home
+        for home in homes
+        if "len" not in home and home.get("__name__", "torch.")[:6] != "torch."
+    ]
+    for home in own:
+        home["len"] = _traced_len
+    model.for_export(True)
+    try:
+        with quietly():
+            yield
+    finally:
+        model.for_export(False)
+        for home in own:
+            home.pop("len", None)
 
 
 @contextmanager

@@ -1,16 +1,17 @@
-"""Finds the input sizes that an export baked in, by comparing it with torch on other sizes.
+"""Checks an export against torch, in plaintext, since exporters go wrong without any sign.
 
-A loop over time steps or a `len(x)` is traced as a constant. The result would be wrong without
-any sign for another size, so the converted model is made to refuse one.
+They drop settings that ONNX lacks, and they trace a loop over time steps as a constant.
 """
 
-import warnings
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
+from mpcpack.models.exporting import quietly
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.tracing import Traceable
 
@@ -23,45 +24,57 @@ def _resized(example: Tensor, axis: int | None, size: int) -> Tensor:
 
 
 def _agrees(original: Traceable, converted: ConvertedModel, inputs: list[Tensor]) -> bool | None:
-    """None if torch itself does not take these inputs."""
-    try:
-        expected = original(*(tensor.clone() for tensor in inputs))
-    except Exception:  # the user's own code, which may refuse in any way
-        return None
-    found: dict[str, Tensor] = {}
-    try:
-        signatures.describe(converted(*inputs), "output", found)
-    except (ValueError, IndexError, RuntimeError):
-        return False
+    """None if torch itself does not take these inputs, or gives a random result."""
+    with torch.no_grad(), quietly():
+        generator = torch.get_rng_state()
+        try:
+            expected = original(*(tensor.clone() for tensor in inputs))
+        except Exception:  # the user's own code, which may refuse in any way
+            return None
+        if not torch.equal(generator, torch.get_rng_state()):
+            return None
+        found: dict[str, Tensor] = {}
+        with suppress(ValueError, IndexError, RuntimeError):
+            signatures.describe(converted(*inputs), "output", found)
     return len(found) == len(expected) and all(map(_close, found.values(), expected))
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
-    if actual.shape != expected.shape:
-        return False
+    if actual.shape != expected.shape or not actual.numel():
+        return actual.shape == expected.shape
     actual, expected = (x.double().nan_to_num(0, 0, 0) for x in (actual, expected))
-    return not actual.numel() or bool(
-        (actual - expected).abs().max() <= 1e-3 * expected.abs().max() + 1e-6
-    )
+    return bool((actual - expected).abs().max() <= 2e-3 * expected.abs().max() + 1e-4)
+
+
+def check_faithful(original: Traceable, converted: ConvertedModel) -> None:
+    inputs = [_resized(example, None, 0) for example in original.inputs.values()]
+    if _agrees(original, converted, inputs) is False:
+        raise ConversionError(
+            "Torch's ONNX export of this model computes something else than the model does. "
+            "Either a layer has a setting that the exporter drops, such as AvgPool2d's "
+            "divisor_override, or the model changes its own state when it is called. "
+            "Convert its layers one by one to find which."
+        )
 
 
 def pin_baked_sizes(original: Traceable, converted: ConvertedModel) -> None:
-    """Inputs that agree in the size of an axis, as ids and their mask do, are varied together."""
+    """Makes the model refuse another size for each axis along which it departs from torch.
+
+    Inputs that agree in the size of an axis, as ids and their mask do, are varied together.
+    """
     groups = defaultdict(list)
     for name, example in original.inputs.items():
         for axis, size in enumerate(example.shape):
             groups[axis, size].append(name)
     baked = []
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for (axis, size), names in groups.items():
-            for other in dict.fromkeys([size + 1, 2 * size] if size else []):
-                inputs = [
-                    _resized(example, axis if name in names else None, other)
-                    for name, example in original.inputs.items()
-                ]
-                if (agrees := _agrees(original, converted, inputs)) is not None:
-                    baked += [] if agrees else [(name, axis) for name in names]
-                    break
+    for (axis, size), names in groups.items():
+        for other in dict.fromkeys([size + 1, 2 * size] if size else []):
+            inputs = [
+                _resized(example, axis if name in names else None, other)
+                for name, example in original.inputs.items()
+            ]
+            if (agrees := _agrees(original, converted, inputs)) is not None:
+                baked += [] if agrees else [(name, axis) for name in names]
+                break
     for entry in converted.program.inputs:
         entry.pinned = [axis for name, axis in baked if name == entry.name]

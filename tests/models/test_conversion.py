@@ -160,6 +160,21 @@ def test_a_size_that_tracing_baked_in_is_refused_not_miscomputed(model_of):
         model(torch.ones(5, 4))
 
 
+class Flattening(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+def test_len_of_a_tensor_does_not_fix_the_batch_size():
+    assert convert(Flattening(), torch.ones(1, 2, 2))(torch.ones(3, 2, 2)).shape == (3, 4)
+    assert "len" not in globals()
+
+
+def test_a_setting_that_the_exporter_drops_is_not_ignored():
+    with pytest.raises(ConversionError, match="computes something else"):
+        convert(nn.AvgPool2d(2, divisor_override=3), torch.ones(1, 1, 2, 2))
+
+
 def test_an_attention_mask_given_as_input_is_not_taken_for_the_dummys(model_of):
     layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).eval()
@@ -208,6 +223,7 @@ def test_one_error_lists_everything_unsupported_with_its_layer(model_of):
         ((nn.Linear(3, 2), (torch.ones(3), torch.ones(3))), "itself fails|does not fit"),
         ((nn.Linear(3, 2), torch.ones(3).numpy()), "ndarray"),
         (({"weight": torch.ones(3)},), "Cannot convert a dict"),
+        ((nn.LazyLinear(2), torch.ones(3)), "Call it once first"),
         ((b"",), "not an ONNX model"),
         ((io.BytesIO(b"PK\x03\x04 a zip file"),), "not an ONNX model"),
     ],
