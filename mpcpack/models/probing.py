@@ -5,15 +5,24 @@ They drop settings that ONNX lacks, and they trace a loop over time steps as a c
 
 from collections import defaultdict
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
 from mpcpack.models.exporting import quietly
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.tracing import Traceable
+
+
+class _NoFusedAttention(TorchFunctionMode):
+    """Under any mode torch skips its fused attention, which zeroes padding and is not traced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
 
 
 def _resized(example: Tensor, axis: int | None, size: int) -> Tensor:
@@ -28,7 +37,8 @@ def _agrees(original: Traceable, converted: ConvertedModel, inputs: list[Tensor]
     with torch.no_grad(), quietly():
         generator = torch.get_rng_state()
         try:
-            expected = original(*(tensor.clone() for tensor in inputs))
+            with _NoFusedAttention():
+                expected = original(*(tensor.clone() for tensor in inputs))
         except Exception:  # the user's own code, which may refuse in any way
             return None
         if not torch.equal(generator, torch.get_rng_state()):
