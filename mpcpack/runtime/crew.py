@@ -56,12 +56,19 @@ class Outcome:
         return add_up(self.ledgers)
 
 
-class _Quiet(Console):
-    """Gloo greets on stdout in some versions of torch."""
+class _Withheld(Console):
+    """Gloo and the store chatter while they connect. That is of interest only if they fail."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[tuple[int, Stream, str]] = []
 
     def show(self, rank: int, stream: Stream, text: str) -> None:
-        if stream == "stderr":
-            super().show(rank, stream, text)
+        self._held.append((rank, stream, text))
+
+    def release(self) -> None:
+        for output in self._held:
+            super().show(*output)
 
 
 class Crew:
@@ -108,6 +115,7 @@ class Crew:
         hosts: OtherHosts | None = None,
     ) -> None:
         """Starts a process for each seat, and waits until it has joined the others."""
+        console = _Withheld()
         try:
             for seat, descriptors in zip(seats, shared, strict=True):
                 name = party_name(seat.rank, seat.world_size)
@@ -115,10 +123,11 @@ class Crew:
                 with suppress(OSError):  # the supervisor finds out why
                     self._workers[-1].channel.send(seat)
             self._supervisor = Supervisor(self._workers, seats[0].world_size)
-            self._supervisor.begin(0, _Quiet(), {})
+            self._supervisor.begin(0, console, {})
             self._supervisor.wait(seats[0].join_timeout, hosts=hosts)
         except BaseException:
             self.kill()
+            console.release()
             raise
         self.shape = Shape(seats[0].world_size, seats[0].has_dealer, seats[0].transport)
 
