@@ -1,5 +1,6 @@
 """CrypTen's process-wide state, as a party that runs one job after another needs it."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -9,19 +10,20 @@ from mpcpack.compat.patching import intercept
 
 
 def config_snapshot() -> dict[str, Any]:
-    """CrypTen's current config as plain dicts, in a fiftieth of the time of `to_container`."""
-    from crypten.config import cfg
-    from omegaconf import DictConfig, OmegaConf
+    """CrypTen's current config as plain dicts. OmegaConf's own way outlasts an empty job."""
+    return _plain(sys.modules["crypten.config"].cfg.config)
 
-    def plain(node: Any) -> Any:
-        state = vars(node)
-        if "_val" in state:
-            return state["_val"]
-        if isinstance(node, DictConfig) and isinstance(state["_content"], dict):
-            return {key: plain(child) for key, child in state["_content"].items()}
+
+def _plain(node: Any) -> Any:
+    children = vars(node).get("_content")
+    if not isinstance(children, dict):
+        from omegaconf import OmegaConf
+
         return OmegaConf.to_container(node)
-
-    return plain(cfg.config)
+    return {
+        key: state["_val"] if "_val" in (state := vars(child)) else _plain(child)
+        for key, child in children.items()
+    }
 
 
 def reset_crypten(config: dict[str, Any]) -> None:

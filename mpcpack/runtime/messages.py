@@ -34,7 +34,7 @@ class Seat:
 class Surroundings(NamedTuple):
     """What a forked child would have inherited from the caller."""
 
-    environment: dict[str, str]
+    environment: dict[bytes, bytes]
     directory: str | None
     path: list[str]
     argv: list[str]

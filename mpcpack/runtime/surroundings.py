@@ -8,6 +8,12 @@ import sys
 from mpcpack.runtime.messages import Seat, Surroundings
 
 
+def _environment() -> dict[bytes, bytes]:
+    # Copying through os.environ's own methods would be a third of an empty job's time.
+    raw = getattr(os.environb, "_data", os.environb)
+    return dict(raw)
+
+
 def capture(sharers: int) -> Surroundings:
     """The caller's surroundings, with its threads shared out among `sharers` ranks."""
     threads = len(os.sched_getaffinity(0))
@@ -21,7 +27,7 @@ def capture(sharers: int) -> Surroundings:
         directory = None
     path, argv = [str(entry) for entry in sys.path], list(sys.argv)
     level = logging.getLogger().level
-    return Surroundings(dict(os.environ), directory, path, argv, level, max(1, threads // sharers))
+    return Surroundings(_environment(), directory, path, argv, level, max(1, threads // sharers))
 
 
 def rank_variables(seat: Seat) -> dict[str, str]:
@@ -37,11 +43,12 @@ def rank_variables(seat: Seat) -> dict[str, str]:
 
 
 def adopt(surroundings: Surroundings, seat: Seat) -> None:
-    wanted, present = {**surroundings.environment, **rank_variables(seat)}, dict(os.environ)
+    own = {name.encode(): value.encode() for name, value in rank_variables(seat).items()}
+    wanted, present = {**surroundings.environment, **own}, _environment()
     if wanted != present:
         for name in present.keys() - wanted.keys():
-            del os.environ[name]
-        os.environ.update(wanted.items() - present.items())
+            del os.environb[name]
+        os.environb.update(wanted.items() - present.items())
     if surroundings.directory is not None:
         os.chdir(surroundings.directory)
     if sys.path != surroundings.path:
