@@ -22,6 +22,7 @@ _CONTROL_BYTES = 256  # two semaphores and the read position, each on a cache li
 _LOG_SPAN = 1 << 38  # only the pages that are written take memory
 _KEPT_BYTES = 32 << 20  # a log longer than this makes the writer wait, and is then given back
 _SPIN_SECONDS = 300e-6
+_LONGEST_PAUSE = 64
 _PREFIX = struct.Struct("<HQ")  # header length, body length
 _PUNCH_HOLE = 0x03
 _MOST_BUFFERS = 512
@@ -74,6 +75,7 @@ class ShmTransport:
         self._incoming = {peer: _Log(self._controls, peer * processes + rank) for peer in peers}
         # Spinning takes a core from the very peer that is awaited, unless each rank has its own.
         self._spins = processes <= len(os.sched_getaffinity(0))
+        self._waits_until_spin = self._pause = 0
 
     def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
         log = self._outgoing[peer]
@@ -122,11 +124,20 @@ class ShmTransport:
         log.length = log.read_position.value = 0
 
     def _acquire(self, semaphore: ctypes.c_void_p) -> None:
-        if self._spins:
-            until = perf_counter() + _SPIN_SECONDS
-            while perf_counter() < until:
-                if _instant.sem_trywait(semaphore) == 0:
-                    return
-                os.sched_yield()  # other jobs may have put the peer on this core
+        if self._spins and self._spin_for(semaphore):
+            return
         while _blocking.sem_wait(semaphore) != 0:
             pass  # a signal arrived
+
+    def _spin_for(self, semaphore: ctypes.c_void_p) -> bool:
+        """Spins ever more rarely while that fails, as it does when other jobs share the cores."""
+        if self._waits_until_spin:
+            self._waits_until_spin -= 1
+            return False
+        until = perf_counter() + _SPIN_SECONDS
+        while perf_counter() < until:
+            if _instant.sem_trywait(semaphore) == 0:
+                self._pause //= 2
+                return True
+        self._waits_until_spin, self._pause = self._pause, min(2 * self._pause + 1, _LONGEST_PAUSE)
+        return False
