@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import sys
+from contextlib import suppress
 
 import crypten
 import torch
@@ -54,6 +55,14 @@ def training_step():
     return [parameter.grad for parameter in model.parameters()]
 
 
+def after_refusals():
+    if not crypten.mpc.ttp_required():  # CrypTen's own dealer exits on an error
+        for op, shape in ("mul", (4,)), ("matmul", (2, 3)), ("conv1d", (1, 2, 9)):
+            with suppress(RuntimeError):
+                getattr(secret(1, 2, 3), op)(secret(*shape))
+    return secret(3) * secret(3)
+
+
 def overridden(operation, **settings):
     with cfg.temp_override({name.replace("__", "."): value for name, value in settings.items()}):
         return operation()
@@ -67,6 +76,7 @@ OPERATIONS = {
     "transposed product": lambda: secret(3, 4).t() * secret(3, 4).t(),
     "scalars": lambda: (secret() * secret(), secret().square(), secret().relu()),
     "empty": lambda: (secret(0, 3) * secret(0, 3), secret(2, 0).matmul(secret(0, 3))),
+    "after refusals": after_refusals,
     "in place": in_place,
     "with itself": with_itself,
     "long masks": lambda: secret(70001).square(),

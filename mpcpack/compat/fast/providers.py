@@ -86,9 +86,10 @@ def third_party_triple(original: Method) -> Method:
     ) -> Any:
         if args or not is_cpu(device) or is_first_party():
             return original(self, size0, size1, op, device, *args, **options)
-        a, b = empty(size0), empty(size1)
+        generator, a, b = TTPClient.get().get_generator(device), empty(size0), empty(size1)
+        masks.mix(generator, Op.SET, a, b)  # even if the sizes do not fit, as the dealer does
         c = empty(product_size(op, a, b, **options))
-        masks.mix(TTPClient.get().get_generator(device), Op.SET, a, b, c)
+        masks.mix(generator, Op.SET, c)
         return _arithmetic(a, b, c)
 
     return triple
