@@ -1,6 +1,6 @@
-"""Puts the start-up hook at the top of site-packages, which setup.cfg cannot express."""
+"""What setup.cfg cannot express: the start-up hook in site-packages, and the C module."""
 
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 
@@ -13,4 +13,12 @@ class BuildWithHook(build_py):
         self.copy_file("mpcpack_hook.pth", folder)
 
 
-setup(cmdclass={"build_py": BuildWithHook})
+# Optional: without a compiler the install goes on, and torch does the same work more slowly.
+NATIVE_LOOPS = Extension(
+    "mpcpack.compat.fast._native",
+    ["mpcpack/compat/fast/_native.c"],
+    extra_compile_args=["-O3"],
+    optional=True,
+)
+
+setup(cmdclass={"build_py": BuildWithHook}, ext_modules=[NATIVE_LOOPS])
