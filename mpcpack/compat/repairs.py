@@ -174,6 +174,16 @@ def numpy_operands() -> None:
 
 
 @repair
+def odd_powers() -> None:
+    """pow raised the cube to (p - 1) / 2 for an odd p, so 2 to the fifth was 64."""
+    import crypten
+
+    from mpcpack.compat.fixed import operations
+
+    replace(crypten.CrypTensor, "pow", operations.power)
+
+
+@repair
 def take() -> None:
     """take along a dimension indexes with a list, which torch is about to read differently."""
     import crypten

@@ -22,6 +22,16 @@ def test_take_and_torch_cat_work_without_torchs_warnings(warm):
     torch.testing.assert_close(warm(2).run(party)[0], [X[:, [2, 0]], torch.cat([X, X], 1)])
 
 
+def test_whole_powers_agree_with_torch(warm):
+    base, exponents = torch.tensor([2.0, -1.5]), [*range(12), 5.0, -5]
+
+    def party():
+        return [crypten.cryptensor(base).pow(p).get_plain_text() for p in exponents]
+
+    expected = [base.pow(p) for p in exponents]
+    torch.testing.assert_close(warm(2).run(party)[0], expected, atol=1e-3, rtol=1e-3)
+
+
 def test_cat_of_plain_tensors_honours_dim():
     assert crypten.cat([X, X], dim=1).shape == (2, 6)
 

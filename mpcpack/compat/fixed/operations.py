@@ -23,6 +23,16 @@ def take(original: Method) -> Method:
     return take_along
 
 
+def power(original: Method) -> Method:
+    @wraps(original)
+    def pow(self: Any, p: Any, **kwargs: Any) -> Any:
+        if isinstance(p, int | float) and p >= 5 and p % 2 == 1:
+            return self.pow(p - 1).mul(self)
+        return original(self, p, **kwargs)
+
+    return pow
+
+
 def cat(original: Method) -> Method:
     @wraps(original)
     def cat_along(tensors: Any, dim: int = 0) -> Any:
