@@ -57,7 +57,7 @@ def add_to(parser: pytest.Parser) -> None:
 def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(f"mpc_{name}")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"The setting mpc_{name} is not valid: {error}") from None
 
 
@@ -82,7 +82,7 @@ def _defaults(config: pytest.Config) -> dict[str, Any]:
         from mpcpack.runtime.options import parse_options
 
         try:
-            parse_options(value if name == "world_size" else 2, {name: value})
+            parse_options(*((value, {}) if name == "world_size" else (2, {name: value})))
         except ValueError as error:
             raise pytest.UsageError(f"{_flag(name)}: {error}") from None
     return {"timeout": TIMEOUT, **given}

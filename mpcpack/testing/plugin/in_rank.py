@@ -8,7 +8,7 @@ from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import pytest
@@ -85,16 +85,27 @@ class _ModuleView:
         self.__dict__ = namespace
 
 
-def _publish_module(fn: Callable[..., Any], monkeypatch: pytest.MonkeyPatch) -> None:
-    namespace = getattr(inspect.unwrap(fn), "__globals__", {})
+def _globals_of(fn: Callable[..., Any]) -> dict[str, Any]:
+    return getattr(inspect.unwrap(getattr(fn, "test_method", fn)), "__globals__", {})
+
+
+def _publish(
+    namespace: dict[str, Any], imports: dict[str, str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """Only the globals that a test uses travel with it. This makes a module of them again."""
+    modules: dict[str, Any] = sys.modules
     name = namespace.get("__name__")
-    if name and getattr(sys.modules.get(name), "__dict__", None) is not namespace:
-        monkeypatch.setitem(sys.modules, name, _ModuleView(namespace))  # type: ignore[misc]
-        while name := name.rpartition(".")[0]:  # importlib mode makes up the packages too
-            with suppress(ImportError):
-                import_module(name)
-            if name not in sys.modules:
-                monkeypatch.setitem(sys.modules, name, SimpleNamespace(__path__=[]))  # type: ignore[misc]
+    if not name or getattr(modules.get(name), "__dict__", None) is namespace:
+        return
+    for alias, module in imports.items():  # for whoever types at a debugger's prompt
+        if module in modules:
+            namespace.setdefault(alias, modules[module])
+    monkeypatch.setitem(modules, name, _ModuleView(namespace))
+    while name := name.rpartition(".")[0]:  # importlib mode makes up the packages too
+        with suppress(ImportError):
+            import_module(name)
+        if name not in modules:
+            monkeypatch.setitem(modules, name, SimpleNamespace(__path__=[]))
 
 
 class Harness:
@@ -102,12 +113,17 @@ class Harness:
 
     def __init__(self, fn: Callable[..., Any], named: dict[str, Any], orders: Orders) -> None:
         self._fn, self._named, self._orders = fn, named, orders
+        self._imports = {
+            alias: value.__name__
+            for alias, value in _globals_of(fn).items()
+            if type(value) is ModuleType
+        }
         self._failure: BaseException | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         orders, result = self._orders, None
         with relaying.relaying(orders), pytest.MonkeyPatch.context() as monkeypatch:
-            _publish_module(getattr(self._fn, "test_method", self._fn), monkeypatch)
+            _publish(_globals_of(self._fn), self._imports, monkeypatch)
             monkeypatch.setattr(pytest, "set_trace", uplink.set_trace)
             for patch in orders.patches:
                 _apply(patch, monkeypatch)
