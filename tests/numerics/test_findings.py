@@ -27,7 +27,7 @@ def compare(warm):
         ("reciprocal", 0),
         ("sqrt", 0.01),
         ("sqrt", 300),
-        ("erf", 3),
+        ("erf", 2),
         ("sigmoid", 600),
         ("tanh", -300),
         ("sin", 100),
