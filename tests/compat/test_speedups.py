@@ -12,21 +12,22 @@ import torch
 from mpcpack.compat import intercept
 
 
-def run_workload(no_speedups):
+def run_workload(no_speedups, flags):
     run = subprocess.run(
-        [sys.executable, Path(__file__).with_name("workload.py")],
+        [sys.executable, Path(__file__).with_name("workload.py"), *flags],
         env={**os.environ, "MPCPACK_NO_SPEEDUPS": no_speedups},
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=600,
     )
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout)
 
 
-def test_shares_messages_and_generators_are_the_same_without_the_speed_ups():
+@pytest.mark.parametrize("flags", [[], pytest.param(["--full"], marks=pytest.mark.slow)])
+def test_shares_messages_and_generators_are_the_same_without_the_speed_ups(flags):
     with ThreadPoolExecutor() as threads:
-        fast, plain = threads.map(run_workload, ["0", "1"])
+        fast, plain = threads.map(run_workload, ["0", "1"], [flags] * 2)
     assert "ring-products" in fast["speed-ups"]
     assert plain["speed-ups"] == []
     assert len(plain["reports"]) == 6

@@ -105,6 +105,9 @@ TWO_PARTY_OPERATIONS = {
     "validation": lambda: overridden(lambda: secret(3).mul(2.5), debug__validation_mode=True),
 }
 
+# Each product costs three parties several more rounds, so they run the rest only with --full.
+THREE_PARTY_SAMPLE = ("public", "transposed product", "scalars", "conv2d", "after refusals")
+
 
 def digest(*tensors):
     parts = [repr(tensor.shape).encode() + tensor.numpy().tobytes() for tensor in tensors]
@@ -151,6 +154,8 @@ def main():
     reports = {}
     for name, (world_size, settings) in SETTINGS.items():
         operations = OPERATIONS | (TWO_PARTY_OPERATIONS if name == "2 parties" else {})
+        if world_size == 3 and "--full" not in sys.argv:
+            operations = {key: operations[key] for key in THREE_PARTY_SAMPLE}
         torch.manual_seed(0)  # forked ranks draw their inputs from this, and the dealer its seeds
         with cfg.temp_override(settings):
             reports[name] = run_multiprocess(world_size)(party)(operations)[:world_size]
