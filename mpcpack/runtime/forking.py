@@ -8,8 +8,8 @@ import sys
 import threading
 from collections.abc import Sequence
 
-# These take effect when CrypTen or torch is imported, so a change needs a server of its own.
-_IMPORT_TIME_VARIABLES = ("MPCPACK_NO_SPEEDUPS",)
+# These take effect before a rank sees its first job, so a change needs a server of its own.
+_IMPORT_TIME_VARIABLES = ("MPCPACK_NO_SPEEDUPS", "CUDA_VISIBLE_DEVICES")
 _SERVER = os.path.join(os.path.dirname(__file__), "server.py")
 
 
