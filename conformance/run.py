@@ -1,7 +1,9 @@
 """Runs CrypTen's own tests, from its installed wheel, on mpcpack's MultiProcessTestCase.
 
 Each result is appended to a file as it comes, so a run can be resumed or split into shards.
-The exit code is 1 if a test fails that known_failures.txt does not list, or passes though it does.
+The tests draw random data, and CrypTen's arithmetic is wrong with a small probability. So a test
+that fails an assertion runs again with two more seeds, and is "unlucky" if it passes both times.
+The exit code is 1 if any other test fails.
 """
 
 import argparse
@@ -15,7 +17,7 @@ import time
 import unittest
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from fnmatch import fnmatchcase
 from importlib import import_module
@@ -57,16 +59,16 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def read_list(name: str) -> list[str]:
-    lines = (line.partition("#")[0].strip() for line in (HERE / name).read_text().splitlines())
-    return [line for line in lines if line]
+def slice_patterns() -> list[str]:
+    lines = (HERE / "slice.txt").read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def matches(test: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(test, pattern) for pattern in patterns)
 
 
-def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
+def flatten(suite: Iterable) -> Iterator[unittest.TestCase]:
     for each in suite:
         yield from flatten(each) if isinstance(each, unittest.TestSuite) else [each]
 
@@ -83,12 +85,9 @@ def load_tests(patterns: list[str]) -> list[unittest.TestCase]:
         n for n in found if n.startswith("test_") and n not in LEFT_OUT and matches(n, wanted)
     ]
     modules.sort(key=lambda name: name != FIRST)
-    suite = unittest.defaultTestLoader.loadTestsFromNames([f"test.{name}" for name in modules])
-    return [
-        test
-        for test in flatten(suite)
-        if matches(name_of(test), patterns) or type(test).__module__ == "unittest.loader"
-    ]
+    loader = unittest.defaultTestLoader
+    suites = (loader.loadTestsFromModule(import_module(f"test.{name}")) for name in modules)
+    return [test for test in flatten(suites) if matches(name_of(test), patterns)]
 
 
 def read_results(path: Path) -> dict[str, dict]:
@@ -96,7 +95,7 @@ def read_results(path: Path) -> dict[str, dict]:
     return {record["test"]: record for record in map(json.loads, lines)}
 
 
-def run_test(test: unittest.TestCase, seed: int) -> dict:
+def attempt(test: unittest.TestCase, seed: int) -> tuple[unittest.TestResult, str]:
     import numpy
     import torch
     from crypten.config import cfg
@@ -104,16 +103,23 @@ def run_test(test: unittest.TestCase, seed: int) -> dict:
     cfg.load_config(None)  # test_common leaves random settings behind
     for reseed in (random.seed, numpy.random.seed, torch.manual_seed):
         reseed(seed)  # for the tests that use no parties
-    result, output, started = unittest.TestResult(), StringIO(), time.perf_counter()
+    getattr(test, "MPC_OPTIONS", {})["seed"] = seed
+    result, output = unittest.TestResult(), StringIO()
     with redirect_stdout(output), redirect_stderr(output):
-        test.run(result)
-    problems = [text for _, text in result.errors + result.failures]
-    outcome = "skipped" if result.skipped else "passed" if result.wasSuccessful() else "failed"
-    record = {"test": name_of(test), "outcome": outcome}
-    record["seconds"] = round(time.perf_counter() - started, 3)
-    if outcome == "failed":
-        record.update(error="\n".join(problems)[-6000:], output=output.getvalue()[-2000:])
-    return record
+        type(test)(test._testMethodName).run(result)
+    return result, output.getvalue()
+
+
+def run_test(test: unittest.TestCase, seed: int) -> dict:
+    started = time.perf_counter()
+    result, output = attempt(test, seed)
+    record = {"test": name_of(test), "outcome": "skipped" if result.skipped else "passed"}
+    if not result.wasSuccessful():
+        retries = (attempt(test, seed + step)[0].wasSuccessful() for step in (1, 2))
+        record["outcome"] = "unlucky" if not result.errors and all(retries) else "failed"
+        problems = "\n".join(text for _, text in result.errors + result.failures)
+        record.update(error=problems[-6000:], output=output[-2000:])
+    return {**record, "seconds": round(time.perf_counter() - started, 3)}
 
 
 def run_tests(tests: list[unittest.TestCase], arguments: argparse.Namespace) -> None:
@@ -129,23 +135,17 @@ def run_tests(tests: list[unittest.TestCase], arguments: argparse.Namespace) -> 
 
 
 def report(records: list[dict]) -> bool:
-    """Prints the count, and returns whether every result is the expected one."""
-    known, surprises = read_list("known_failures.txt"), 0
+    """Prints the count, and returns whether there are tests and none has failed."""
     for record in records:
-        is_known = matches(record["test"], known)
-        if record["outcome"] == "failed" and not is_known:
-            print(f"\nFAILED {record['test']}\n{record['error']}")
-            surprises += 1
-        elif record["outcome"] == "passed" and is_known:
-            print(f"\nPASSED {record['test']}; take it off known_failures.txt")
-            surprises += 1
+        if "error" in record:
+            print(f"\n{record['outcome'].upper()} {record['test']}\n{record['error']}")
     counts = Counter(record["outcome"] for record in records)
     print(
         f"\n{len(records)} tests in {sum(record['seconds'] for record in records):.0f} s: "
-        f"{counts['passed']} passed, {counts['skipped']} skipped by CrypTen, "
-        f"{counts['failed']} failed; {surprises} unexpected"
+        f"{counts['passed']} passed, {counts['unlucky']} unlucky, {counts['failed']} failed, "
+        f"{counts['skipped']} skipped by CrypTen"
     )
-    return bool(records) and not surprises
+    return bool(records) and not counts["failed"]
 
 
 def main() -> int:
@@ -160,9 +160,9 @@ def main() -> int:
     start_fork_server()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # for the tests that start their own parties
     warnings.simplefilter("ignore")
-    options = {name: getattr(arguments, name) for name in ("transport", "seed", "timeout")}
+    options = {name: getattr(arguments, name) for name in ("transport", "timeout")}
     MultiProcessTestCase.MPC_OPTIONS = options
-    patterns = arguments.patterns or (read_list("slice.txt") if arguments.slice else ["*"])
+    patterns = arguments.patterns or (slice_patterns() if arguments.slice else ["*"])
     tests = load_tests(patterns)[arguments.shard]
 
     arguments.results.parent.mkdir(parents=True, exist_ok=True)

@@ -52,7 +52,7 @@ SUITE = """
             self.assertEqual(len(set(map(int, draws))), 3)
 
     class TestB(MultiProcessTestCase, Shared):
-        MPC_OPTIONS = {"world_size": 3, "provider": "TTP", "config": {"functions.exp_iterations": 9}}
+        MPC_OPTIONS = dict(world_size=3, provider="TTP", config={"functions.exp_iterations": 9})
 
         def test_starts_clean(self):
             self.assertEqual((cfg.encoder.precision_bits, cfg.functions.exp_iterations), (16, 9))

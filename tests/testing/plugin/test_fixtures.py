@@ -23,7 +23,9 @@ def test_ordinary_fixtures_run_once_and_reach_every_rank_by_value(write, run):
             assert secret == "ab"[party.rank]
             data["x"] += 1
 
-        @pytest.mark.parametrize("value", [1, pytest.param(threading.Lock(), marks=pytest.mark.skip)])
+        LOCKED = pytest.param(threading.Lock(), marks=pytest.mark.skip)
+
+        @pytest.mark.parametrize("value", [1, LOCKED])
         def test_only_its_own_parameter_travels(party, value):
             assert value == 1
 
@@ -101,7 +103,8 @@ def test_capture_fixtures_see_their_own_rank(write, run):
             logging.getLogger("other").info("dropped")
             with caplog.at_level(logging.INFO, logger="other"):
                 logging.getLogger("other").info("kept")
-            assert caplog.record_tuples == [("chatty", 10, f"rank {party.rank}"), ("other", 20, "kept")]
+            expected = [("chatty", 10, f"rank {party.rank}"), ("other", 20, "kept")]
+            assert caplog.record_tuples == expected
             assert "kept" in caplog.text
             caplog.clear()
             assert (caplog.messages, caplog.text) == ([], "")
