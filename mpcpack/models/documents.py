@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from mpcpack.errors import ConversionError, PackError
 from mpcpack.models import stored_modules
 from mpcpack.models.conversion import convert, trace
-from mpcpack.models.secrecy import is_mask
+from mpcpack.models.masks import is_mask
 from mpcpack.models.secure.values import Value, is_secret
 from mpcpack.packing import pack_document, refuse_encrypted, unpack_document
 

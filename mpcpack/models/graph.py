@@ -11,39 +11,11 @@ from torch.nn.utils import parametrize
 
 from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import signatures
+from mpcpack.models.masks import applies_mask, feeding_softmax, softened
 from mpcpack.models.operators import OPERATORS, Context
 from mpcpack.models.program import Input, Program, Step
 from mpcpack.models.secure.values import Value, is_secret, lift, widened
 from mpcpack.models.weights import RunningVariance, Weight
-
-# An attention mask of -1e9 or -inf is scaled along with the scores, and would overflow. On the
-# way to a softmax, any constant as large as that becomes MASK, which hides a score just as well.
-MASK = 2.0**14
-_MASKS_FROM = 1e8
-_MASKING = {"Add", "Sub", "Mul", "Sum", "Where", "Max", "Min", "Concat", "Pad"}
-_BETWEEN_MASK_AND_SOFTMAX = _MASKING | {
-    *("Div", "Neg", "Cast", "CastLike", "Clip", "Identity", "If", "Reshape", "Flatten", "Squeeze"),
-    *("Unsqueeze", "Expand", "Tile", "Transpose", "Slice", "Gather", "Trilu"),
-}
-
-
-def _masking_steps(steps: list[Step]) -> set[str]:
-    scores: set[str] = set()
-    found = set()
-    for step in reversed(steps):
-        if step.op in ("Softmax", "LogSoftmax"):
-            scores.update(step.inputs)
-        elif step.op in _BETWEEN_MASK_AND_SOFTMAX and scores.intersection(step.outputs):
-            scores.update(step.inputs)
-            if step.op in _MASKING:
-                found.add(step.name)
-    return found
-
-
-def _softened(value: Value) -> Value:
-    if not torch.is_tensor(value) or not value.is_floating_point():
-        return value
-    return torch.where(value.abs() >= _MASKS_FROM, value.sign() * MASK, value)
 
 
 class Node(crypten.nn.Module):
@@ -75,7 +47,7 @@ class Node(crypten.nn.Module):
                     "Pass the input that it comes from as a torch tensor, the same on every party."
                 )
         if self.masks and is_secret(*inputs):
-            inputs = [_softened(value) for value in inputs]
+            inputs = [softened(value) for value in inputs]
         if operator.wants_context:
             counts = len(step.outputs), tuple(step.integers)
             context = Context(self.training, self.encrypted, *counts, statistics)
@@ -97,7 +69,8 @@ class ConvertedModel(crypten.nn.Graph):
     ) -> None:
         super().__init__([entry.name for entry in program.inputs], list(program.outputs))
         self.program = program
-        held = {name: Weight(tensor, name in trainable) for name, tensor in weights.items()}
+        feeding = feeding_softmax(program.steps)
+        held = {n: Weight(tensor, n in trainable, n in feeding) for n, tensor in weights.items()}
         self._statistics = {}
         for step in program.steps:
             names = step.inputs[3:5] if step.op == "BatchNormalization" else ()
@@ -108,10 +81,9 @@ class ConvertedModel(crypten.nn.Graph):
         for name, weight in held.items():
             self.add_module(name, weight, [])
         sources = {name: name for name in [*held, *self.input_names]}
-        masking = _masking_steps(program.steps)
         for step in program.steps:
             before = [sources[name] for name in step.inputs if name in sources]
-            self.add_module(step.name, Node(step, step.name in masking), before)
+            self.add_module(step.name, Node(step, applies_mask(step, feeding)), before)
             sources.update(dict.fromkeys(filter(None, step.outputs), step.name))
 
     def __getstate__(self) -> dict[str, Any]:

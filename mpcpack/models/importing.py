@@ -44,10 +44,18 @@ def _untie_equal_weights(reading: Reading) -> None:
 
 
 def _rename(reading: Reading, names: Mapping[str, str]) -> None:
+    """Gives weights their torch names. A computed value may have one of those, like `mean`."""
+    computed = {*reading.literals, *(name for step in reading.steps for name in step.outputs)}
+    taken = computed | set(names.values())
+    clashes = sorted(computed.intersection(names.values()))
+    names = {**names, **{name: unused_name(name, taken) for name in clashes}}
     reading.initializers = {names.get(n, n): t for n, t in reading.initializers.items()}
+    reading.literals = {names.get(n, n): t for n, t in reading.literals.items()}
     reading.outputs = [names.get(name, name) for name in reading.outputs]
     for step in reading.steps:
         step.inputs = [names.get(name, name) for name in step.inputs]
+        step.outputs = [names.get(name, name) for name in step.outputs]
+        step.guards = {names.get(name, name): branch for name, branch in step.guards.items()}
 
 
 def _pin_baked_batch(program: Program) -> None:

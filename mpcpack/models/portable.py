@@ -22,8 +22,9 @@ def finish(exported: ModelProto, names: dict[str, str], converted: ConvertedMode
     """Gives weights their torch names and Dropout the model's mode, which the trace did not."""
     graph, mode = exported.graph, "mpcpack.training"
     stored = {tensor.name for tensor in graph.initializer}
+    computed = {name for node in graph.node for name in node.output}
     # A tied weight may be stored twice, and then the second copy keeps its own name.
-    names = {old: new for old, new in names.items() if old in stored}
+    names = {old: new for old, new in names.items() if old in stored and new not in computed}
     names = {old: new for new, old in {new: old for old, new in names.items()}.items()}
     for entry in [*graph.initializer, *graph.input, *graph.value_info]:
         entry.name = names.get(entry.name, entry.name)

@@ -9,13 +9,13 @@ from typing import Literal
 
 import torch
 
+from mpcpack.models.masks import is_mask
 from mpcpack.models.operators import OPERATORS
 from mpcpack.models.program import Problem, Step
 from mpcpack.models.reading import Reading
 
 Role = Literal["parameter", "buffer", "attribute"]
 
-_HUGE = 1e8
 _LAYERS_WITH_WEIGHTS = {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "PRelu", "BatchNormalization"),
     *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"),
@@ -112,9 +112,3 @@ class Secrecy:
 
 def _is_filler(tensor: torch.Tensor) -> bool:
     return not tensor.any() or bool(tensor.eq(1).all())
-
-
-def is_mask(tensor: torch.Tensor) -> bool:
-    """Whether it holds only zeros and infinities, or numbers that stand for them."""
-    huge = tensor.abs() >= _HUGE
-    return bool(huge.any() and (huge | (tensor == 0)).all())

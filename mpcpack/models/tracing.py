@@ -122,7 +122,11 @@ class Traceable(nn.Module):
         super().__init__()
         arguments, self._positional = _split_arguments(model, dummy_input)
         found: dict[str, Tensor] = {}
-        self.arguments = {n: signatures.describe(value, n, found) for n, value in arguments.items()}
+        # Inputs and weights are named side by side, and `mask` may be both.
+        self.arguments = {
+            n: signatures.describe(value, f"{n}_input" if hasattr(model, n) else n, found)
+            for n, value in arguments.items()
+        }
         if not found or not all(map(torch.is_tensor, found.values())):
             raise ConversionError("dummy_input must hold torch tensors, and no encrypted ones.")
         # Copies, since a model may write to its input or test `query is key`.

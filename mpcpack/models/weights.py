@@ -1,26 +1,41 @@
 """The modules that hold a converted model's secrets."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import crypten
 import torch
 
+from mpcpack.models.masks import softened
 from mpcpack.models.secure.arithmetic import add
 from mpcpack.models.secure.powers import rsqrt
-from mpcpack.models.secure.values import Value, precision, representable
+from mpcpack.models.secure.values import Value, is_secret, precision, representable
 
 
 class Weight(crypten.nn.Parameter):
     """A parameter, buffer or folded constant. As in CrypTen's own graphs, its tensor is `data`."""
 
-    def __init__(self, tensor: torch.Tensor, trainable: bool) -> None:
+    def __init__(self, tensor: torch.Tensor, trainable: bool, may_be_mask: bool = False) -> None:
         super().__init__(tensor.detach(), trainable)
         self.dtype = tensor.dtype
+        self.may_be_mask = may_be_mask
 
     def update(self, value: Value) -> None:
         self.data = value
 
-    def _replace_each(self, change: Any) -> None:
+    def _load_from_state_dict_crypten(
+        self, state_dict: Mapping[str, Value], prefix: str, strict: bool
+    ) -> None:
+        """CrypTen loads only parameters, which would leave running statistics behind."""
+        super()._load_from_state_dict_crypten(state_dict, prefix, strict)
+        for name, own in self._buffers.items():
+            given = state_dict.get(prefix + name)
+            if given is None and not strict:
+                continue
+            if given is None or given.shape != own.shape or is_secret(given) != self.encrypted:
+                raise ValueError(f"{prefix}{name} is missing from the state dict, or does not fit.")
+            self._buffers[name] = given.detach().clone()
+
+    def _replace_each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
         for held in (self._parameters, self._buffers):
             for name, tensor in held.items():
                 changed = change(tensor.detach())
@@ -29,6 +44,8 @@ class Weight(crypten.nn.Parameter):
     def encrypt(self, mode: bool = True, src: int = 0) -> "Weight":
         if mode and not self.encrypted:
             self.update(self.data)
+            if self.may_be_mask:
+                self._replace_each(softened)
             # CrypTen's encoder rounds toward zero, which shrinks each layer's output a little.
             scale = 2 ** precision()
             self._replace_each(lambda tensor: (representable(tensor) * scale).round_().div_(scale))

@@ -102,6 +102,29 @@ def test_the_structure_does_not_depend_on_the_weights(case_named, parties2):
     )
 
 
+class Standardizing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("mean", "output", "mask"):
+            self.register_buffer(name, torch.randn(3))
+
+    def forward(self, x, mask):
+        return (x - x.mean(1, keepdim=True) - self.mean) * self.mask * mask + self.output
+
+
+def test_weights_may_share_names_with_inputs_and_computed_values(without_torchscript):
+    model, x, mask = Standardizing(), torch.randn(2, 3), torch.randn(3)
+    torch.testing.assert_close(convert(model, (x, mask))(x, mask=mask), model(x, mask))
+
+
+def test_a_state_dict_carries_running_statistics():
+    trained, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    trained(x + 5)
+    model = convert(nn.BatchNorm1d(3), x).eval()
+    model.load_state_dict(convert(trained, x).state_dict())
+    torch.testing.assert_close(model(x), trained.eval()(x))
+
+
 def test_a_tied_weight_is_one_parameter(case_named):
     case = case_named("tied")
     assert list(convert(case.model, case.inputs(1)).weights()) == ["embed.weight"]

@@ -104,7 +104,7 @@ def test_batch_norm_holds_for_variances_below_the_resolution(parties2):
 
 
 @pytest.mark.parametrize("low", [-1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf])
-@pytest.mark.parametrize("style", ["fill", "fill_then_scale", "add", "buffer"])
+@pytest.mark.parametrize("style", ["fill", "add", "buffer"])
 def test_attention_masks_do_not_overflow(model_of, encrypted, low, style):
     def attend(model, scores, keep):
         if style == "buffer":
@@ -113,7 +113,7 @@ def test_attention_masks_do_not_overflow(model_of, encrypted, low, style):
             scores = scores + (1 - keep) * max(low, torch.finfo(torch.float32).min)
         else:
             scores = scores.masked_fill(keep == 0, low)
-        return (scores * (0.3 if style == "fill_then_scale" else 1)).softmax(-1)
+        return (scores * 0.3).softmax(-1)
 
     model = model_of(attend)
     model.register_buffer("causal", torch.full((6, 6), low).triu(1))
