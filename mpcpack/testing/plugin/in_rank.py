@@ -6,9 +6,7 @@ import sys
 import unittest
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from importlib import import_module
-from types import ModuleType, SimpleNamespace
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytest
@@ -16,6 +14,7 @@ import pytest
 from mpcpack.runtime import current_party, uplink
 from mpcpack.testing.plugin import pictures, relaying
 from mpcpack.testing.plugin.messages import Ending, Orders, Patch, RankFixture
+from mpcpack.testing.plugin.namespaces import Namespace
 from mpcpack.wire.steps import OutOfStep, off_the_record
 from mpcpack.wire.transport import LinkLost
 
@@ -64,8 +63,8 @@ def _tear_down(generator: Iterator[Any], name: str) -> None:
 
 
 def _apply(patch: Patch, monkeypatch: pytest.MonkeyPatch) -> None:
-    target: Any = import_module(patch.home[0])
-    for attribute in patch.home[1:]:
+    target: Any = patch.module
+    for attribute in patch.path:
         target = getattr(target, attribute)
     if patch.is_item and patch.value:
         monkeypatch.setitem(target, patch.key, *patch.value)
@@ -77,53 +76,18 @@ def _apply(patch: Patch, monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.delattr(target, patch.key, raising=False)
 
 
-class _ModuleView:
-    """Lets pickle and monkeypatch find by name what travelled here from a test module."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        namespace.setdefault("__spec__", None)
-        self.__dict__ = namespace
-
-
-def _globals_of(fn: Callable[..., Any]) -> dict[str, Any]:
-    return getattr(inspect.unwrap(getattr(fn, "test_method", fn)), "__globals__", {})
-
-
-def _publish(
-    namespace: dict[str, Any], imports: dict[str, str], monkeypatch: pytest.MonkeyPatch
-) -> None:
-    """Only the globals that a test uses travel with it. This makes a module of them again."""
-    modules: dict[str, Any] = sys.modules
-    name = namespace.get("__name__")
-    if not name or getattr(modules.get(name), "__dict__", None) is namespace:
-        return
-    for alias, module in imports.items():  # for whoever types at a debugger's prompt
-        if module in modules:
-            namespace.setdefault(alias, modules[module])
-    monkeypatch.setitem(modules, name, _ModuleView(namespace))
-    while name := name.rpartition(".")[0]:  # importlib mode makes up the packages too
-        with suppress(ImportError):
-            import_module(name)
-        if name not in modules:
-            monkeypatch.setitem(modules, name, SimpleNamespace(__path__=[]))
-
-
 class Harness:
     """Called on every rank in place of `fn`. `named` are its arguments that are fixtures."""
 
     def __init__(self, fn: Callable[..., Any], named: dict[str, Any], orders: Orders) -> None:
         self._fn, self._named, self._orders = fn, named, orders
-        self._imports = {
-            alias: value.__name__
-            for alias, value in _globals_of(fn).items()
-            if type(value) is ModuleType
-        }
+        self._namespace = Namespace(getattr(fn, "test_method", fn))
         self._failure: BaseException | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         orders, result = self._orders, None
         with relaying.relaying(orders), pytest.MonkeyPatch.context() as monkeypatch:
-            _publish(_globals_of(self._fn), self._imports, monkeypatch)
+            self._namespace.publish(monkeypatch)
             monkeypatch.setattr(pytest, "set_trace", uplink.set_trace)
             for patch in orders.patches:
                 _apply(patch, monkeypatch)
@@ -133,7 +97,8 @@ class Harness:
                 for fixture in orders.fixtures:
                     fixtures.value(fixture)
                 result = self._call(args, {**kwargs, **fixtures.resolve(self._named)})
-        return result
+        # What a test returns is a mistake to report, and may be a share that cannot be sent.
+        return repr(type(result)) if orders.style and result is not None else result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with ExitStack() as checks:

@@ -77,7 +77,8 @@ class Luggage:
         for is_item, record in ((False, "_setattr"), (True, "_setitem")):
             for target, key, _ in getattr(monkeypatch, record, ()):
                 if target is not os.environ and (home := _home_of(target)):
-                    found.append(Patch(home, is_item, key, _present(target, key, is_item)))
+                    value = _present(target, key, is_item)
+                    found.append(Patch(sys.modules[home[0]], home[1:], is_item, key, value))
         return found
 
     def why_not_sent(
@@ -98,8 +99,9 @@ class Luggage:
                 return _refusal(name, error.__cause__ or error)
         for patch in self.patches():
             if error := trouble(id, patch):
+                target = ".".join([patch.module.__name__, *patch.path, str(patch.key)])
                 return (
-                    f"What monkeypatch put in {'.'.join(patch.home)}.{patch.key} cannot travel "
+                    f"What monkeypatch put in {target} cannot travel "
                     f"to the ranks: {str(error.__cause__ or error).rstrip('.')}.\n"
                     "Give the fixture that patches it a `party` argument, and it runs in each rank."
                 )
@@ -125,7 +127,8 @@ class Luggage:
 def _refusal(name: str, cause: BaseException) -> str:
     return (
         f"The fixture {name!r} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
-        "Give it a `party` argument, so that each rank makes its own, or return plain values."
+        "Ask for plain values, or make this one in a fixture that has a `party` argument, "
+        "which runs in each rank."
     )
 
 

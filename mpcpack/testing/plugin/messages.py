@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from mpcpack.testing.plugin.pictures import Place, Style
@@ -22,7 +23,8 @@ class RankFixture:
 class Patch(NamedTuple):
     """A change that a fixture made with monkeypatch, to be made again in each rank."""
 
-    home: tuple[str, ...]  # a module's name, then the attributes that lead to the target
+    module: ModuleType
+    path: tuple[str, ...]  # the attributes that lead from the module to the target
     is_item: bool
     key: Any
     value: tuple[Any, ...]  # empty for a deletion

@@ -161,7 +161,7 @@ class Trial:
         if self._verdict is not None:
             raise self._verdict.error
         for result in [each for each in results if each is not None][:1]:
-            message = f"{self._item.nodeid} returned {type(result)!r}. Did you mean to assert?"
+            message = f"{self._item.nodeid} returned {result}. Did you mean to assert?"
             warnings.warn_explicit(pytest.PytestReturnNotNoneWarning(message), None, *self._place)
         self._check_cost()
 

@@ -78,6 +78,24 @@ def test_what_fixtures_change_reaches_the_ranks_and_is_gone_afterwards(pytester,
     run().assert_outcomes(passed=3)
 
 
+def test_an_imported_object_is_the_one_that_its_module_has_in_the_rank(pytester, write, run):
+    pytester.makepyfile(
+        library="""
+        MISSING, REGISTRY = object(), {}
+        def look_up(key): return REGISTRY.get(key, MISSING)
+        """
+    )
+    write("""
+        from library import MISSING, REGISTRY as TABLE, look_up
+
+        def test_it(party):
+            assert look_up("rank") is MISSING
+            TABLE["rank"] = party.rank
+            assert look_up("rank") == party.rank
+    """)
+    run().assert_outcomes(passed=1)
+
+
 def test_capture_fixtures_see_their_own_rank(write, run):
     write("""
         def test_capsys(party, capsys):

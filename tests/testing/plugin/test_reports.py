@@ -221,6 +221,13 @@ def test_every_traceback_style_names_the_failure_and_the_seed(write, run, style)
     result.stdout.fnmatch_lines(["*--mpc-seed=5", "FAILED test_it.py::test_it - *assert 1 == 0"])
 
 
+def test_a_test_that_returns_a_share_is_warned_about_as_any_other(write, run):
+    write("def test_it(party):\n    return crypten.cryptensor([1.0]) == 2")
+    result = run()
+    result.assert_outcomes(passed=1, warnings=1)
+    result.stdout.fnmatch_lines(["*ReturnNotNoneWarning*MPCTensor*"])
+
+
 def test_range_checks_apply_to_an_unchanged_suite(write, run):
     write("""
         @pytest.mark.mpc
