@@ -41,6 +41,7 @@ from mpcpack.wire.transport import LinkLost, Transport
 
 # The supervisor keeps time. A gloo timeout would only close the group on a slow peer.
 _GLOO_TIMEOUT = timedelta(days=365)
+_SENT_FRAMES = 100
 
 
 def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *shared: int) -> None:
@@ -243,6 +244,9 @@ def _packed(error: BaseException, what: str) -> list[Any]:
     trace = error.__traceback__
     while trace and trace.tb_next and trace.tb_frame.f_code.co_filename == __file__:
         trace = trace.tb_next
+    # Pickling recurses once for each frame, so a RecursionError's would be too many.
+    for _ in list(traceback.walk_tb(trace))[_SENT_FRAMES:]:
+        trace = trace and trace.tb_next
 
     def pack(candidate: BaseException) -> list[Any]:
         pickling_support.install(candidate.with_traceback(trace))

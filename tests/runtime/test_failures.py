@@ -16,6 +16,7 @@ from mpcpack import PartyError, PartyTimeout, current_party
 
 MISHAPS = {
     "raised ZeroDivisionError": lambda: 1 / 0,
+    "raised RecursionError": lambda: (lambda again: again(again))(lambda again: again(again)),
     r"called sys.exit\(0\)": lambda: sys.exit(0),
     "exited with code 3": lambda: os._exit(3),
     "was killed by SIGSEGV": lambda: ctypes.string_at(0),
