@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import unittest
 from collections.abc import Callable
 from dataclasses import replace
@@ -133,7 +134,6 @@ class MultiProcessTestCase(unittest.TestCase):
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         from crypten.config import cfg
 
-        start_fork_server()
         self._mpc_given = {  # by pytest fixtures
             name: value for name, value in vars(self).items() if name not in self._mpc_known
         }
@@ -180,3 +180,8 @@ class MultiProcessTestCase(unittest.TestCase):
                 raise type(error)(message, error.rank) from error.__cause__
         if listener.reason is not None:
             self.skipTest(listener.reason)
+
+
+# So that the server imports torch while the tests do. Under pytest, the plugin decides.
+if not {"pytest", "mpcpack.runtime.rank"} & sys.modules.keys():
+    start_fork_server()
