@@ -3,6 +3,8 @@
 In the test process, `running.Trial` takes a test's options from `marker` and its fixtures from
 `luggage`, and sends `in_rank.Harness` to warm ranks from `pool`. While the body runs there,
 `relaying` talks to `listening`. `verdicts` then makes one outcome of the ranks' endings.
+
+PYTEST_DONT_REWRITE
 """
 
 import os
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from mpcpack.testing.plugin import flags, sniffing
+from mpcpack.testing.plugin import _unrewritten, flags, sniffing  # noqa: F401
 
 if TYPE_CHECKING:
     from mpcpack.runtime import Parties
@@ -35,12 +37,20 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    from mpcpack.testing.plugin.summary import Summary
-
     config.addinivalue_line("markers", _MARKER_HELP)
     config.stash[flags.SETTINGS] = settings = flags.read(config)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(config, settings), "mpc-summary")
+    wants_costs = settings.show_cost or settings.cost_save or settings.cost_compare
+    if wants_costs and not hasattr(config, "workerinput"):
+        from mpcpack.testing.plugin.summary import CostSummary
+
+        config.pluginmanager.register(CostSummary(config, settings), "mpc-costs")
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    reports = terminalreporter.getreports("failed") + terminalreporter.getreports("error")
+    if any(hasattr(report, "mpc") for report in reports):
+        seed = config.stash[flags.SETTINGS].seed
+        terminalreporter.write_line(f"mpc: replay this run with --mpc-seed={seed}")
 
 
 @pytest.hookimpl(optionalhook=True)

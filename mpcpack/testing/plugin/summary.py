@@ -1,33 +1,27 @@
-"""The end of the run, in the process that gets every report: the seed, and the costs."""
+"""The cost table and files, in the process that gets every report."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from mpcpack.testing.plugin import costs
-
-if TYPE_CHECKING:
-    from mpcpack.testing.plugin.flags import Settings
+from mpcpack.testing.plugin.flags import Settings
 
 _SHOWN_TESTS = 20
 
 
-class Summary:
-    def __init__(self, config: pytest.Config, settings: "Settings") -> None:
+class CostSummary:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self._costs: dict[str, costs.Record] = {}
         self._passed: dict[str, costs.Record] = {}
-        self._any_failed = False
         # Reading both files now reports a bad one before the tests have run.
         costs.recorded(config)
         if settings.cost_save and settings.cost_save.exists():
             costs.load(settings.cost_save)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (facts := getattr(report, "mpc", None)) is None:
-            return
-        self._any_failed |= report.failed
-        if facts["cost"] is not None:
+        if (facts := getattr(report, "mpc", None)) and facts["cost"] is not None:
             self._costs[facts["test"]] = facts["cost"]
             if report.passed:
                 self._passed[facts["test"]] = facts["cost"]
@@ -49,8 +43,6 @@ class Summary:
             write(f"{line}; it has no record of {_tests(unknown)}" if unknown else line)
         if settings.cost_save:
             write(f"mpc: saved the cost of {_tests(len(self._passed))} to {settings.cost_save}")
-        if self._any_failed:
-            write(f"mpc: replay this run with --mpc-seed={settings.seed}")
 
     def _table(self) -> list[str]:
         ranked = sorted(self._costs.items(), key=lambda e: (-e[1]["bytes"], -e[1]["rounds"], e[0]))

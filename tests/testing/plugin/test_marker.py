@@ -122,6 +122,20 @@ def test_flags_outrank_the_ini_file_and_markers_outrank_both(pytester, monkeypat
     run("--mpc-world-size=1", "-k", "marked").assert_outcomes(passed=2, deselected=1)
 
 
+def test_the_timeout_flag_is_a_default_that_the_marker_can_lift(write, run):
+    write("""
+        @pytest.mark.mpc(timeout=None)
+        def test_patient():
+            time.sleep(0.3)
+
+        def test_hangs(party):
+            time.sleep(1000)
+    """)
+    result = run("--mpc-timeout=0.2")
+    assert result.outcomes == {"test_patient": "passed", "test_hangs": "failed"}
+    assert "did not finish within 0.2 s" in result.reports["test_hangs"].longreprtext
+
+
 @pytest.mark.parametrize(
     ("argument", "complaint"),
     [
