@@ -1,4 +1,7 @@
-"""Run, test and ship secure multi-party computation written with CrypTen."""
+"""Run, test and ship secure multi-party computation written with CrypTen.
+
+PYTEST_DONT_REWRITE: importing CrypTen imports this package, perhaps before pytest starts.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
