@@ -65,7 +65,10 @@ def communicating_through(communicator: Any) -> Iterator[None]:
         @wraps(init)
         def init_again(config_file: Any = None, party_name: Any = None, device: Any = None) -> None:
             if config_file is not None:
+                had_dealer = crypten.mpc.ttp_required()
                 crypten.cfg.load_config(config_file)
+                if had_dealer:  # a script's stock config must not make rank 0 the dealer unasked
+                    crypten.cfg.mpc.provider = "TTP"
             crypten.communicator._init(use_threads=False)
             if party_name is not None:
                 communicator.set_name(party_name)

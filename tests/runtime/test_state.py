@@ -79,6 +79,15 @@ def test_the_callers_provider_brings_a_dealer():
         assert parties.cost.dealer_requests == 0
 
 
+def test_a_scripts_own_config_file_does_not_drop_the_dealer(warm, tmp_path):
+    def load():
+        crypten.init(tmp_path / "own.yaml")
+        return cfg.encoder.precision_bits, cfg.mpc.provider
+
+    (tmp_path / "own.yaml").write_text("encoder: {precision_bits: 18}")
+    assert warm(provider="TTP").run(load) == [(18, "TTP")] * 2
+
+
 def test_switching_to_ttp_without_a_dealer_says_what_to_pass(warm):
     def switch():
         cfg.mpc.provider = "TTP"
