@@ -51,7 +51,7 @@ def test_a_dynamo_export_with_external_data_converts_from_its_path(export, encry
 )
 def test_everyday_models_convert_from_files(everyday, options, export, encrypted, tmp_path):
     inputs = everyday.inputs(2)
-    path = export(everyday.model.eval(), inputs, tmp_path / "m.onnx", **options)
+    path = export(nn.Sequential(everyday.model).eval(), inputs, tmp_path / "m.onnx", **options)
     outputs = encrypted(convert(path), *inputs)
     torch.testing.assert_close(outputs, everyday.expected(inputs), rtol=0, atol=0.005)
 

@@ -123,6 +123,27 @@ def test_attention_masks_do_not_overflow(model_of, encrypted, low, style):
     assert not weights[keep == 0].any()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a * b // 3,
+        lambda a, b: a % b,
+        lambda a, b: a * b >= 6,
+        lambda a, b: a.float() * b.float() == 0,
+        lambda a, b: (a / 2).round(),
+    ],
+    ids=["quotient", "remainder", "order", "equality", "round"],
+)
+def test_integer_results_are_exact_among_three_parties(function, model_of, encrypted):
+    a, b = torch.cartesian_prod(torch.arange(-9, 10), torch.tensor([-3, 1, 2, 6])).T
+    (output,) = encrypted(convert(model_of(lambda _, *x: function(*x)), (a, b)), a, b, world_size=3)
+    assert output.tolist() == function(a, b).float().tolist()
+
+
+def test_the_mean_of_many_comparisons_is_accurate(error_of):
+    assert error_of(lambda x: (x > 0).float().mean(), torch.randn(3000)) < 0.001
+
+
 @pytest.mark.parametrize("bits", [12, 20])
 def test_other_precisions_work(case_named, warm, bits):
     case = case_named("encoder_layer")

@@ -22,7 +22,7 @@ from mpcpack.models.secure.comparisons import (
     select,
     truth,
 )
-from mpcpack.models.secure.values import INFINITY, Value, is_secret
+from mpcpack.models.secure.values import INFINITY, Value, is_secret, is_whole
 
 # By ONNX's type codes. Half floats widen to float32, and what torch cannot compute in to int64.
 DTYPES = {
@@ -53,7 +53,6 @@ for _name, _function in {
     "Floor": floor,
     "Less": less,
     "Log": powers.log,
-    "Mul": mul,
     "Sin": curves.sin,
     "Sqrt": powers.sqrt,
     "Sub": sub,
@@ -82,6 +81,13 @@ def _signed(x: Value) -> Value:
 def _truncated_quotient(a: Value, b: Value) -> Value:
     sign_a, sign_b = _signed(a), _signed(b)
     return mul(powers.whole_quotient(mul(a, sign_a), mul(b, sign_b)), mul(sign_a, sign_b))
+
+
+@operator("Mul")
+def multiply(a: Value, b: Value, *, context: Context) -> Value:
+    product = mul(a, b)
+    truncated = all(is_secret(x) and not is_whole(x) for x in (a, b))
+    return floor(add(product, 0.5)) if truncated and all(context.integers) else product
 
 
 @operator("Div")
@@ -117,7 +123,8 @@ def round_half_to_even(x: Value) -> Value:
         return x.round()
     nearest = floor(add(x, 0.5))
     odd = less(mul(floor(mul(nearest, 0.5)), 2), nearest)
-    return sub(nearest, mul(odd, equal(sub(nearest, x), 0.5)))
+    tie = sub(equal(sub(nearest, x), 0.5), equal(sub(x, nearest), 0.5))
+    return sub(nearest, mul(odd, tie))
 
 
 @operator("Xor")

@@ -64,7 +64,10 @@ def _times_public(x: Value, factor: torch.Tensor, summed_axis: int | None = None
     bits = fraction_bits(x)
     if bits == 0 and divisor > 1:
         bits = precision()
-        numerator, divisor = (factor * 2**bits).round().long(), 1
+        if (factor * 2**bits).frac().any():
+            x = fixed(x)
+        else:
+            numerator, divisor = (factor * 2**bits).long(), 1
     product = reinterpret(x, 0).mul(numerator)
     if summed_axis is not None:
         product = product.sum(summed_axis)

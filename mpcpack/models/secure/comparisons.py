@@ -11,7 +11,6 @@ from mpcpack.models.secure.arithmetic import add, mul, neg, sub
 from mpcpack.models.secure.layout import concat, narrow, reshape, take
 from mpcpack.models.secure.values import (
     Value,
-    differentiable,
     fraction_bits,
     is_secret,
     is_whole,
@@ -36,11 +35,14 @@ def less(a: Value, b: Value) -> Value:
 
 
 def equal(a: Value, b: Value) -> Value:
+    """Among three or more parties even 0 * 0 is a step or two off, so that much counts as equal."""
     if not is_secret(a, b):
         return a == b
+    parties = comm.get().get_world_size()
     with crypten.no_grad():
         difference = sub(_comparable(a), _comparable(b))
-        return negation(crypten.stack([difference, -difference]).lt(0).sum(0))
+        slack = parties * 2.0 ** -precision() if parties > 2 else 0
+        return negation(less(crypten.stack([difference, -difference]), -slack).sum(0))
 
 
 def below(x: Value, bounds: Sequence[float]) -> Value:
@@ -132,6 +134,7 @@ def label_of_largest(x: Value, labels: torch.Tensor) -> Value:
 
 
 def floor(x: Value) -> Value:
+    """A secret result is whole, and has no gradient."""
     if not is_secret(x):
         return x.floor()
     if is_whole(x):
@@ -141,8 +144,7 @@ def floor(x: Value) -> Value:
         estimate = reinterpret(x.div(2**bits), 0)
         slack = comm.get().get_world_size()  # each party rounds its own share
         too_high = below(sub(x, estimate), range(1 - slack, slack + 1)).sum(0)
-        result = reinterpret(mul(sub(add(estimate, slack), too_high), 2**bits), bits)
-    return differentiable(result, (x, lambda grad: mul(grad, 0)))
+        return sub(add(estimate, slack), too_high)
 
 
 def _digit(number: Value, count: int, unit: int) -> Value:
