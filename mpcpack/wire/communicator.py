@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -92,6 +92,7 @@ class PartyCommunicator(DistributedCommunicator):
 
     def begin_job(self, steps: Steps) -> None:
         self._steps = steps
+        steps.mailbox.expected.clear()
         self._name = f"rank{self.rank}"
         self._open_receives: defaultdict[int | None, deque[torch.Tensor]] = defaultdict(deque)
         self.reset_communication_stats()
@@ -276,7 +277,8 @@ class PartyCommunicator(DistributedCommunicator):
         self._steps.send(label, _content(tensor), dst, to_bytes(tensor), wait=wait)
 
     def _receive_into(self, target: torch.Tensor, src: int | None) -> Request:
-        self._open_receives[src if src is None else self._peer(src)].append(target)
+        self._steps.mailbox.expected.update(self._senders(src))
+        self._open_receives[src].append(target)
         return Request(lambda: self._finish_receives(src, target))
 
     def _finish_receives(self, src: int | None, last: torch.Tensor) -> None:
@@ -285,9 +287,13 @@ class PartyCommunicator(DistributedCommunicator):
         while any(target is last for target in waiting):
             target = waiting.popleft()
             label = f"recv src={'any' if src is None else src} {describe([target])}"
-            peers = self._others if src is None else [src]
+            peers = self._senders(src)
+            self._steps.mailbox.expected -= Counter(peers)
             self.last_sender, body = self._steps.receive(label, _content(target), peers)
             target.copy_(self._open("recv", self.last_sender, body, [target])[0])
+
+    def _senders(self, src: int | None) -> list[int]:
+        return self._others if src is None else [self._peer(src)]
 
     @staticmethod
     def _batch(input: Any, batched: bool) -> list[Any]:

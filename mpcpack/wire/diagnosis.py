@@ -20,7 +20,7 @@ _SHAPE_HINT = (
 )
 _SECRETS_HINT = (
     "The parties hold shares of different secrets here. Every party must create, index and "
-    "combine encrypted tensors in the same way, with the same src."
+    "combine encrypted tensors in the same way, with the same src, shapes and grad mode."
 )
 _OPERANDS_HINT = (
     "The parties applied different public values to a shared tensor. A value that only one party "
@@ -91,7 +91,12 @@ def _cause(steps: Mapping[int, Step], reports: Mapping[int, Report]) -> str:
 
 
 def _calls_hint(steps: list[Step]) -> str:
-    reveals = any("get_plain_text" in step.site.source for step in steps)
+    reveals = any(
+        "get_plain_text" in step.site.source
+        and "reduce" in step.label
+        and step.label.count("[") == 1
+        for step in steps
+    )
     return _REVEAL_HINT if reveals else _SAME_CALLS_HINT
 
 

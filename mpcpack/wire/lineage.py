@@ -59,7 +59,7 @@ class _State:
         self.communicator = DistributedCommunicator.instance
         self.subject: tuple[int, int, int] | None = None  # set during an outermost call
         self.zero_sharings = 0  # elements drawn, which all ranks must draw alike
-        self.random_tensors = 0
+        self.new_secrets = 0
         self.operand_count = 0
         self.operands: deque[tuple[Any, ...]] = deque(maxlen=4096)
 
@@ -75,6 +75,12 @@ def begin_job() -> None:
 def subject() -> tuple[int, int, int]:
     """The secrets, operands and precision behind the message that is being sent."""
     return _state.subject or (0, 0, 0)
+
+
+def mark_as_new(tensor: Any) -> None:
+    """Tells apart a secret that every rank makes at the same point, without a sharing."""
+    _state.new_secrets += 1
+    _mark(tensor, (_mix(_state.new_secrets, -2), 0))
 
 
 def recent_operands() -> tuple[Operand, ...]:
@@ -96,10 +102,11 @@ def _digest(value: Any) -> int:
         whole = isinstance(value, int) or float(value).is_integer()
         return _text_digest(repr(int(value) if whole else float(value))) if value else 0
     if isinstance(value, np.ndarray):
-        return xxh64_intdigest(value.tobytes())
+        return _mix(xxh64_intdigest(value.tobytes()), hash(value.shape))
     if isinstance(value, torch.Tensor | CUDALongTensor):
-        return xxh64_intdigest(to_bytes(on_cpu(value)).data)
-    if isinstance(value, slice):
+        tensor = on_cpu(value)
+        return _mix(xxh64_intdigest(to_bytes(tensor).data), hash(tensor.shape))
+    if isinstance(value, slice | range):
         value = (value.start, value.stop, value.step)
     if isinstance(value, tuple | list):
         digest = len(value)
@@ -125,6 +132,8 @@ def _precision_of(primitive: Any) -> int:
 
 def _operand(op: str, value: Any) -> int:
     digest, state = _digest(value), _state
+    if op == "mul" and isinstance(value, float):
+        digest ^= 1  # CrypTen truncates after multiplying by 2.0, and not after 2
     state.operand_count += 1
     state.operands.append((state.operand_count, op, digest, user_site()))
     return digest
@@ -152,6 +161,7 @@ def _general(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[in
     shared = [primitive for primitive in map(_primitive, values) if primitive is not None]
     for primitive in sorted(shared, key=_print_of) if op == "xor" else shared:
         other_secrets, other_operands = _print_of(primitive)
+        other_secrets += hash(primitive._tensor.size())  # a reshape keeps the fingerprint
         secrets, operands = _mix(secrets, other_secrets), _mix(operands, other_operands)
         precision = max(precision, _precision_of(primitive))
     if len(shared) == len(values):
@@ -237,7 +247,7 @@ def _sharing(method: Method) -> Method:
         method(self, *args, **kwargs)
         if _state.subject is None and "_tensor" in self.__dict__:
             source = args[source_place] if len(args) > source_place else kwargs.get("src", 0)
-            self._lineage = (_mix(_state.zero_sharings, source), 0)
+            self._lineage = (_mix(_state.zero_sharings + hash(self._tensor.size()), source), 0)
 
     return tracked
 
@@ -260,8 +270,7 @@ def _drawing_randomly(method: Method) -> Method:
     def tracked(*args: Any, **kwargs: Any) -> Any:
         result, state = method(*args, **kwargs), _state
         if state.subject is None and DistributedCommunicator.instance is state.communicator:
-            state.random_tensors += 1
-            result._lineage = (_mix(state.random_tensors, -2), 0)
+            mark_as_new(result)
         return result
 
     return tracked

@@ -1,9 +1,10 @@
 """Sorts a transport's messages into lanes, and knows what this process is waiting for."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
 from mpcpack.wire.status import Need
 from mpcpack.wire.transport import Bytes, Transport
@@ -19,6 +20,8 @@ class Mailbox:
         self._transport = transport
         self._early: defaultdict[tuple[int, bytes], deque[Message]] = defaultdict(deque)
         self._fetching: dict[int, Future[Message]] = {}
+        # Open irecvs by peer. They take their messages while this rank waits for anything else.
+        self.expected: Counter[int] = Counter()
         self.sent = [0] * processes
         self.received = [0] * processes
         self.waiting: tuple[Need, ...] = ()  # any one of these ends the wait
@@ -33,11 +36,20 @@ class Mailbox:
 
     def settle(self, peer: int) -> None:
         if backlog := self._transport.backlog(peer):
-            self.waiting = ((peer, "received", backlog),)
-            self._transport.settle(peer)
+            need = (peer, "received", backlog)
+            if self.expected:
+                settled = _in_thread(self._transport.settle, peer)
+                while not settled.done():
+                    self._take_fetched(set(), [settled], [need])
+                settled.result()
+            else:
+                self.waiting = (need,)
+                self._transport.settle(peer)
             self.waiting = ()
 
     def receive(self, peer: int, lane: bytes) -> Message:
+        if self.expected:
+            self.first_sender([peer], lane)
         if early := self._early.get((peer, lane)):
             return early.popleft()
         while True:
@@ -52,16 +64,26 @@ class Mailbox:
             for peer in peers:
                 if self._early.get((peer, lane)):
                     return peer
-            # A transport waits for one peer at a time, so each gets a thread.
-            for peer in set(peers) - set(self._fetching):
-                self._fetching[peer] = Future()
-                arguments = (peer, self._fetching[peer])
-                threading.Thread(target=self._fetch, args=arguments, daemon=True).start()
-            self.waiting = tuple((peer, "sent", self.received[peer] + 1) for peer in peers)
-            wait([self._fetching[peer] for peer in peers], return_when=FIRST_COMPLETED)
-            for peer in [peer for peer in peers if self._fetching[peer].done()]:
-                message = self._next(peer)
-                self._early[peer, message[0][:1]].append(message)
+            self._take_fetched(set(peers), [], [])
+
+    def _take_fetched(
+        self, peers: set[int], others: "list[Future[Any]]", needs: list[Need]
+    ) -> None:
+        """Waits for one of `others`, or for a message from `peers` or for an open irecv.
+
+        A transport waits for one peer at a time, so each gets a thread.
+        """
+        peers |= {
+            peer for peer, count in self.expected.items() if count > len(self._early[peer, DIRECT])
+        }
+        for peer in peers - set(self._fetching):
+            self._fetching[peer] = _in_thread(self._transport.receive, peer)
+        self.waiting = (*needs, *((peer, "sent", self.received[peer] + 1) for peer in peers))
+        wait([*others, *(self._fetching[peer] for peer in peers)], return_when=FIRST_COMPLETED)
+        self.waiting = ()
+        for peer in [peer for peer in peers if self._fetching[peer].done()]:
+            message = self._next(peer)
+            self._early[peer, message[0][:1]].append(message)
 
     def _next(self, peer: int) -> Message:
         self.waiting = ((peer, "sent", self.received[peer] + 1),)
@@ -73,8 +95,15 @@ class Mailbox:
         self.received[peer] += 1
         return message
 
-    def _fetch(self, peer: int, future: "Future[Message]") -> None:
+
+def _in_thread(call: Callable[[int], Any], peer: int) -> "Future[Any]":
+    future: Future[Any] = Future()
+
+    def run() -> None:
         try:
-            future.set_result(self._transport.receive(peer))
+            future.set_result(call(peer))
         except Exception as error:
             future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -26,6 +26,12 @@ def routing_raw_calls(communicator: PartyCommunicator) -> Iterator[None]:
         communicator.broadcast(tensor, src)
         return Request(None) if async_op else None
 
+    def all_reduce(
+        tensor: Any, op: Any = dist.ReduceOp.SUM, async_op: bool = False
+    ) -> Request | None:
+        tensor.data.copy_(communicator.all_reduce(tensor, op))
+        return Request(None) if async_op else None
+
     def route(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
         signature, understood = inspect.signature(original), inspect.signature(ours).parameters
 
@@ -34,12 +40,16 @@ def routing_raw_calls(communicator: PartyCommunicator) -> Iterator[None]:
             given = signature.bind(*args, **kwargs).arguments
             on_our_group = given.pop("group", None) is communicator.main_group
             if on_our_group and given.keys() <= understood.keys():
-                return ours(given.pop("tensor"), *given.values())
+                return ours(given.pop("tensor"), **given)
             return original(*args, **kwargs)
 
         return routed
 
-    calls: dict[str, Callable[..., Any]] = {"recv": recv, "broadcast": broadcast}
+    calls: dict[str, Callable[..., Any]] = {
+        "recv": recv,
+        "broadcast": broadcast,
+        "all_reduce": all_reduce,
+    }
     calls.update({name: getattr(communicator, name) for name in ("send", "isend", "irecv")})
     with ExitStack() as stack:
         for name, ours in calls.items():

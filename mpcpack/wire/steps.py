@@ -8,7 +8,7 @@ import signal
 import struct
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ from mpcpack.wire.transport import Bytes
 
 _KEPT_STEPS = 1024
 _SUBJECT = struct.Struct("<QQq")
-_DIRECT_HEADER = struct.Struct("<cQ")  # lane, the sender's step; the content's description follows
+_DIRECT_HEADER = struct.Struct("<cQ")  # lane, the sender's step; what is expected follows
 _NO_SUBJECT = Subject()
 
 _current: "Steps | None" = None
@@ -68,6 +68,7 @@ class Steps:
         self._network = settings.network
         self._overslept = 0.0
         self._number = 0
+        self._direct_messages: Counter[tuple[str, int]] = Counter()
         self._history = (0, 0)  # how many collective steps, and their digest; one atomic value
         self._recent: deque[tuple[Any, ...]] = deque(maxlen=_KEPT_STEPS)
         self._mismatch: tuple[int, int] | None = None
@@ -107,7 +108,8 @@ class Steps:
 
     def send(self, label: str, content: str, peer: int, part: Bytes, *, wait: bool) -> None:
         self._begin_direct(label)
-        self._send(_DIRECT_HEADER.pack(DIRECT, self._number) + content.encode(), [(peer, [part])])
+        expected = self._numbered(content, "to", peer)
+        self._send(_DIRECT_HEADER.pack(DIRECT, self._number) + expected, [(peer, [part])])
         if wait:
             self.mailbox.settle(peer)
         self._end(label, len(part), 1, 0, 1)
@@ -117,7 +119,7 @@ class Steps:
         self._begin_direct(label)
         peer = peers[0] if len(peers) == 1 else self.mailbox.first_sender(peers, DIRECT)
         header, body = self.mailbox.receive(peer, DIRECT)
-        if self._checks and header[_DIRECT_HEADER.size :] != content.encode():
+        if self._checks and header[_DIRECT_HEADER.size :] != self._numbered(content, "from", peer):
             self._mismatch = peer, _DIRECT_HEADER.unpack_from(header)[1]
             self._stop()
         self._end(label, len(body), 0, 1, 1)
@@ -178,6 +180,11 @@ class Steps:
         self._begin()
         if self._checks:
             self._recent.append((self._number, 0, label, self._site, _NO_SUBJECT, ""))
+
+    def _numbered(self, content: str, direction: str, peer: int) -> bytes:
+        """With its number in it, a message cannot pass for a lost one of the same shape."""
+        self._direct_messages[direction, peer] += 1
+        return f"{self._direct_messages[direction, peer]} {content}".encode()
 
     def _send(self, header: bytes, outgoing: Sequence[tuple[int, Sequence[Bytes]]]) -> None:
         if outgoing and self.on_the_record and (self._network or self.pending_faults):

@@ -105,6 +105,22 @@ DESYNCS = {
         lambda: (secret() @ torch.full((2, 2), rank() + 0.5)).get_plain_text(),
         "public values",
     ),
+    "int or float": (lambda: (secret() * [2, 2.0][rank()]).get_plain_text(), "public values"),
+    "range": (lambda: secret()[range(rank(), rank() + 1)].get_plain_text(), "different secrets"),
+    "row or column": (
+        lambda: (
+            crypten.cryptensor(torch.eye(2)) * torch.ones([2, (2, 1)][rank()])
+        ).get_plain_text(),
+        "public values",
+    ),
+    "placeholder": (
+        lambda: crypten.cryptensor(torch.ones(2 + rank(), 3 - rank())).view(6).get_plain_text(),
+        "different secrets",
+    ),
+    "views": (
+        lambda: crypten.cryptensor(torch.ones(6)).view(2 + rank(), -1)[1, 1].get_plain_text(),
+        "different secrets",
+    ),
     "precision": (lambda: secret(precision=16 + rank()).get_plain_text(), "rank 0: 16, rank 1: 17"),
     "config": (other_config, "precision"),
     "provider": (other_provider, "rank 0: TFP, rank 1: TTP"),
@@ -141,6 +157,15 @@ def test_two_ranks_in_a_deadlock_are_found_while_a_third_works(warm, transport):
 
     with pytest.raises(DesyncError, match="wait for each other"):
         warm(3, transport=transport).run(job)
+
+
+def test_loaded_shares_of_different_secrets_are_told_apart(warm, tmp_path):
+    def job():
+        mpcpack.save_shares([secret(), secret()], tmp_path)
+        return mpcpack.load_shares(tmp_path)[rank()].get_plain_text()
+
+    with pytest.raises(DesyncError, match="different secrets"):
+        warm().run(job)
 
 
 def test_correct_rank_dependent_code_and_a_slow_rank_stay_quiet(warm):

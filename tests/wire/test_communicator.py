@@ -93,6 +93,23 @@ def test_many_sends_may_overtake_a_barrier_and_be_awaited_out_of_order(three):
     assert three.run(job) == [[100 * sender + i for i in range(80)] for sender in (2, 0, 1)]
 
 
+@pytest.mark.parametrize("waits_in", ["send", "barrier"])
+def test_an_open_receive_takes_a_large_message_while_its_rank_waits_elsewhere(three, waits_in):
+    def job():
+        c, rank, x = comm.get(), current_party().rank, mine((5_000_000,))
+        slot = torch.empty_like(x)
+        request = c.irecv(slot, (rank - 1) % 3)
+        if waits_in == "send" or rank == 0:
+            c.send(x, (rank + 1) % 3)
+        c.barrier()
+        if waits_in == "barrier" and rank != 0:
+            c.send(x, (rank + 1) % 3)
+        request.wait()
+        return slot[0].item()
+
+    assert three.run(job) == [2, 0, 1]
+
+
 def test_a_receive_from_anyone_takes_both_senders(three):
     def job():
         c, rank = comm.get(), current_party().rank

@@ -66,6 +66,16 @@ def test_a_dropped_message_is_noticed_and_named(step):
         mpcpack.launch(open_three, faults=Fault("drop", rank=0, step=step), timeout=60)
 
 
+def test_the_next_message_does_not_pass_for_a_dropped_one():
+    def job():
+        if comm.get().get_rank() == 1:
+            return comm.get().recv(torch.zeros(1), 0)
+        return [comm.get().send(torch.tensor([value]), 1) for value in (1.0, 2.0)]
+
+    with pytest.raises(DesyncError, match="lost"):
+        mpcpack.launch(job, faults=Fault("drop", rank=0, step=1), timeout=60)
+
+
 @pytest.mark.parametrize("transport", ["gloo", "shm"])
 def test_a_corrupt_message_spoils_one_value_on_the_receiver_repeatably(transport):
     options = {"faults": Fault("corrupt", rank=0, step=2), "seed": 1, "transport": transport}

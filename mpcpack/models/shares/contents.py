@@ -12,6 +12,7 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.errors import PackError
 from mpcpack.models import documents
+from mpcpack.wire.lineage import mark_as_new
 
 _PRIMITIVES = {"arithmetic": ArithmeticSharedTensor, "binary": BinarySharedTensor}
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict, "ordereddict": OrderedDict}
@@ -204,7 +205,9 @@ def _shared_tensor(
     share: torch.Tensor, sharing: str, precision_bits: int, requires_grad: bool | None
 ) -> Any:
     if requires_grad is None:
-        return _PRIMITIVES[sharing].from_shares(share, precision=precision_bits)
-    tensor = MPCTensor.from_shares(share, precision_bits, getattr(crypten.mpc, sharing))
-    tensor.requires_grad = requires_grad
+        tensor = _PRIMITIVES[sharing].from_shares(share, precision=precision_bits)
+    else:
+        tensor = MPCTensor.from_shares(share, precision_bits, getattr(crypten.mpc, sharing))
+        tensor.requires_grad = requires_grad
+    mark_as_new(tensor)
     return tensor
