@@ -11,7 +11,7 @@ from mpcpack.wire.cost import name_sites, spending_table, spent_since
 def cost_budget(*, rounds: int | None = None, bytes: int | None = None) -> Iterator[None]:
     """Inside a party: raises AssertionError if the block takes more rounds or bytes than this.
 
-    Bytes are those that all parties send, each message counted once, as in `Parties.cost`.
+    Bytes are those that all parties send, each message counted once, in this rank's steps.
     """
     __tracebackhide__ = True
     from mpcpack.wire.steps import current_steps

@@ -1,23 +1,40 @@
 """The half of `assert_no_leak` that runs in the ranks: what a party sees of one run."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from crypten.mpc import MPCTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.compat import intercept
 from mpcpack.runtime import current_party
 from mpcpack.wire.communicator import PartyCommunicator
-from mpcpack.wire.sites import user_site
-from mpcpack.wire.steps import current_steps
+from mpcpack.wire.sites import is_library_file, user_site
+from mpcpack.wire.steps import Steps, current_steps
 from mpcpack.wire.tensors import describe
 
+Method = Callable[..., Any]
+
 _FLOAT_SCALE = 2.0**16
+_SHARED = (MPCTensor, ArithmeticSharedTensor, BinarySharedTensor)
+# The frames between a line that reads an attribute of a CrypTensor and the property.
+_LOOK_UPS = ("__getattribute__", "getattribute", "look_up", "validate_attribute")
+_RECEIVING = (
+    "recv",
+    "irecv",
+    "broadcast",
+    "scatter",
+    "gather",
+    "all_gather",
+    "recv_obj",
+    "broadcast_obj",
+)
 
 
 @contextmanager
@@ -36,31 +53,7 @@ def watch(fn: Callable[[Any], object], secret: Any, owner: int) -> Any:
     steps = current_steps("assert_no_leak")
     transcript = steps.transcript
     assert transcript is not None
-
-    # A share that arrives is random until it meets those that the party already has.
-    def note_share(init: Callable[..., None]) -> Callable[..., None]:
-        @wraps(init)
-        def noted(self: Any, *args: Any, **kwargs: Any) -> None:
-            init(self, *args, **kwargs)
-            if self.share.numel():
-                steps.note("held", "cryptensor", None, self.share, user_site())
-
-        return noted
-
-    def note_total(gather: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        @wraps(gather)
-        def noted(*args: Any, **kwargs: Any) -> list[Any]:
-            gathered = gather(*args, **kwargs)
-            if gathered[0] is not None:
-                steps.note("opened", gather.__name__, None, sum(gathered))
-            return gathered
-
-        return noted
-
-    with ExitStack() as stack:
-        stack.enter_context(intercept(MPCTensor, "__init__", note_share))
-        for name in ("gather", "all_gather"):
-            stack.enter_context(intercept(PartyCommunicator, name, note_total))
+    with _noting_more(steps):
         fn(secret)
     events = [event for event in transcript if not event.public]
     transcript.clear()
@@ -72,6 +65,75 @@ def watch(fn: Callable[[Any], object], secret: Any, owner: int) -> Any:
         for event, own in zip(events, values, strict=True)
     ]
     return places, np.concatenate([np.empty(0, dtype=np.int64), *values])
+
+
+@contextmanager
+def _noting_more(steps: Steps) -> Iterator[None]:
+    """Adds what a party can make of its messages. A share is random until it meets the others."""
+
+    def note_held(shared: Any) -> None:
+        share = _innermost(shared)
+        if share.numel():
+            steps.note("held", "share", None, share, user_site())
+
+    def on_sharing(init: Method) -> Method:
+        def noted(self: Any, *args: Any, **kwargs: Any) -> None:
+            init(self, *args, **kwargs)
+            note_held(self)
+
+        return noted
+
+    def on_reading(share: Any) -> property:
+        def noted(self: Any) -> Any:
+            if _called_by_user():
+                note_held(self)
+            return share.fget(self)
+
+        return share.getter(noted)
+
+    def on_receiving(receive: Method, name: str) -> Method:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            result = receive(*args, **kwargs)
+            if name.endswith("gather") and result[0] is not None:
+                steps.note("opened", name, None, sum(result))
+            elif name.endswith("_obj"):
+                for tensor in _found_in(result, torch.Tensor):
+                    steps.note("opened", name, None, tensor)
+            if not is_library_file((caller := sys._getframe(1)).f_code.co_filename):
+                for shared in _found_in(dict(caller.f_locals), _SHARED):
+                    note_held(shared)
+            return result
+
+        return noted
+
+    with ExitStack() as stack:
+        stack.enter_context(intercept(MPCTensor, "__init__", on_sharing))
+        for owner in _SHARED:
+            stack.enter_context(intercept(owner, "share", on_reading))
+        for name in _RECEIVING:
+            stack.enter_context(
+                intercept(PartyCommunicator, name, partial(on_receiving, name=name))
+            )
+        yield
+
+
+def _called_by_user() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name in _LOOK_UPS:
+        frame = frame.f_back
+    return not is_library_file(frame.f_code.co_filename)
+
+
+def _innermost(shared: Any) -> Any:
+    return _innermost(shared._tensor) if isinstance(shared, _SHARED) else shared
+
+
+def _found_in(value: Any, kinds: Any, depth: int = 3) -> Iterator[Any]:
+    if isinstance(value, kinds):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _found_in(item, kinds, depth - 1)
 
 
 def _as_integers(tensor: torch.Tensor) -> np.ndarray:

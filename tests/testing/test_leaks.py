@@ -62,6 +62,18 @@ def hands_over_its_share(secret):
     comm.get().broadcast(x.share.clone(), 0)  # leaks
 
 
+def hands_over_a_derived_share(secret):
+    y = crypten.cryptensor(secret).square()
+    if comm.get().get_rank() == 0:
+        comm.get().send_obj({"share": y.share}, 1)
+    else:
+        comm.get().recv_obj(0)  # leaks
+
+
+def hands_over_a_passing_share(secret):
+    comm.get().broadcast(crypten.cryptensor(secret).sum().share.clone(), 0)  # leaks
+
+
 def sends_more_for_larger_secrets(secret):
     comm.get().broadcast_obj(bytes(int(secret[0])), 0)  # leaks
 
@@ -83,6 +95,8 @@ def leaking_line(fn):
         reuses_a_pad,
         masks_all_elements_alike,
         hands_over_its_share,
+        hands_over_a_derived_share,
+        hands_over_a_passing_share,
         sends_more_for_larger_secrets,
     ],
 )
