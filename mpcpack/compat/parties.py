@@ -39,6 +39,43 @@ def reset_crypten(config: dict[str, Any]) -> None:
         provider.__init__()  # empties its traced requests and cached tuples
 
 
+_STOCK = ("crypten.", "torch", "mpcpack.", "builtins", "collections", "numpy", "_codecs")
+
+
+def _registries() -> list[dict[str, Any]]:
+    crypten = sys.modules["crypten"]
+    return [
+        vars(crypten.common.serial.RestrictedUnpickler)["_RestrictedUnpickler__SAFE_CLASSES"],
+        crypten.gradients.FUNCTION_REGISTRY,
+        crypten.CrypTensor.__CRYPTENSOR_TYPES__,
+    ]
+
+
+def registrations() -> list[tuple[int, str, type]]:
+    """The program's own safe classes, autograd functions and tensor types, as a fork would have."""
+    if "crypten.optim" not in sys.modules:
+        return []
+    return [
+        (number, name, cls)
+        for number, registry in enumerate(_registries())
+        for name, cls in registry.items()
+        if isinstance(cls, type) and not cls.__module__.startswith(_STOCK)
+    ]
+
+
+@contextmanager
+def registered(entries: list[tuple[int, str, type]]) -> Iterator[None]:
+    registries = _registries()
+    added = [entry for entry in entries if registries[entry[0]].get(entry[1]) is not entry[2]]
+    for number, name, cls in added:
+        registries[number][name] = cls
+    try:
+        yield
+    finally:
+        for number, name, _ in added:
+            registries[number].pop(name, None)
+
+
 def set_dealer_client(client: object) -> None:
     from crypten.mpc.provider.ttp_provider import TTPClient
 

@@ -177,8 +177,9 @@ class Crew:
             self.failures = list(supervisor.failures)
             self.kill()
             raise
-        if not options.checks and supervisor.left_messages():
-            self.close()  # the next job would read them
+        spoilt = not options.checks and supervisor.left_messages()  # the next job would read them
+        if hosts is None and (spoilt or not all(note.reusable for note, _ in replies.values())):
+            self.close()
         return _outcome({rank: replies.pop(rank) for rank in shipments}, classes)
 
     @property

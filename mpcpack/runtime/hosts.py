@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mpcpack.errors import PartyError
+from mpcpack.errors import DesyncError, PartyError
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.messages import News
 from mpcpack.runtime.supervisor import ElsewhereOutOfStep
@@ -69,7 +69,9 @@ class Hosts:
 
     def explain_lost_link(self, peer: int) -> PartyError:
         """The peer may have left over another's failure, so the hosts get a moment to say so."""
-        self._until(lambda: "failure" in self._others[peer])
+        self._until(lambda: bool(self._others[peer].keys() & {"failure", "report"}))
+        if "report" in self._others[peer]:
+            return DesyncError(f"the parties went separate ways; rank {peer} has the details", peer)
         return self._announced_failure() or self._failed(peer, "died, or its connection broke")
 
     def _raise_failure(self) -> None:

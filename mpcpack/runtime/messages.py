@@ -10,6 +10,8 @@ from mpcpack.wire.status import Progress, Report
 
 Frame = tuple[str, int, str]  # file, line, function
 
+LogHandler = tuple[str, int, str | None, str | None]  # a stream's name or a path, level, formats
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -39,6 +41,7 @@ class Surroundings(NamedTuple):
     path: list[str]
     argv: list[str]
     log_level: int
+    log_handlers: list[LogHandler]
     threads: int
 
 
@@ -68,6 +71,7 @@ class Returned(NamedTuple):
     events: list[Event] | None
     timeline: list[Span] | None
     unused_faults: list[Fault]
+    reusable: bool
 
 
 class Failed(NamedTuple):

@@ -22,7 +22,12 @@ import torch
 import torch.distributed as dist
 from tblib import pickling_support
 
-from mpcpack.compat.parties import communicating_through, reset_crypten, set_dealer_client
+from mpcpack.compat.parties import (
+    communicating_through,
+    registered,
+    reset_crypten,
+    set_dealer_client,
+)
 from mpcpack.runtime import liaison, seeding, surroundings, uplink
 from mpcpack.runtime.channel import Channel
 from mpcpack.runtime.identity import Party, become
@@ -72,6 +77,16 @@ def _redirect(stdout: int, stderr: int) -> None:
         stream = io.TextIOWrapper(binary, "utf-8", "backslashreplace", line_buffering=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
+
+
+def _reset_torch() -> None:
+    torch.set_grad_enabled(True)
+    torch.set_default_dtype(torch.float32)
+    torch.set_anomaly_enabled(False)
+    if torch.get_default_device().type != "cpu":
+        torch.set_default_device(None)
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
 
 
 def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
@@ -171,10 +186,10 @@ class _Rank:
             dealer.serve_requests(mailbox, seeding.seed_dealer(mailbox, seat, job.seed))
         else:
             self._stage = "could not load the function or its arguments: "
-            (fn, args, kwargs), uplink.callers_classes = open_call(call)
+            (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
             self._seed(job, steps)  # after the imports that loading did, which may draw numbers
             self._stage = ""
-            with known_by_name(uplink.callers_classes):
+            with known_by_name(uplink.callers_classes), registered(entries):
                 result = fn(*args, **kwargs)
             if steps.out_of_step:
                 raise OutOfStep
@@ -189,14 +204,17 @@ class _Rank:
         body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
         steps.finished = True
         faults = steps.pending_faults
-        return Returned(steps.progress(), steps.ledger, events, steps.timeline, faults), body
+        reusable = dist.is_initialized() and dist.group.WORLD is self._communicator.ttp_group
+        return Returned(
+            steps.progress(), steps.ledger, events, steps.timeline, faults, reusable
+        ), body
 
     def _reset(self, job: Job, steps: Steps) -> None:
         surroundings.adopt(job.surroundings, self._seat)
         if torch.get_num_threads() != job.surroundings.threads:
             torch.set_num_threads(job.surroundings.threads)
-        torch.set_grad_enabled(True)
-        torch.set_default_dtype(torch.float32)
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        _reset_torch()
         reset_crypten(job.config)
         self._communicator.begin_job(steps)
         crypten.init()  # the last job may have called uninit

@@ -1,18 +1,22 @@
 """Runs an unchanged script or module as a job."""
 
+import atexit
 import codecs
 import os
 import runpy
 import sys
+import threading
 import tokenize
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from mpcpack.errors import PartyError, PartyTimeout
 from mpcpack.runtime.failures import Failure
 
+_NOT_SOURCE = (".pyz", ".pyc", ".zip")
 _TIMED_OUT = 124  # as the timeout command has it
 
 
@@ -38,7 +42,7 @@ class Script:
             raise ValueError(f"There is no script {self.target}. For a module, pass -m.")
         if path.suffix == ".ipynb":
             raise ValueError(f"{path} is a notebook. Call mpcpack.launch() in one of its cells.")
-        if path.suffix in (".pyz", ".pyc", ".zip"):
+        if path.suffix in _NOT_SOURCE:
             return
         if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise ValueError(
@@ -52,16 +56,38 @@ class Script:
 
     def __call__(self) -> None:
         sys.argv = [self.target, *self.arguments]
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        # As Python does after the script's own exit handlers. It closes the script's open files.
+        atexit.register(vars(main).clear)
         try:
-            if self.is_module:
-                sys.path[0] = os.getcwd()
-                runpy.run_module(self.target, run_name="__main__", alter_sys=True)
-            else:
-                sys.path[0] = os.path.dirname(os.path.realpath(self.target))
-                runpy.run_path(os.path.abspath(self.target), run_name="__main__")
+            self._execute(main)
         except SystemExit as stop:
             if stop.code not in (None, 0):
                 raise
+        _wait_for_threads()
+
+    def _execute(self, main: ModuleType) -> None:
+        if self.is_module:
+            sys.path[0] = os.getcwd()
+            runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
+            return
+        path = Path(os.path.abspath(self.target))
+        sys.path[0] = str(path.resolve().parent)
+        if path.is_dir() or path.suffix in _NOT_SOURCE:
+            runpy.run_path(str(path), run_name="__main__")
+        else:
+            main.__file__ = str(path)
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _wait_for_threads() -> None:
+    """Python waits for a script's threads, and first tells its idle pools to end."""
+    for name in ("concurrent.futures.thread", "concurrent.futures.process"):
+        if name in sys.modules:
+            sys.modules[name]._python_exit()
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
 
 
 def exit_code(error: PartyError, failures: list[Failure]) -> int:

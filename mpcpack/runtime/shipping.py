@@ -19,8 +19,10 @@ from typing import Any
 
 import cloudpickle
 
+from mpcpack.compat.parties import registrations
 from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
 
+_CACHED_FUNCTION = type(lru_cache(print))
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -47,6 +49,18 @@ class Shipment:
 
 def _same(value: Any) -> Any:
     return value
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+def _is_own(function: Any) -> bool:
+    """Whether a rank would not find this by its name, which is all that lru_cache pickles."""
+    module = sys.modules.get(function.__module__)
+    if module is None or module.__name__ == "__main__" or "<locals>" in function.__qualname__:
+        return True
+    return travels_by_value(module)
 
 
 def _unpack_tensor(packed: bytes) -> Any:
@@ -87,6 +101,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
             return marshal.loads, (marshal.dumps(obj),)
+        if type(obj) is _CACHED_FUNCTION and _is_own(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         refuse_encrypted(obj)
         torch = sys.modules.get("torch")
         if torch is not None and type(obj) is torch.Tensor and not (obj.is_meta or obj.is_nested):
@@ -171,7 +187,9 @@ def ship_call(
     world_size: int,
 ) -> list[Shipment]:
     """The call as each of `ranks` gets it."""
-    call = (fn, args, kwargs)
+    # A registered class that cannot travel need not stop a job that may never use it.
+    entries = [one for one in registrations() if why_it_cannot_travel(one, world_size) is None]
+    call = (fn, args, kwargs, entries)
     try:
         first, depends_on_rank = _ship(call, ranks[0], world_size)
         others = (

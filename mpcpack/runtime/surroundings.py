@@ -1,11 +1,12 @@
-"""Carries the caller's environment, folder and import path to a rank, job by job."""
+"""Carries the caller's environment, folder, import path and logging to a rank, job by job."""
 
 import importlib
 import logging
 import os
 import sys
+from typing import Any
 
-from mpcpack.runtime.messages import Seat, Surroundings
+from mpcpack.runtime.messages import LogHandler, Seat, Surroundings
 
 
 def _environment() -> dict[bytes, bytes]:
@@ -26,8 +27,41 @@ def capture(sharers: int) -> Surroundings:
     except FileNotFoundError:
         directory = None
     path, argv = [str(entry) for entry in sys.path], list(sys.argv)
-    level = logging.getLogger().level
-    return Surroundings(_environment(), directory, path, argv, level, max(1, threads // sharers))
+    logs = logging.getLogger().level, _log_handlers()
+    return Surroundings(_environment(), directory, path, argv, *logs, max(1, threads // sharers))
+
+
+def _log_handlers() -> list[LogHandler]:
+    """The root logger's handlers of the kinds that `logging.basicConfig` makes."""
+    described = []
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.FileHandler:
+            target = handler.baseFilename
+        elif type(handler) is logging.StreamHandler:
+            target = "stdout" if handler.stream in (sys.stdout, sys.__stdout__) else "stderr"
+        else:
+            continue
+        formatter = handler.formatter
+        formats = (formatter._fmt, formatter.datefmt) if formatter else (None, None)
+        described.append((target, handler.level, *formats))
+    return described
+
+
+def _replace_log_handlers(described: list[LogHandler]) -> None:
+    root = logging.getLogger()
+    for old in root.handlers[:]:
+        root.removeHandler(old)
+        old.close()
+    for target, level, text, dates in described:
+        handler: logging.Handler
+        if target in ("stdout", "stderr"):
+            handler = logging.StreamHandler(getattr(sys, target))
+        else:
+            handler = logging.FileHandler(target, encoding="utf-8")
+        style: Any = "%" if text is None or "%(" in text else "{" if "{" in text else "$"
+        handler.setLevel(level)
+        handler.setFormatter(logging.Formatter(text, dates, style, validate=False))
+        root.addHandler(handler)
 
 
 def rank_variables(seat: Seat) -> dict[str, str]:
@@ -57,3 +91,5 @@ def adopt(surroundings: Surroundings, seat: Seat) -> None:
     sys.argv = surroundings.argv
     if logging.getLogger().level != surroundings.log_level:
         logging.getLogger().setLevel(surroundings.log_level)
+    if _log_handlers() != surroundings.log_handlers:
+        _replace_log_handlers(surroundings.log_handlers)

@@ -80,6 +80,19 @@ def test_the_exit_code_is_true(script, action, code, message):
     assert message in result.stderr
 
 
+def test_a_scripts_threads_finish_and_its_open_files_are_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.py").write_text(
+        "import concurrent.futures, threading, time\n"
+        "log = open('log.txt', 'w')\n"
+        "pool = concurrent.futures.ThreadPoolExecutor()\n"
+        "pool.submit(log.write, 'early ').result()\n"
+        "threading.Timer(0.3, lambda: log.write('late')).start()\n"
+    )
+    assert invoke("run", "-n", 1, "job.py").exit_code == 0
+    assert (tmp_path / "log.txt").read_text() == "early late"
+
+
 def test_cost_and_trace(script, tmp_path):
     result = invoke(
         "run", "--cost", "--trace", tmp_path / "trace.json", "--transport", "shm", script

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import io
 import threading
 
@@ -75,6 +76,14 @@ def test_a_rank_can_pickle_the_callers_class(warm):
         return type(torch.load(file, weights_only=False)) is Scaler
 
     assert warm().run(save_and_load) == [True, True]
+
+
+def test_a_cached_helper_travels(warm):
+    @functools.cache
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    assert warm().run(factorial, 5) == [120, 120]
 
 
 def test_a_returned_model_works(warm):

@@ -1,5 +1,6 @@
 """What a rank starts each job with, and what the caller is left with."""
 
+import logging
 import os
 import random
 
@@ -70,6 +71,31 @@ def test_the_callers_config_reaches_the_ranks_under_the_jobs_own(warm):
     assert warm().run(look) == [(16, 8)] * 2
 
 
+def test_what_the_caller_registered_with_crypten_holds_in_the_ranks(warm, monkeypatch):
+    class Doubling(crypten.gradients.AutogradFunction):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+    def double():
+        return crypten.cryptensor(torch.ones(1)).doubling().get_plain_text().item()
+
+    with monkeypatch.context() as patch:
+        patch.setitem(crypten.gradients.FUNCTION_REGISTRY, "doubling", Doubling)
+        assert warm().run(double) == [2, 2]
+    with pytest.raises(mpcpack.PartyError, match="AttributeError"):
+        warm().run(double)
+
+
+def test_the_callers_log_handlers_work_in_the_ranks(warm, monkeypatch, tmp_path):
+    handler = logging.FileHandler(tmp_path / "job.log")
+    handler.setFormatter(logging.Formatter("{name}: {message}", style="{"))
+    monkeypatch.setattr(logging.getLogger(), "handlers", [handler])
+    warm().run(lambda: logging.getLogger("app").warning("hello"))
+    handler.close()
+    assert (tmp_path / "job.log").read_text() == "app: hello\n" * 2
+
+
 def test_the_callers_provider_brings_a_dealer():
     with mpcpack.Parties() as parties:
         with cfg.temp_override({"mpc.provider": "TTP"}):
@@ -121,6 +147,11 @@ def test_nothing_carries_over_between_jobs(warm):
 
     pids = warm().run(disturb)
     assert warm().run(look) == [(pid, 16, True, True, False, True) for pid in pids]
+
+
+def test_a_job_that_destroys_the_process_group_does_not_spoil_the_next(warm):
+    warm().run(lambda: torch.distributed.destroy_process_group())
+    assert len(warm().run(share_of_a_product)) == 2
 
 
 def test_global_generators_agree_and_private_ones_differ(warm):
