@@ -13,7 +13,7 @@ from mpcpack.errors import MpcpackError
 Apply = Callable[[], None]
 
 TESTED_CRYPTEN = "0.4.1"
-TESTED_TORCH = ("2.13",)
+TESTED_TORCH = ("2.9", "2.13", "2.14")
 
 
 class RepairError(MpcpackError, ImportError):

@@ -102,4 +102,4 @@ def test_crypten_imports_and_runs_without_the_torchscript_exporter():
         text=True,
         timeout=120,
     )
-    assert run.stdout == "[0.0, 2.0]\n", run.stderr
+    assert run.stdout.splitlines()[-1:] == ["[0.0, 2.0]"], run.stderr

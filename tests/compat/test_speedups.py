@@ -21,7 +21,7 @@ def run_workload(no_speedups, flags):
         timeout=600,
     )
     assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout)
+    return json.loads(run.stdout.splitlines()[-1])  # some versions of gloo print first
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--full"], marks=pytest.mark.slow)])

@@ -80,10 +80,10 @@ TORCH = {
     "bsc": lambda: matrix().to_sparse_bsc((2, 2)),
     "quantized view": lambda: torch.quantize_per_tensor(matrix(), 0.5, 1, torch.qint8).T[1:],
     "per channel": lambda: torch.quantize_per_channel(
-        matrix(), torch.arange(1, 5) / 10, torch.arange(4), 0, torch.qint8
+        matrix(), 0.5 ** torch.arange(4), torch.arange(4), 0, torch.qint8
     ),
     "per channel, float zero points": lambda: torch.quantize_per_channel(
-        matrix(), torch.arange(1, 5) / 10, torch.arange(4.0), 0, torch.quint8
+        matrix(), 0.5 ** torch.arange(4), torch.arange(4.0), 0, torch.quint8
     ),
     "descriptors": lambda: [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1")],
     "named result": lambda: matrix().max(dim=0),
