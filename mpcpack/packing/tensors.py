@@ -145,9 +145,9 @@ def _read_dense(reader: "Reader", dtype: str, shape: list[int], index: int) -> t
         # Through NumPy, because torch.frombuffer would let the owner close or resize the buffer.
         flat = torch.from_numpy(np.frombuffer(data, np.uint8))
         return flat.view(_DTYPES[dtype]).view(shape).detach()
-    if dtype == "complex32":
+    if dtype.endswith("complex32"):
         with _quietly():
-            return _filled(torch.empty(shape, dtype=torch.complex32, device="cpu"), data)
+            return _filled(torch.empty(shape, dtype=_DTYPES[dtype], device="cpu"), data)
     return _filled(torch.empty(shape, dtype=_DTYPES[dtype], device="cpu"), data)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import secrets
 import socket
 import warnings
 from collections.abc import Callable, Sequence
@@ -164,7 +165,8 @@ class Crew:
         supervisor = self.supervisor
         around = surroundings.capture(max(1, len(shipments)))
         wire = options.checks, options.network, options.faults, options.record, timeline
-        job = Job(next(self._jobs), options.seed, config, around, *wire)
+        seed = secrets.randbits(128) if options.seed is None and hosts is None else options.seed
+        job = Job(next(self._jobs), seed, config, around, *wire)
         classes = {rank: shipment.classes for rank, shipment in shipments.items()}
         try:
             supervisor.begin(job.number, console or Console(), classes)

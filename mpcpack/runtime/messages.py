@@ -26,7 +26,11 @@ class Seat:
     interface: str | None
     hosts_store: bool
     join_timeout: float
-    store_prefix: str = "mpcpack"
+    store_prefix: str = ""  # where the hosts met; empty if one caller started every rank
+
+    @property
+    def all_local(self) -> bool:
+        return not self.store_prefix
 
     @property
     def processes(self) -> int:

@@ -1,7 +1,8 @@
 """Seeds every generator at the start of a job.
 
-Each process draws its own seeds, from the OS or from the job's seed, and passes on only those that
-the protocol shares. So the same code serves ranks on one machine and on several.
+On several hosts, each process draws its own seeds, from the OS or from its seed option, and sends
+only those that the protocol shares. The ranks of one caller all get one seed, and work out what
+they would have been sent.
 """
 
 import hashlib
@@ -39,8 +40,9 @@ def _receive(mailbox: Mailbox, peer: int) -> list[int]:
 
 def seed_dealer(mailbox: Mailbox, seat: Seat, seed: int | None) -> list[int]:
     seeds = _draw(seed, seat.rank, seat.world_size)
-    for rank, shared in enumerate(seeds):
-        _send(mailbox, rank, [shared])
+    if not seat.all_local:
+        for rank, shared in enumerate(seeds):
+            _send(mailbox, rank, [shared])
     return seeds
 
 
@@ -49,16 +51,15 @@ def seed_party(mailbox: Mailbox, seat: Seat, seed: int | None) -> int | None:
     rank, world_size = seat.rank, seat.world_size
     with_next, local, *common = _draw(seed, rank, 4)
     following, preceding = (rank + 1) % world_size, (rank - 1) % world_size
-    if rank == 0:
-        for peer in range(1, world_size):
-            _send(mailbox, peer, [*common, with_next] if peer == following else common)
+    if seat.all_local or world_size == 1:
+        with_previous = with_next if world_size == 1 else _draw(seed, preceding, 4)[0]
+        common = _draw(seed, 0, 4)[2:] if rank else common
     else:
         _send(mailbox, following, [with_next])
-        common = _receive(mailbox, 0)
-    if world_size == 1:
-        with_previous = with_next
-    else:
-        with_previous = common[2] if rank == 1 else _receive(mailbox, preceding)[0]
+        for peer in range(1, world_size) if rank == 0 else ():
+            _send(mailbox, peer, common)
+        (with_previous,) = _receive(mailbox, preceding)
+        common = _receive(mailbox, 0) if rank else common
 
     seeds = {"prev": with_previous, "next": with_next, "local": local, "global": common[0]}
     for name, generators in crypten.generators.items():
@@ -70,4 +71,8 @@ def seed_party(mailbox: Mailbox, seat: Seat, seed: int | None) -> int | None:
     # torch keeps the low 32 bits and NumPy has the same generator, so NumPy gets the high ones.
     numpy.random.seed(common[1] >> 32)
     random.seed(common[1])
-    return _receive(mailbox, world_size)[0] if seat.has_dealer else None
+    if not seat.has_dealer:
+        return None
+    if seat.all_local:
+        return _draw(seed, world_size, world_size)[rank]
+    return _receive(mailbox, world_size)[0]

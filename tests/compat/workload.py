@@ -160,7 +160,7 @@ def main():
         with cfg.temp_override(settings):
             reports[name] = run_multiprocess(world_size)(party)(operations)[:world_size]
     speed_ups = [patch.name for patch in active_patches() if patch.kind == "speed-up"]
-    json.dump({"speed-ups": speed_ups, "reports": reports}, sys.stdout, indent=1)
+    json.dump({"speed-ups": speed_ups, "reports": reports}, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import crypten.communicator as comm
 import pytest
 import torch
 
-from mpcpack import DesyncError, PartyError, PartyTimeout, current_party, run_party
+from mpcpack import DesyncError, PartyError, PartyTimeout, current_party, launch, run_party
 from mpcpack.runtime import schedulers
 
 
@@ -47,6 +47,16 @@ def test_parties_join_in_any_order_and_again_on_the_same_port(hosts):
         return product([6.0, 7.0][current_party().rank])
 
     assert twice(job, (0, 2, {"delay": 0.3}), (1, 2, {})) == [pytest.approx([42, 42], abs=0.01)] * 2
+
+
+def test_a_seed_gives_the_shares_of_a_local_run(hosts):
+    def shares():
+        x = crypten.cryptensor(torch.rand(2))
+        return (x * x).share.tolist()
+
+    options = {"seed": 3, "provider": "TTP"}
+    *apart, _ = hosts(shares, *((rank, 3, options) for rank in range(4)))
+    assert apart == launch(shares, world_size=3, **options)
 
 
 def test_the_dealer_is_one_more_rank(hosts):
