@@ -68,6 +68,17 @@ def load_state_dict() -> None:
 
 
 @repair
+def plaintext_batchnorm() -> None:
+    """A decrypted BatchNorm did not run, and in evaluation mode it kept an encrypted part."""
+    from crypten.nn.module import _BatchNorm
+
+    from mpcpack.compat.fixed import operations
+
+    replace(_BatchNorm, "encrypt", operations.decrypt_inverse_variance)
+    replace(_BatchNorm, "forward", operations.normalize_plaintext)
+
+
+@repair
 def tuple_cache() -> None:
     """A saved cache did not load; trace_once, list options and a used-up cache crashed."""
     from crypten.mpc.provider.provider import TupleProvider

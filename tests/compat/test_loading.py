@@ -51,6 +51,17 @@ def test_a_saved_encrypted_model_and_its_state_dict_load(warm):
     torch.testing.assert_close(after, [before] * 2, atol=5e-3, rtol=0)
 
 
+def test_a_decrypted_batchnorm_is_all_plaintext(warm):
+    def party():
+        model = crypten.nn.BatchNorm1d(2).encrypt()
+        model(crypten.cryptensor(X))
+        return model.eval().decrypt()
+
+    model = warm(2).run(party)[0]
+    expected = (X - model.running_mean) / model.running_var.sqrt()
+    torch.testing.assert_close(model(X), expected, atol=1e-3, rtol=0)
+
+
 def test_a_converted_model_goes_from_one_party_to_saved_shares_and_back(warm):
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.ReLU(), nn.Linear(3, 3)).eval()
     model[1].running_mean.fill_(-0.5)

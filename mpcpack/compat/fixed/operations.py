@@ -54,6 +54,28 @@ def writable_sum(original: Method) -> Method:
     return apply
 
 
+def decrypt_inverse_variance(original: Method) -> Method:
+    @wraps(original)
+    def encrypt(self: Any, mode: bool = True, src: int = 0) -> Any:
+        original(self, mode, src)
+        if not (mode or self.inv_var is None or torch.is_tensor(self.inv_var)):
+            self.inv_var = self.running_var.add(self.eps).rsqrt()
+        return self
+
+    return encrypt
+
+
+def normalize_plaintext(original: Method) -> Method:
+    @wraps(original)
+    def forward(self: Any, input: Any) -> Any:
+        if self.encrypted or not torch.is_tensor(input):
+            return original(self, input)
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        return torch.nn.functional.batch_norm(input, *state, self.training, self.momentum, self.eps)
+
+    return forward
+
+
 def replicate_shares(original: Method) -> Method:
     return wraps(original)(lambda shares: original([share.contiguous() for share in shares]))
 
