@@ -28,7 +28,6 @@ from mpcpack.wire.status import Progress, Report, Step, Subject
 from mpcpack.wire.transport import Bytes
 
 _KEPT_STEPS = 1024
-_SHORTEST_SLEEP = 0.001  # a core that has slept is slow for about a LAN's latency afterwards
 _SUBJECT = struct.Struct("<QQq")
 _DIRECT_HEADER = struct.Struct("<cQ")  # lane, the sender's step; what is expected follows
 _NO_SUBJECT = Subject()
@@ -212,13 +211,10 @@ class Steps:
     def _delay(self, rounds: int, size: int) -> None:
         if self._network is None:
             return
-        # A wait always runs over a little, so the next one makes up for it.
+        # A sleep runs over by about as much as a LAN's latency, so the next one makes up for it.
         seconds = self._network.seconds(rounds, size) - self._overslept
         started = time.perf_counter()
-        if seconds > _SHORTEST_SLEEP:
-            time.sleep(seconds)
-        while time.perf_counter() < started + seconds:
-            os.sched_yield()
+        time.sleep(max(seconds, 0))
         self._overslept = time.perf_counter() - started - seconds
 
     def _due(self, kind: str) -> Fault | None:
