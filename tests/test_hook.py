@@ -37,3 +37,18 @@ def test_a_script_that_will_launch_has_its_fork_server_early():
         "def later():\n    import mpcpack\n    mpcpack.launch(print)"
     )
     assert run(code) == "1"
+
+
+def test_crypten_compiles_when_warnings_are_errors():
+    code = (
+        "import importlib.machinery as machinery, warnings, torch\n"
+        "cached = machinery.SourceFileLoader.get_code\n"
+        "def get_code(loader, name):\n"
+        "    if name != 'crypten.nn.module': return cached(loader, name)\n"
+        "    return loader.source_to_code(loader.get_data(loader.path), loader.path)\n"
+        "machinery.SourceFileLoader.get_code = get_code\n"
+        "warnings.filterwarnings('error', '.*invalid escape')\n"
+        "import crypten\n"
+        "print(crypten.__version__)"
+    )
+    assert run(code) == "0.4.1"

@@ -12,6 +12,6 @@ __all__ = ["active_patches", "handovers", "intercept", "repairing", "skipped_pat
 @contextmanager
 def repairing() -> Iterator[None]:
     """Surrounds the import of the `crypten` package."""
-    with importing.missing_torch_modules():
+    with importing.missing_torch_modules(), importing.old_escapes_allowed():
         yield
     apply_patches()

@@ -7,6 +7,7 @@ lacks gets a stand-in for as long as the import takes.
 import importlib
 import sys
 import warnings
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -62,3 +63,16 @@ def missing_torch_modules() -> Iterator[None]:
             if isinstance(error, ImportError) and (error.name or "").split(".")[0] != "torch":
                 raise
             raise repair_error("import", _REASON, error) from error
+
+
+@contextmanager
+def old_escapes_allowed() -> Iterator[None]:
+    """CrypTen's docstrings have invalid escapes. Uncompiled, and under -W error, they are fatal."""
+    # catch_warnings would also undo the filters that torch and others set as they are imported.
+    warnings.filterwarnings("ignore", ".*invalid escape sequence")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        if ours in warnings.filters:
+            warnings.filters.remove(ours)  # type: ignore[attr-defined]
