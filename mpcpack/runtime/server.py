@@ -33,6 +33,10 @@ def main(control_descriptor: int, lifeline: int, preload: str) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGIO, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    with selectors.PollSelector() as selector:
+        selector.register(lifeline, selectors.EVENT_READ)
+        if selector.select(0):  # it went before the signal was set up
+            os._exit(0)
     gc.disable()
     try:
         from mpcpack.runtime import rank  # noqa: F401
