@@ -7,7 +7,6 @@ lacks gets a stand-in for as long as the import takes.
 import importlib
 import sys
 import warnings
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
