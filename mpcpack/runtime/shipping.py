@@ -250,18 +250,20 @@ class _StandIn(ModuleType):
 
 def pack_reply(value: Any, classes: list[type]) -> list[Any]:
     """Packs what a rank sends back. The caller's classes go by number, so it gets its own."""
-    numbers = {id(cls): number for number, cls in enumerate(classes)}
-
-    class ReplyPickler(_Pickler):
-        def persistent_id(self, obj: Any) -> int | None:
-            return numbers.get(id(obj))
 
     def dumps(objects: object) -> bytes:
+        numbers = {id(cls): number for number, cls in enumerate(classes)}
+
+        class ReplyPickler(_Pickler):
+            def persistent_id(self, obj: Any) -> int | None:
+                return numbers.get(id(obj))
+
         file = io.BytesIO()
         ReplyPickler(file).dump(objects)
         return file.getvalue()
 
-    return pack_chunks(value, pickler=dumps)
+    # Many jobs return nothing, and a container would be a fifth of a small job's time.
+    return [] if value is None else pack_chunks(value, pickler=dumps)
 
 
 def unpack_reply(body: Any, classes: list[type]) -> Any:
@@ -272,4 +274,4 @@ def unpack_reply(body: Any, classes: list[type]) -> Any:
 
         return ReplyUnpickler(io.BytesIO(pickled)).load()
 
-    return unpack_buffer(body, unpickler=loads)
+    return unpack_buffer(body, unpickler=loads) if len(body) else None
