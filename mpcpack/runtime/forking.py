@@ -10,6 +10,12 @@ from collections.abc import Sequence
 
 # These take effect before a rank sees its first job, so a change needs a server of its own.
 _IMPORT_TIME_VARIABLES = ("MPCPACK_NO_SPEEDUPS", "CUDA_VISIBLE_DEVICES")
+_DEFAULT_VARIABLES = {
+    # One hash seed gives sets of strings the same order on every rank, host and replay.
+    "PYTHONHASHSEED": "0",
+    # Protocols make and drop large tensors all the time; huge pages spare most of the faults.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 _SERVER = os.path.join(os.path.dirname(__file__), "server.py")
 
 
@@ -19,15 +25,13 @@ class _ForkServer:
         lifeline, self._lifeline = os.pipe()
         descriptors = [theirs.fileno(), lifeline]
         optimize = ["-O"] * sys.flags.optimize
-        # One hash seed gives sets of strings the same order on every rank, host and replay.
-        environment = {"PYTHONHASHSEED": "0", **os.environ}
         # A test session's ranks all need pytest, which takes longer to import than they to start.
         preload = "pytest" if "pytest" in sys.modules else ""
         arguments = map(str, [*descriptors, preload, *sys.path])
         try:
             self.process = subprocess.Popen(
                 [sys.executable, *optimize, _SERVER, *arguments],
-                env=environment,
+                env={**_DEFAULT_VARIABLES, **os.environ},
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
