@@ -1,0 +1,42 @@
+"""Pooling whose options differ between height and width."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+Method = Callable[..., Any]
+
+
+def padded_windows(original: Method) -> Method:
+    """CrypTen counts the windows for a padding of (rows, columns), but pads by (columns, rows)."""
+
+    @wraps(original)
+    def windows(share: torch.Tensor, kernel_size: Any, padding: Any = None, **options: Any) -> Any:
+        if not isinstance(padding, tuple | list) or len(padding) != 2 or padding[0] == padding[1]:
+            return original(share, kernel_size, padding=padding, **options)
+        rows, columns = padding
+        pad_value = options.pop("pad_value", 0)
+        stride = options.pop("stride", None) or kernel_size
+        blank = torch.zeros(1, *share.shape[-2:])
+        size = torch.max_pool2d(blank, kernel_size, stride, padding, **options).shape[-2:]
+        padded = torch.nn.functional.pad(share, (columns, columns, rows, rows), value=pad_value)
+        found, grid = original(padded, kernel_size, stride=stride, pad_value=pad_value, **options)
+        # With ceil_mode, the last window may now start in the padding.
+        found = found.view(*grid, -1)[..., : size[0], : size[1], :]
+        return found.flatten(-3, -2), (*grid[:-2], *size)
+
+    return windows
+
+
+def adaptive(original: Method) -> Method:
+    @wraps(original)
+    def pool(self: Any, output_size: Any, *args: Any, **options: Any) -> Any:
+        sides = output_size if isinstance(output_size, tuple | list) else (output_size,) * 2
+        if len(sides) == 2:
+            own = self.shape[-2:]
+            sides = tuple(own[axis] if side is None else side for axis, side in enumerate(sides))
+        return original(self, sides, *args, **options)
+
+    return pool

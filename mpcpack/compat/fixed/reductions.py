@@ -1,0 +1,78 @@
+"""Options of reductions that CrypTen ignores or reads the wrong way round."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import crypten
+from crypten.common.functions import regular
+
+from mpcpack.compat.patching import intercept
+
+Method = Callable[..., Any]
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def with_torch_names(original: Method) -> Method:
+    @wraps(original)
+    def reduce(*args: Any, **options: Any) -> Any:
+        return original(*args, **{_NUMPY_NAMES.get(name, name): options[name] for name in options})
+
+    return reduce
+
+
+@with_torch_names
+def _var_arguments(
+    dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Any, ...]:
+    """torch's arguments as CrypTen's, whose `unbiased` asks for the biased variance."""
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction not in (None, 0, 1):
+        raise ValueError(f"CrypTen's var takes a correction of 0 or 1, not {correction!r}.")
+    biased = not unbiased if correction is None else correction == 0
+    return dim, biased, keepdim
+
+
+def _call(var: Method, operands: tuple[Any, ...], dim: Any, biased: bool, keepdim: bool) -> Any:
+    if dim is None and keepdim:
+        dim = tuple(range(operands[-1].dim()))
+    return var(*operands, unbiased=biased) if dim is None else var(*operands, dim, biased, keepdim)
+
+
+def variance(original: Method) -> Method:
+    @wraps(original)
+    def var(self: Any, *args: Any, **options: Any) -> Any:
+        return _call(original, (self,), *_var_arguments(*args, **options))
+
+    return var
+
+
+def with_inverted_variance(original: Method) -> Method:
+    """For CrypTen's own callers of var, which count on its meaning of `unbiased`."""
+
+    @wraps(original)
+    def forward(*args: Any, **options: Any) -> Any:
+        with intercept(crypten.CrypTensor, "var", lambda _: regular.var):
+            return original(*args, **options)
+
+    return forward
+
+
+def recorded_variance(original: Method) -> Method:
+    inverted = with_inverted_variance(original)
+
+    @wraps(original)
+    def forward(ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
+        return _call(inverted, (ctx, tensor), *_var_arguments(*args, **options))
+
+    return forward
+
+
+def cosine_similarity(original: Method) -> Method:
+    @wraps(original)
+    def forward(ctx: Any, x1: Any, x2: Any, dim: int = 1, eps: Any = None) -> Any:
+        return original(ctx, x1, x2, dim + max(x1.dim(), 1) if dim < 0 else dim, eps)
+
+    return forward
