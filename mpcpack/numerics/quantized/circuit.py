@@ -255,6 +255,6 @@ def _verify(fn: Callable[..., Any], samples: list[np.ndarray], outputs: list[Nod
         if len(direct) != len(traced) or not all(map(np.array_equal, direct, traced)):
             raise ValueError(
                 f"On member {number} of the inputset the function gives {direct} but its circuit "
-                f"gives {traced}. The function must not draw random numbers, keep state, change "
-                "an array in place or rely on narrow integers wrapping around."
+                f"gives {traced}. The function must not draw random numbers, keep state or "
+                "change an array in place."
             )

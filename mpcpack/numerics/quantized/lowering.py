@@ -42,7 +42,8 @@ def lower(inputs: Sequence[Node], outputs: Sequence[Node], budget: Budget) -> Gr
         data = _fill_table(node, steps[operands[0]]) if node.op == "lookup" else node.data
         lows, highs = _table_bounds(data) if node.op == "lookup" else _bounds(node, inputs, bounds)
         widest = int(lows.min()), int(highs.max())
-        low, high = _narrow(node, *widest, affordable[node])
+        possible = int(max(widest[0], node.limits[0])), int(min(widest[1], node.limits[1]))
+        low, high = _narrow(node, *possible, affordable[node])
         bounds[node] = lows.clip(low, high), highs.clip(low, high)
         if node.op == "lookup":
             data = _restrict(data, low, high)

@@ -39,6 +39,7 @@ class Node:
     samples: np.ndarray
     data: Any = None
     label: str = ""
+    limits: tuple[float, float] = (-math.inf, math.inf)
     site: str = field(default_factory=current_site)
     serial: int = field(default_factory=lambda: next(_serial_numbers))
 
@@ -116,6 +117,17 @@ def operation(op: str, operands: Sequence[Node], data: Any = None, label: str = 
         refuse_overflow(op, *(with_rank(value, rank) for value in values))
     public = [operand.op == "constant" for operand in operands]
     return Node(op, tuple(operands), apply(Engine(), op, values, public, data), data, label)
+
+
+def confine(node: Node, dtype: np.dtype) -> None:
+    """NumPy's result wraps around outside a narrow type, so the circuit must not go there."""
+    limits = np.iinfo(dtype)
+    node.limits = (limits.min, limits.max)
+    if node.samples.min() < limits.min or node.samples.max() > limits.max:
+        raise OverflowError(
+            f"The result at {node.site} wraps around in {dtype} for a member of the inputset. "
+            "Convert the operands with astype(np.int64) first."
+        )
 
 
 def rearrange(operands: Sequence[Node], move: Callable[..., Any], label: str) -> Node:

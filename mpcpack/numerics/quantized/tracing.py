@@ -17,6 +17,7 @@ from mpcpack.numerics.quantized.nodes import Formula, Node, current_site
 
 _ARITHMETIC: dict[Any, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul"}
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+_LOGIC = (np.logical_and, np.logical_or, np.logical_xor)
 _MOVES = (
     *(np.reshape, np.transpose, np.expand_dims, np.squeeze, np.ravel, np.take, np.swapaxes),
     *(np.moveaxis, np.flip, np.roll, np.repeat, np.tile, np.broadcast_to),
@@ -39,6 +40,8 @@ def _unsupported(what: str, advice: str) -> NoReturn:
 
 
 class Tracer(NDArrayOperatorsMixin):
+    """`dtype` is what NumPy would give: `+` and `~` mean other things for booleans, for example."""
+
     def __init__(self, source: Node, formula: Formula | None = None, dtype: Any = np.int64) -> None:
         self.source = source
         self.formula = formula
@@ -104,7 +107,7 @@ class Tracer(NDArrayOperatorsMixin):
         _unsupported("assign to part of a secret", "Use np.where() or np.concatenate().")
 
     def _move(self, label: str, move: Callable[[np.ndarray], Any]) -> "Tracer":
-        return Tracer(nodes.rearrange([self.node], move, label))
+        return Tracer(nodes.rearrange([self.node], move, label), None, self.dtype)
 
     def reshape(self, *shape: Any) -> "Tracer":
         return self._move("reshape", lambda value: value.reshape(*shape))
@@ -120,6 +123,8 @@ class Tracer(NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> "Tracer":
         if np.dtype(dtype) == self.dtype:
             return self
+        if np.dtype(dtype) == np.int64 and self.formula is None:
+            return Tracer(self.source)
         return _elementwise(nodes.cast, self, np.dtype(dtype).name)
 
     def round(self, decimals: int = 0) -> "Tracer":
@@ -130,13 +135,14 @@ class Tracer(NDArrayOperatorsMixin):
         return raised if a_max is None else np.minimum(raised, a_max)
 
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> "Tracer":
-        return Tracer(nodes.reduction("sum", self.node, axis, keepdims))
+        total = nodes.reduction("sum", self.node, axis, keepdims)
+        return _held_as(total, _result_dtype(np.sum, [self]))
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> "Tracer":
-        return Tracer(nodes.reduction("max", self.node, axis, keepdims))
+        return Tracer(nodes.reduction("max", self.node, axis, keepdims), None, self.dtype)
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Any:
-        return -(-Tracer(self.node)).max(axis, keepdims=keepdims)
+        return _held_as((-(-Tracer(self.node)).max(axis, keepdims=keepdims)).node, self.dtype)
 
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> Any:
         total = self.sum(axis, keepdims=keepdims)
@@ -147,14 +153,18 @@ class Tracer(NDArrayOperatorsMixin):
         if method != "__call__" or options or ufunc.nout != 1:
             _unsupported(f"run this form of np.{ufunc.__name__}", _SEE_DOCS)
         if ufunc is np.matmul:
-            return Tracer(nodes.matrix_product(*map(_as_node, operands)))
-        if ufunc is np.negative and self.formula is None:
+            product = nodes.matrix_product(*map(_as_node, operands))
+            if all(map(_is_boolean, operands)):
+                return Tracer(product) > 0
+            return _computed(product, ufunc, operands)
+        if ufunc is np.negative and self.formula is None and not _is_boolean(self):
             ufunc, operands = np.subtract, (0, self)
         if ufunc in _ARITHMETIC and _is_arithmetic(operands):
-            return Tracer(nodes.operation(_ARITHMETIC[ufunc], list(map(_as_node, operands))))
+            node = nodes.operation(_ARITHMETIC[ufunc], list(map(_as_node, operands)))
+            return _computed(node, ufunc, operands)
         if _have_one_source(operands):
             return _elementwise(ufunc, *operands)
-        return _combine_secrets(ufunc, *(Tracer(_as_node(operand)) for operand in operands))
+        return _combine_secrets(ufunc, *operands)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = function.__name__
@@ -202,7 +212,29 @@ def _is_arithmetic(operands: Sequence[Any]) -> bool:
 
 
 def _is_boolean(value: Any) -> bool:
-    return getattr(value, "dtype", None) == np.bool_
+    return as_array(value).dtype == np.bool_
+
+
+def _result_dtype(function: Callable[..., Any], operands: Sequence[Any]) -> np.dtype:
+    def example(operand: Any) -> Any:
+        if isinstance(operand, Tracer):
+            return np.zeros(1, operand.dtype)
+        return np.asarray(operand).flat[:1] if np.ndim(operand) else operand
+
+    with np.errstate(all="ignore"):
+        return np.dtype(function(*map(example, operands)).dtype)
+
+
+def _held_as(node: Node, dtype: np.dtype) -> Tracer:
+    # NumPy mixes int64 and uint64 in floats, which hold a circuit's integers exactly.
+    return Tracer(node, None, dtype if dtype.kind in "biu" else np.int64)
+
+
+def _computed(node: Node, ufunc: Any, operands: Sequence[Any]) -> Tracer:
+    result = _held_as(node, _result_dtype(ufunc, operands))
+    if result.dtype != np.int64:
+        nodes.confine(node, result.dtype)
+    return result
 
 
 def _as_node(value: Any) -> Node:
@@ -215,32 +247,35 @@ def _as_node(value: Any) -> Node:
 
 def _elementwise(function: Callable[..., Any], *operands: Any) -> Tracer:
     secrets = [operand for operand in operands if isinstance(operand, Tracer)]
-    arguments, examples, shapes = [], [], []
+    arguments, shapes = [], []
     for operand in operands:
         argument: Any
         if isinstance(operand, Tracer):
             argument = operand.formula or Formula()
-            examples.append(np.zeros(1, operand.dtype))
+            if operand.formula is None and operand.dtype != np.int64:
+                argument = Formula(nodes.cast, (argument, operand.dtype.name))
             shapes.append(argument.constant_shape)
         else:
             # A copy, because the table is filled after the function has returned.
             argument = np.array(operand) if np.ndim(operand) else operand
-            examples.append(argument.flat[:1] if np.ndim(operand) else operand)
             shapes.append(np.shape(operand))
         arguments.append(argument)
-    with np.errstate(all="ignore"):
-        dtype = function(*examples).dtype
+    dtype = _result_dtype(function, operands)
     formula = Formula(function, tuple(arguments), np.broadcast_shapes(*shapes))
     return Tracer(secrets[0].source, formula, dtype)
 
 
 def _combine_secrets(ufunc: Any, left: Tracer, right: Tracer) -> Any:
     """Applies a ufunc to integers that no one table can reach."""
+    first, second = Tracer(left.node), Tracer(right.node)
     if ufunc in (np.maximum, np.minimum):
         pair = _join([left, right], lambda *parts: np.stack(np.broadcast_arrays(*parts)), "stack")
         return pair.max(0) if ufunc is np.maximum else pair.min(0)
     if ufunc in _COMPARISONS:
-        return ufunc(left - right, 0)
+        return ufunc(first - second, 0)
+    if ufunc in _LOGIC or (_is_boolean(left) and _is_boolean(right)):
+        both = 2 * Tracer(left.astype(bool).node) + Tracer(right.astype(bool).node)
+        return ufunc(both > 1, both % 2 == 1)
     return _unsupported(
         f"apply np.{ufunc.__name__} to two different secrets",
         f"{_SEE_DOCS} To divide, multiply by the rounded reciprocal.",
@@ -248,7 +283,8 @@ def _combine_secrets(ufunc: Any, left: Tracer, right: Tracer) -> Any:
 
 
 def _join(parts: Sequence[Any], move: Callable[..., Any], label: str) -> Tracer:
-    return Tracer(nodes.rearrange([_as_node(part) for part in parts], move, label))
+    node = nodes.rearrange([_as_node(part) for part in parts], move, label)
+    return _held_as(node, np.result_type(*(as_array(part).dtype for part in parts)))
 
 
 def _taker(positions: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -258,12 +294,14 @@ def _taker(positions: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
 def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
     if _have_one_source([condition, chosen, otherwise]):
         return _elementwise(np.where, condition, chosen, otherwise)
+    dtype = _result_dtype(np.where, [condition, chosen, otherwise])
     condition = condition if isinstance(condition, Tracer) else np.asarray(condition)
     chosen, otherwise = (
         Tracer(value.node) if isinstance(value, Tracer) else _as_node(value).data
         for value in (chosen, otherwise)
     )
-    return otherwise + condition.astype(bool).astype(np.int64) * (chosen - otherwise)
+    result = otherwise + condition.astype(bool).astype(np.int64) * (chosen - otherwise)
+    return _held_as(result.node, dtype)
 
 
 def as_array(value: Any) -> Any:

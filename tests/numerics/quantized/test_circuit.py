@@ -91,6 +91,42 @@ def test_a_range_too_wide_to_tabulate_is_narrowed_and_guarded():
         circuit.encrypt_run_decrypt(1000, 1000)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: (x > 0) @ (y > 0),
+        lambda x, y: (x > 0)[::-1] + (y > 0)[::-1],
+        lambda x, y: np.maximum(x > 0, y > 0) + (x == y).min(),
+        lambda x, y: ~np.concatenate([x > 0, y > 0]).max(keepdims=True),
+        lambda x, y: ~np.where(x == y, x > 0, y < 0),
+        lambda x, y: ((x > 0) & (y > 0)) | ((x < 0) ^ (y < 0)),
+        lambda x, y: np.logical_or(x, y) * (x > y),
+        lambda x, y: (x * 100).astype(np.uint8)[::-1] << 1,
+    ],
+)
+def test_booleans_and_narrow_integers_mean_what_they_do_in_numpy(fn):
+    circuit = compile_circuit(fn, [([1, -1], [0, 0]), ([0, 0], [-1, 1])])
+    for x, y in np.reshape(list(itertools.product([-1, 0, 1], repeat=4)), (-1, 2, 2)):
+        np.testing.assert_equal(circuit.simulate(x, y), fn(x, y))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: x.astype(np.int8) + y.astype(np.int8),
+        lambda x, y: x.astype(np.uint8) @ y.astype(np.uint8),
+        lambda x, y: (100 - x).astype(np.uint8) - y.astype(np.uint8),
+    ],
+)
+def test_an_input_on_which_numpy_would_wrap_around_is_refused(fn):
+    circuit = compile_circuit(fn, [([100], [0]), ([0], [100])])
+    assert circuit.simulate([7], [9]) == fn(np.array([7]), np.array([9]))
+    with pytest.raises(ValueError, match="outside its calibrated range"):
+        circuit.simulate([100], [100])
+    with pytest.raises(OverflowError, match=r"wraps around in u?int8"):
+        compile_circuit(fn, [([0], [0])] * 9 + [([100], [100])])
+
+
 def test_only_a_values_own_maximum_bounds_a_difference():
     inputset = [np.array([[0, 0], [9, 9]]), np.zeros((2, 2), int)]
     own = compile_circuit(lambda x: x - x.max(axis=1, keepdims=True), inputset)
