@@ -34,4 +34,6 @@ def split_samples(batch: Any) -> list[tuple[Any, Any]]:
     features, labels = as_tensors(batch)
     if isinstance(features, Mapping):
         features = [{key: part[row] for key, part in features.items()} for row in range(size)]
+    elif isinstance(features, list | tuple):
+        features = list(zip(*features, strict=True))
     return list(zip(features, labels, strict=True))

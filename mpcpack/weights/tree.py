@@ -69,8 +69,10 @@ def _is_array(value: object) -> bool:
 
 
 def _feature_arrays(features: Any) -> list[Any]:
-    """One array, or a flat dict of them; anything else is not features."""
-    parts = list(features.values()) if isinstance(features, Mapping) else [features]
+    """One array, or a flat dict, list or tuple of them; anything else is not features."""
+    if isinstance(features, Mapping):
+        features = list(features.values())
+    parts = list(features) if isinstance(features, list | tuple) else [features]
     return parts if all(map(_is_array, parts)) else []
 
 
@@ -94,6 +96,9 @@ def is_pair(data: list[Any] | tuple[Any, ...]) -> bool:
     if len(data) != 2 or not _feature_arrays(data[0]):
         return False
     is_label = _is_array(data[1]) or isinstance(data[1], int | float | str | np.generic)
+    if isinstance(data[0], list | tuple):
+        # In ((left, right), label) the second input must not pass for a label and go unprotected.
+        is_label = is_label and is_pair(data[0])
     return (isinstance(data, tuple) and is_label) or batch_size(data) is not None
 
 

@@ -6,7 +6,15 @@ import pytest
 import torch
 from scipy import stats
 
-from mpcpack.weights import Gaussian, Laplace, Pipeline, RandomizedResponse, Zstd, decode
+from mpcpack.weights import (
+    Gaussian,
+    Laplace,
+    Pipeline,
+    RandomizedResponse,
+    Zstd,
+    decode,
+    split_samples,
+)
 
 
 def through(codec, data):
@@ -180,3 +188,19 @@ def test_randomized_response_refuses_values_outside_its_domain(values, classes):
 def test_ranks_add_different_noise_even_in_a_seeded_launch(warm):
     first, second = warm(2, seed=0).run(Gaussian(1, 1e-5, 1).encode, torch.zeros(4))
     assert not torch.equal(decode(first), decode(second))
+
+
+@pytest.mark.parametrize("group", [tuple, list])
+@pytest.mark.parametrize("count", [2, 3])
+def test_all_inputs_of_a_sample_are_features_and_are_clipped_together(group, count):
+    batch = (group(torch.ones(4, 5) for _ in range(count)), torch.arange(4.0))
+    features, labels = through(Laplace(1e9, sensitivity=2), batch)
+    assert torch.allclose(torch.cat(list(features), dim=1).sum(1), torch.ones(4))
+    assert labels.equal(batch[1])
+
+
+def test_the_second_input_of_a_single_sample_is_no_label():
+    sample = split_samples(((torch.ones(4, 5), torch.ones(4, 3)), torch.arange(4)))[2]
+    features, label = through(Laplace(1e9, sensitivity=2), sample)
+    assert torch.allclose(torch.cat(features), torch.full((8,), 1 / 8))
+    assert label == 2
