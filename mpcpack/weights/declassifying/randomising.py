@@ -52,7 +52,7 @@ class Randomiser:
         largest, smallest = float(limits.max), float(limits.smallest_subnormal)
         numbers, count = _without_masking(numbers), numbers.size
         magnitude = min(_root_mean_square(numbers) or _USUAL_MAGNITUDE, largest / 2)
-        if positive or (numbers >= 0).all() or (numbers < 0).all():
+        if positive or (numbers >= 0).all() or (numbers <= 0).all():
             # Within the same power of two: a variance stays positive and a probability under 1.
             drawn = self._generator.uniform(0.5, 1, count) * 2.0 ** math.ceil(math.log2(magnitude))
             drawn = drawn.clip(smallest, largest) * (1 if positive or (numbers >= 0).all() else -1)
@@ -70,8 +70,13 @@ class Randomiser:
         spread = _root_mean_square(numbers - mean) or abs(mean) / 8
         spread = 2.0 ** math.floor(math.log2(max(spread, 2)))
         drawn = self._generator.normal(round(mean / spread) * spread, spread, numbers.size)
-        lowest = 1 if numbers.min() > 0 else max(limits.min, -(2**62))  # it may be a divisor
-        return drawn.round().clip(lowest, min(limits.max, 2**62)).astype(np.int64).astype(dtype)
+        is_mixed = numbers.min() < 0 < numbers.max() or not numbers.any()
+        if not is_mixed and limits.min < 0:
+            drawn = np.copysign(drawn, mean)
+        rounded = drawn.round().clip(max(limits.min, -(2**62)), min(limits.max, 2**62))
+        if numbers.all():  # it may be a divisor
+            rounded = np.where(rounded == 0, np.copysign(1, drawn) if limits.min else 1, rounded)
+        return rounded.astype(np.int64).astype(dtype)
 
 
 def _without_masking(numbers: np.ndarray) -> np.ndarray:

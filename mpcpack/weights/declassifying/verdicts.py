@@ -71,9 +71,11 @@ def _reason_by_value(values: np.ndarray, use: Use) -> str | None:
 
 def _is_round(number: float, dtype: np.dtype) -> bool:
     """Training does not end on a number that three digits describe."""
+    # Three digits round to most half-precision numbers, so those must match them exactly.
+    digits = 3 if dtype.itemsize >= 4 else 1
     with np.errstate(all="ignore"):
-        written = float(np.array(float(f"{number:.3g}")).astype(dtype))
-    return written == number or _is_formula_number(number, dtype)
+        written = float(np.array(float(f"{number:.{digits}g}")).astype(dtype))
+    return number in (written, float(f"{number:.3g}")) or _is_formula_number(number, dtype)
 
 
 def _is_formula_number(number: float, dtype: np.dtype) -> bool:

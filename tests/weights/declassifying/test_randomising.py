@@ -52,3 +52,15 @@ def test_a_mask_folded_into_a_bias_does_not_set_its_size(normal):
 def test_copies_of_one_scale_stay_equal():
     randomiser, scale = Randomiser(0), np.array(0.0123, np.float32)
     assert randomiser.stand_in(scale) == randomiser.stand_in(scale.copy()) != scale
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.float32])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_weights_of_one_sign_keep_it_beside_zeros(dtype, sign):
+    new = Randomiser(0).stand_in(np.array([0, 1, 2, 9] * 50, dtype) * sign)
+    assert (new * sign >= 0).all()
+
+
+@pytest.mark.parametrize("old", [np.int32([1, -2, 3]), np.int8([-1, -2]), np.uint8([1, 2])])
+def test_an_integer_divisor_gets_no_zero(old):
+    assert Randomiser(0).stand_in(np.tile(old, 50)).all()

@@ -276,3 +276,13 @@ def test_variances_are_positive_even_when_written_out(build, normal, declassifie
     )
     for tensor in declassified(model)[1].graph.initializer[1:]:
         assert (numpy_helper.to_array(tensor) > 0).all()
+
+
+def test_a_learned_bound_is_not_taken_for_round_in_half_precision(build, declassified):
+    model = build(
+        "g (float16[2] x) => (float16[2] y) { a = Clip(x, tenth, learned) y = Pow(a, power) }",
+        tenth=np.float16(0.1),
+        learned=np.float16(5.8312),
+        power=np.float16(1.25),
+    )
+    assert declassified(model)[0].randomised == ("learned",)
