@@ -1,26 +1,48 @@
 """Finds values inside containers and functions, and makes copies with those values replaced."""
 
+import dataclasses
 import dis
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
+from copy import copy as shallow_copy
 from functools import partial
 from typing import Any
 
+from mpcpack.runtime.shipping import _PerRank
 from mpcpack.wire.sites import is_library_file
 
 Swap = Callable[[Any], Any]
 
 
+def _fields(record: Any) -> dict[str, Any] | None:
+    """What a dataclass or namespace holds. None for other values, a model included."""
+    if isinstance(record, types.SimpleNamespace):
+        return vars(record)
+    if not dataclasses.is_dataclass(record) or callable(record) or isinstance(record, _PerRank):
+        return None
+    names = [field.name for field in dataclasses.fields(record)]
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
 def map_leaves(swap: Swap, tree: Any) -> Any:
-    """Applies `swap` to everything inside nested lists, tuples and dicts."""
+    """Applies `swap` to everything inside nested lists, tuples, dicts and dataclasses."""
     if isinstance(tree, dict):
-        return {key: map_leaves(swap, value) for key, value in tree.items()}
+        mapped: Any = shallow_copy(tree) if isinstance(tree, OrderedDict | defaultdict) else {}
+        for key, value in tree.items():
+            mapped[key] = map_leaves(swap, value)
+        return mapped
     if isinstance(tree, list):
         return [map_leaves(swap, value) for value in tree]
     if isinstance(tree, tuple):
         items = [map_leaves(swap, value) for value in tree]
         return tree._make(items) if hasattr(tree, "_make") else tuple(items)
-    return swap(tree)
+    if (fields := _fields(tree)) is None:
+        return swap(tree)
+    record = shallow_copy(tree)
+    for name, value in fields.items():
+        object.__setattr__(record, name, map_leaves(swap, value))  # it may be frozen
+    return record
 
 
 def named_leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -28,6 +50,9 @@ def named_leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict | list | tuple):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from named_leaves(value, f"{name}[{key!r}]")
+    elif (fields := _fields(tree)) is not None:
+        for key, value in fields.items():
+            yield from named_leaves(value, f"{name}.{key}")
     else:
         yield name, tree
 

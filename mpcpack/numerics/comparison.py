@@ -19,6 +19,11 @@ from mpcpack.numerics.settings import PRECISION, Settings, active_settings, usin
 from mpcpack.numerics.simulator import simulating
 from mpcpack.runtime.options import parse_options
 
+_NO_SECRETS = (
+    "Nothing was encrypted, so this comparison says nothing about CrypTen. Pass the data as "
+    "tensors or NumPy arrays: Python numbers, and tensors inside other objects, stay as they are."
+)
+
 
 class Gradient(NamedTuple):
     plain: torch.Tensor
@@ -44,6 +49,7 @@ class Comparison:
         plain = calibration.plain
         self._calibration = calibration
         self._interpolates = ledger.interpolates
+        self._has_secrets = ledger.encrypts or bool(ledger.ranges)
         self._outcomes = plain, simulated, encrypted
         self.plain, self.simulated, self.encrypted = (each.output for each in self._outcomes)
         self.gradients = {
@@ -88,7 +94,9 @@ class Comparison:
             sections.append(f"The results differ in form: {difference}.")
         sections.append(report.ranges_table(self.ranges))
         sections += map(str, self.findings)
-        if not self.findings:
+        if not self._has_secrets:
+            sections.append(_NO_SECRETS)
+        elif not self.findings:
             sections.append(
                 "No findings. A truncation fails with probability "
                 f"{self.truncation_probability:.1g} per run."
@@ -198,6 +206,8 @@ def compare(fn: Any, *inputs: Any, world_size: int | None = None, **options: Any
 
 def diagnose(comparison: Comparison, atol: float | None, rtol: float | None) -> str | None:
     """Why the encrypted run does not match the plain one, or None if it does."""
+    if not comparison._has_secrets:
+        return _NO_SECRETS
     plain, simulated, encrypted = comparison._outcomes
     tolerance = comparison._tolerance(atol, rtol)
     problems = [

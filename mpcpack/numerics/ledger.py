@@ -30,6 +30,7 @@ class Ledger:
     # Losses of precision that are only to blame if the result turns out wrong.
     suspects: dict[Place, Finding] = field(default_factory=dict)
     interpolates: bool = False
+    encrypts: bool = False
     expected_failures: float = 0.0
     _found: dict[Place, Finding] = field(default_factory=dict)
     _risks: dict[Place, _Risk] = field(default_factory=dict)

@@ -24,7 +24,7 @@ from mpcpack.numerics.domains import APPROXIMATIONS, IN_01, Probe
 from mpcpack.numerics.ledger import Ledger
 from mpcpack.numerics.records import Place
 from mpcpack.numerics.settings import PRECISION, active_settings
-from mpcpack.numerics.simulator import PRODUCTS, whole_divisor
+from mpcpack.numerics.simulator import PRODUCTS, is_simulating, whole_divisor
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
 
 Check = Callable[..., None]
@@ -95,7 +95,7 @@ class _Monitor:
 
     def watch(self, name: str, check: Check) -> Callable[[Any], Any]:
         def wrap(operation: Callable[..., Any]) -> Callable[..., Any]:
-            def watched(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            def watched(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if self.running or not self._is_watched(name, tensor, args):
                     return operation(tensor, *args, **kwargs)
                 place = Place(self._label(name), user_site(), current_layer())
@@ -177,7 +177,10 @@ class _Monitor:
     def encryption(
         self, name: str, place: Place, _: Any, tensor: Any, ptype: Any = None, *rest: Any, **kw: Any
     ) -> None:
-        if ptype == crypten.mpc.binary or kw.get("src", 0) != comm.get().get_rank():
+        self.ledger.encrypts = True
+        # The one party of a simulation shares its own value, whatever the source.
+        is_source = is_simulating() or kw.get("src", 0) == comm.get().get_rank()
+        if ptype == crypten.mpc.binary or not is_source:
             return
         precision = kw.get("precision")
         precision = crypten.cfg.encoder.precision_bits if precision is None else precision
@@ -196,6 +199,23 @@ class _Monitor:
     def total(self, name: str, place: Place, tensor: Any, *args: Any, **kwargs: Any) -> None:
         result = getattr(_values(tensor), name)(*args, **kwargs)
         self._stored(place, result, _bits(tensor), _bits(tensor))
+
+    def accumulation(
+        self, name: str, place: Place, tensor: Any, /, dim: int, index: Any, *rest: Any, **kw: Any
+    ) -> None:
+        [source] = [*rest, *kw.values()]
+        bits = max(_bits(operand) for operand in (tensor, source) if _is_secret(operand))
+        left, right = _values(tensor), _values(source)
+        if not _is_secret(source):
+            bits = bits or _bits_for(right)
+            self._rounded(place, "constant", right, bits)
+        self._stored(place, getattr(left, name)(dim, index, right), bits, bits)
+
+    def pooling(self, name: str, place: Place, tensor: Any, *args: Any, **kwargs: Any) -> None:
+        bits = _bits(tensor) or crypten.cfg.encoder.precision_bits
+        pool: Any = partial(torch.nn.functional.avg_pool2d, _values(tensor), *args, **kwargs)
+        self._stored(place, pool(divisor_override=1), bits, bits)
+        self._rounded(place, "quotient", pool(), bits)
 
     def product(self, name: str, place: Place, tensor: Any, value: Any, **options: Any) -> None:
         left, right = _values(tensor), _values(value)
@@ -279,7 +299,7 @@ class _Monitor:
         return watched_divide
 
 
-def _failure_of(check: Check, *args: Any, **kwargs: Any) -> Exception | None:
+def _failure_of(check: Check, /, *args: Any, **kwargs: Any) -> Exception | None:
     try:
         check(*args, **kwargs)
     except (TypeError, ValueError, IndexError, RuntimeError) as failure:
@@ -293,7 +313,9 @@ def monitoring() -> Iterator[Ledger]:
     monitor = _Monitor()
     checks: list[tuple[Iterable[str], Check]] = [
         (["add", "sub"], monitor.addition),
-        (["sum", "cumsum"], monitor.total),
+        (["sum", "cumsum", "trace"], monitor.total),
+        (["index_add", "scatter_add"], monitor.accumulation),
+        (["avg_pool2d"], monitor.pooling),
         (PRODUCTS, monitor.product),
         (["square"], monitor.square),
         ([name for name in APPROXIMATIONS if hasattr(MPCTensor, name)], monitor.approximation),

@@ -73,6 +73,10 @@ class _LoneCommunicator(Communicator):
     send = recv = isend = irecv = send_obj = recv_obj = scatter = gather = all_gather = _refuse
 
 
+def is_simulating() -> bool:
+    return isinstance(crypten.communicator.get(), _LoneCommunicator)
+
+
 def _holding(values: torch.Tensor, precision: int = 0) -> Any:
     return ArithmeticSharedTensor.from_shares(values, precision=precision)
 

@@ -113,7 +113,11 @@ def test_a_converted_model_has_wider_domains_of_its_own(compare):
         (lambda x: x.pow(3), 2e3, "pow", 8e9, 2**31),
         (lambda x: x * 10**10, 1e5, "mul", 1e15, 2**47),
         (lambda x: x.sum(), 1e14, "sum", 2e14, 2**47),
+        (lambda x: x.repeat(2, 1).trace(), 1e14, "trace", 2e14, 2**47),
+        (lambda x: x.index_add(0, torch.arange(2), x), 1e14, "index_add", 2e14, 2**47),
+        (lambda x: x.scatter_add(0, torch.arange(2), x), 1e14, "scatter_add", 2e14, 2**47),
         (lambda x: x, 1e15, "encrypt", 1e15, 2**47),
+        (lambda x: crypten.cryptensor([1e15], src=1), 0.0, "encrypt", 1e15, 2**47),
         (lambda x: x, -math.inf, "encrypt", -math.inf, 2**47),
     ],
 )
@@ -143,6 +147,21 @@ def test_a_value_below_the_precision_is_named(compare, fn, x, operation, value):
     assert finding.value == pytest.approx(value)
     assert finding.valid[0] == 2**-16
     assert "encoder.precision_bits" in finding.remedy
+
+
+@pytest.mark.parametrize(("value", "kind"), [(1e14, "overflow"), (1e13, "truncation")])
+def test_the_sum_inside_an_average_pool_is_checked(compare, value, kind):
+    (finding,) = compare(lambda x: x.avg_pool2d(2), torch.full((1, 1, 2, 2), value)).findings
+    assert (finding.kind, finding.operation) == (kind, "avg_pool2d")
+
+
+def test_an_operand_may_be_passed_under_the_name_tensor(compare):
+    def fn(x):
+        if torch.is_tensor(x):
+            return x + 1
+        return x.index_add(0, torch.arange(8), tensor=crypten.mpc.MPCTensor(tensor=X * 0 + 1))
+
+    assert compare(fn, X).max_error < 1e-4
 
 
 @pytest.mark.parametrize("world_size", [2, 3])

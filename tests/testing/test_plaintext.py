@@ -1,4 +1,7 @@
+from collections import defaultdict
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import crypten
 import pytest
@@ -76,3 +79,27 @@ def test_checks_the_gradients_of_a_models_parameters(check, library):
 def test_gradients_need_a_differentiable_result(check):
     with pytest.raises(ValueError, match="no gradients to check"):
         check(lambda x: x.get_plain_text(), X, gradients=True)
+
+
+def test_a_function_that_encrypts_nothing_does_not_pass(check):
+    with pytest.raises(AssertionError, match="Nothing was encrypted"):
+        check(lambda values: values[0] * values[1], [1e5, 1e5])
+
+
+@dataclass(frozen=True)
+class Record:
+    values: object
+
+
+@pytest.mark.parametrize("record", [Record, SimpleNamespace])
+def test_tensors_inside_records_are_encrypted_and_compared(check, record):
+    def fn(given):
+        return record(values=given.values.exp())
+
+    assert torch.allclose(check(fn, record(values=X)).encrypted.values, X.exp(), rtol=0.06)
+    with pytest.raises(AssertionError, match=r"output\.values\[0\] is"):
+        check(fn, record(values=torch.tensor([10.0])))
+
+
+def test_a_dict_input_keeps_its_kind(check):
+    check(lambda terms: terms["x"] + terms["absent"], defaultdict(float, x=X))
