@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from mpcpack.numerics.domains import APPROXIMATIONS, RELATIVE_TOLERANCE
-from mpcpack.numerics.ledger import MANY
+from mpcpack.numerics.ledger import FAR_OFF, MANY
 from mpcpack.numerics.program import Outcome
 
 
@@ -86,7 +86,7 @@ class Deviation:
     def is_far_off(self) -> bool:
         """Wrong by more than noise and approximations inside their domains can explain."""
         as_a_whole = self.errors.max() > RELATIVE_TOLERANCE * self.plain.abs().max()
-        return bool(as_a_whole or self.excess(Tolerance(0.05, RELATIVE_TOLERANCE)).max() > 1)
+        return bool(as_a_whole or self.excess(Tolerance(FAR_OFF, RELATIVE_TOLERANCE)).max() > 1)
 
     @property
     def has_vanished_values(self) -> bool:

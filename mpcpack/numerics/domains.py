@@ -81,6 +81,8 @@ APPROXIMATIONS["reciprocal" + IN_01] = APPROXIMATIONS["reciprocal"]._replace(abs
 # Converted models have operators of their own, under ONNX's names. No iteration count governs them.
 for _name in ("Exp", "Log", "Sqrt", "Reciprocal"):
     APPROXIMATIONS[_name] = APPROXIMATIONS[_name.lower()]._replace(settings=())
+for _name in ("Sin", "Cos"):
+    APPROXIMATIONS[_name] = Approximation(getattr(torch, _name.lower()), 0.01, (), _WHOLE_TURNS)
 
 _POINTS_PER_OCTAVE = 32
 _OCTAVES = 62

@@ -5,7 +5,7 @@ from dataclasses import astuple
 
 import torch
 
-from mpcpack.numerics.domains import APPROXIMATIONS, Probe, measure_domain
+from mpcpack.numerics.domains import APPROXIMATIONS, RELATIVE_TOLERANCE, Probe, measure_domain
 from mpcpack.numerics.records import Finding, Kind, Place
 from mpcpack.numerics.settings import PRECISION, Settings
 from mpcpack.numerics.tuning import MOST_BITS, finer_precisions, tune_iterations
@@ -90,6 +90,14 @@ def below_precision(place: Place, what: str, value: float, precision: int) -> Fi
     problem = f"the {what} is below the precision of {precision} fractional bits, and is lost"
     valid = (2.0**-precision, RING / 2 / 2**precision)
     return _finding(place, "precision", value, valid, problem, remedy + ".")
+
+
+def coarse_reciprocal(place: Place, divisor: float, precision: int) -> Finding:
+    # Newton's step squares 1 / x, and one unit lost there is x * x units of the quotient's size.
+    limit = math.sqrt(RELATIVE_TOLERANCE * 2**precision)
+    problem = "the divisor's reciprocal has too few correct digits for a dividend of this size"
+    remedy = "Divide both by a public constant first, so that the divisor is near 1."
+    return _finding(place, "precision", divisor, (-limit, limit), problem, remedy)
 
 
 def likely_truncation_failure(

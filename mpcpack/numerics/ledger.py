@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 import torch
 
 from mpcpack.numerics import findings
-from mpcpack.numerics.domains import Probe, measure_domain
+from mpcpack.numerics.domains import RELATIVE_TOLERANCE, Probe, measure_domain
 from mpcpack.numerics.records import Finding, Place, Range
 
 # Below this many steps of the precision, rounding changes a value by more than 5%.
 _FEW_STEPS = 20
 # Any large tensor has a few values near zero. Losing this share of its values is a sign.
 MANY = 0.1
+# An absolute error that neither noise nor an approximation inside its domain explains.
+FAR_OFF = 0.05
 
 
 @dataclass
@@ -123,6 +125,23 @@ class Ledger:
         elif lost.sum() >= MANY * steps.count_nonzero():
             value = _largest(values[lost])
             self._suspect(findings.below_precision(place, what, value, precision), place)
+
+    def divided(
+        self,
+        place: Place,
+        dividend: torch.Tensor,
+        divisor: torch.Tensor,
+        quotient: torch.Tensor,
+        precision: int,
+    ) -> None:
+        """A large dividend magnifies the error that a reciprocal may have inside its domain."""
+        if self.spoiled:
+            return
+        exact = dividend / divisor
+        wrong = (quotient - exact).abs() > FAR_OFF + RELATIVE_TOLERANCE * exact.abs()
+        if wrong.any():
+            largest = _largest(divisor.expand_as(wrong)[wrong])
+            self._suspect(findings.coarse_reciprocal(place, largest, precision), place)
 
     def _suspect(self, finding: Finding, place: Place) -> None:
         self.suspects.setdefault(place, finding)

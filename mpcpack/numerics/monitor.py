@@ -18,8 +18,9 @@ from crypten.mpc.primitives import ArithmeticSharedTensor
 
 from mpcpack import wire
 from mpcpack.compat import intercept
-from mpcpack.models.graph import Node
+from mpcpack.models.graph import ConvertedModel, Node
 from mpcpack.models.secure.series import Series
+from mpcpack.models.weights import RunningVariance, Weight
 from mpcpack.numerics.domains import APPROXIMATIONS, IN_01, Probe
 from mpcpack.numerics.ledger import Ledger
 from mpcpack.numerics.records import Place
@@ -144,6 +145,23 @@ class _Monitor:
 
         return watched_forward
 
+    def converted_weights(self, encrypt: Callable[..., Any]) -> Callable[..., Any]:
+        """A converted model rounds its weights itself, so encrypting them shows no loss."""
+
+        def watched_encrypt(model: Any, mode: bool = True, *args: Any, **kwargs: Any) -> Any:
+            for name, weight in model.named_modules() if mode else ():
+                if isinstance(weight, Weight) and not weight.encrypted:
+                    used = (
+                        weight.inverse_std if isinstance(weight, RunningVariance) else weight.data
+                    )
+                    place = Place("encrypt", user_site(), name)
+                    self._rounded(
+                        place, "weight", _values(used), crypten.cfg.encoder.precision_bits
+                    )
+            return encrypt(model, mode, *args, **kwargs)
+
+        return watched_encrypt
+
     def series(self, evaluate: Callable[..., Any]) -> Callable[..., Any]:
         def watched_evaluate(series: Any, x: Any) -> Any:
             self.ledger.interpolates = True
@@ -247,7 +265,19 @@ class _Monitor:
     def secret_division(self, divide: Callable[..., Any]) -> Callable[..., Any]:
         """Dividing by a secret is a reciprocal and a product, and is checked as those."""
         watched = self.watch("div", self.division)(divide)
-        return lambda x, y: divide(x, y) if isinstance(y, MPCTensor) else watched(x, y)
+
+        def watched_divide(x: Any, y: Any) -> Any:
+            if not isinstance(y, MPCTensor):
+                return watched(x, y)
+            quotient = divide(x, y)
+            if is_simulating() and not self.running and self._is_watched("div", x, ()):
+                place = Place(self._label("div"), user_site(), current_layer())
+                self.ledger.divided(
+                    place, _values(x), _values(y), _values(quotient), _bits(quotient)
+                )
+            return quotient
+
+        return watched_divide
 
     def _approximate(
         self, place: Place, name: str, tensor: Any, values: torch.Tensor, positive: bool = False
@@ -329,6 +359,7 @@ def monitoring() -> Iterator[Ledger]:
         ),
         *((MPCTensor, name, partial(monitor.composed, name.strip("_"))) for name in _COMPOSITES),
         (MPCTensor, "__init__", monitor.watch("encrypt", monitor.encryption)),
+        (ConvertedModel, "encrypt", monitor.converted_weights),
         (Node, "forward", monitor.converted_step),
         (Series, "__call__", monitor.series),
         (MPCTensor, "div", monitor.secret_division),

@@ -149,6 +149,34 @@ def test_a_value_below_the_precision_is_named(compare, fn, x, operation, value):
     assert "encoder.precision_bits" in finding.remedy
 
 
+def test_a_converted_models_lost_weights_are_named(compare):
+    model = torch.nn.Linear(50, 2)
+    torch.nn.init.constant_(model.weight, 3e-6)
+    assert compare(model, X).findings == []
+    (finding,) = compare(model, X * 1e5).findings
+    assert (finding.kind, finding.layer) == ("precision", "weight")
+
+
+class Sine(torch.nn.Module):
+    def forward(self, x):
+        return x.sin()
+
+
+def test_a_converted_sine_has_a_domain(compare):
+    assert compare(Sine(), X * 100).findings == []
+    (finding,) = compare(Sine(), X * 1e6).findings
+    assert (finding.kind, finding.operation) == ("domain", "Sin")
+
+
+def test_a_quotient_that_magnifies_its_reciprocals_error_is_named(compare):
+    divisors = torch.linspace(150, 190, 50)
+    assert compare(lambda x, y: x / y, X, divisors).findings == []
+    (finding,) = compare(lambda x, y: x / y, X * 1000, divisors).findings
+    assert (finding.kind, finding.operation) == ("precision", "div")
+    assert finding.value > finding.valid[1]
+    assert compare(lambda x, y: (x / 128) / (y / 128), X * 1000, divisors).findings == []
+
+
 @pytest.mark.parametrize(("value", "kind"), [(1e14, "overflow"), (1e13, "truncation")])
 def test_the_sum_inside_an_average_pool_is_checked(compare, value, kind):
     (finding,) = compare(lambda x: x.avg_pool2d(2), torch.full((1, 1, 2, 2), value)).findings
