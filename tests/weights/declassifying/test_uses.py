@@ -282,7 +282,7 @@ def test_a_learned_bound_is_not_taken_for_round_in_half_precision(build, declass
     model = build(
         "g (float16[2] x) => (float16[2] y) { a = Clip(x, tenth, learned) y = Pow(a, power) }",
         tenth=np.float16(0.1),
-        learned=np.float16(5.8312),
+        learned=np.float16(5.8291),
         power=np.float16(1.25),
     )
     assert declassified(model)[0].randomised == ("learned",)
