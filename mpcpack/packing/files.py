@@ -15,6 +15,12 @@ def refuse_existing(path: Path) -> None:
         )
 
 
+def refuse_special(path: Path) -> None:
+    """A rename would put a plain file in the place of a pipe, or of a device such as /dev/null."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise FileExistsError(f"{path} is a device, pipe or socket. Choose another output.")
+
+
 @contextmanager
 def atomic_write(
     path: str | os.PathLike[str], *, overwrite: bool = False, mode: int = 0o666
@@ -25,6 +31,7 @@ def atomic_write(
         raise IsADirectoryError(f"{path} is a folder; give the name of a file to write.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    refuse_special(path)
     if not overwrite:
         refuse_existing(path)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mpcpack.packing.files import refuse_existing
+from mpcpack.packing.files import refuse_existing, refuse_special
 
 
 def refuse_replacing_inputs(out: Path, inputs: Iterable[Path]) -> None:
@@ -31,6 +31,7 @@ def check_folder_output(path: Path, *, overwrite: bool) -> None:
         raise FileExistsError(
             f"Writing {path} would replace the working folder. Name a new folder instead."
         )
+    refuse_special(path)
     is_empty_folder = path.is_dir() and not path.is_symlink() and not any(path.iterdir())
     if not (overwrite or is_empty_folder):
         refuse_existing(path)
