@@ -241,16 +241,18 @@ def gradient_formulas() -> None:
 
 
 @repair
-def pooling_sides() -> None:
-    """max_pool2d swapped the sides of its padding, and adaptive pooling ignored (None, width)."""
+def pooling_options() -> None:
+    """max_pool2d swapped the sides of its padding, and other kinds of pooling dropped options."""
     import crypten
     from crypten.common import functions
+    from crypten.gradients import AutogradAvgPool2D
 
     from mpcpack.compat.fixed import pooling
 
     replace(functions.pooling, "_pool2d_reshape", pooling.padded_windows)
     for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d"):
         replace(crypten.CrypTensor, name, pooling.adaptive)
+    replace(AutogradAvgPool2D, "forward", pooling.recorded_average)
 
 
 @repair

@@ -143,3 +143,13 @@ def test_pooling_keeps_height_and_width_apart(warm, name, size, options):
 
     expected = getattr(functional, name)(IMAGES, size, **options)
     torch.testing.assert_close(warm(2).run(party)[0], expected, atol=1e-3, rtol=0)
+
+
+def test_autograd_refuses_a_ceil_mode_that_it_would_ignore(warm):
+    def party():
+        x = crypten.cryptensor(IMAGES, requires_grad=True)
+        with pytest.raises(NotImplementedError, match="ceil_mode"):
+            x.avg_pool2d(2, ceil_mode=True)
+        return x.avg_pool2d((5, 2), ceil_mode=True).shape
+
+    assert warm(2).run(party)[0] == (1, 2, 1, 3)

@@ -1,4 +1,4 @@
-"""Pooling whose options differ between height and width."""
+"""Options of pooling that CrypTen misreads or drops."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -40,3 +40,26 @@ def adaptive(original: Method) -> Method:
         return original(self, sides, *args, **options)
 
     return pool
+
+
+def recorded_average(original: Method) -> Method:
+    """Autograd dropped ceil_mode, which CrypTen otherwise refuses."""
+
+    @wraps(original)
+    def forward(
+        ctx: Any,
+        tensor: Any,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+    ) -> Any:
+        output = original(ctx, tensor, kernel_size, stride, padding)
+        if ceil_mode:
+            blank = torch.zeros(1, *tensor.shape[-2:])
+            wanted = torch.nn.functional.avg_pool2d(blank, kernel_size, stride, padding, True)
+            if wanted.shape[-2:] != output.shape[-2:]:
+                raise NotImplementedError("CrypTen's avg_pool2d has no ceil_mode. Pad the input.")
+        return output
+
+    return forward
