@@ -8,33 +8,34 @@ Only the outermost call counts. What CrypTen does inside it is the same on every
 """
 
 import inspect
-import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
-import numpy as np
-import torch
 from crypten.communicator import DistributedCommunicator
-from crypten.cuda import CUDALongTensor
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
-from xxhash import xxh64_intdigest
 
 from mpcpack.compat import intercept
+from mpcpack.wire.digests import (
+    MASK,
+    digest,
+    mix,
+    operand_digest,
+    plain_dims,
+    plain_index,
+    text_digest,
+)
 from mpcpack.wire.sites import user_site
 from mpcpack.wire.status import Operand
-from mpcpack.wire.tensors import on_cpu, to_bytes
 
 Print = tuple[int, int]
 Method = Callable[..., Any]
 
 _PRIMITIVES = (ArithmeticSharedTensor, BinarySharedTensor)
-_MASK = (1 << 64) - 1
 _UNKNOWN: Print = (0, 0)  # shares that the program put together itself
-_WORDS = struct.Struct("<QQ")
 
 
 def _names(text: str) -> frozenset[str]:
@@ -51,6 +52,10 @@ _TAKES_OPERANDS = _names(
 )
 # These encrypt a plain last argument as rank 0's secret, so its value must stay out.
 _ENCRYPTS_PLAINTEXT = _names("scatter setitem")
+_DIM_FIRST = _names(
+    "cumsum flip gather index_add index_select mean narrow prod scatter scatter_add sum unbind "
+    "unfold var"
+)
 _ALIASES = {"radd": "add", "rmul": "mul", "rxor": "xor", "rand": "and", "ror": "or"}
 
 
@@ -80,40 +85,11 @@ def subject() -> tuple[int, int, int]:
 def mark_as_new(tensor: Any) -> None:
     """Tells apart a secret that every rank makes at the same point, without a sharing."""
     _state.new_secrets += 1
-    _mark(tensor, (_mix(_state.new_secrets, -2), 0))
+    _mark(tensor, (mix(_state.new_secrets, -2), 0))
 
 
 def recent_operands() -> tuple[Operand, ...]:
     return tuple(map(Operand._make, _state.operands.copy()))
-
-
-def _mix(first: int, second: int) -> int:
-    return xxh64_intdigest(_WORDS.pack(first & _MASK, second & _MASK))
-
-
-@lru_cache(maxsize=4096)
-def _text_digest(text: str) -> int:
-    return xxh64_intdigest(text.encode())
-
-
-def _digest(value: Any) -> int:
-    """A digest of a public value that is the same on every host; 0 for the number 0."""
-    if isinstance(value, int | float | np.number):
-        whole = isinstance(value, int) or float(value).is_integer()
-        return _text_digest(repr(int(value) if whole else float(value))) if value else 0
-    if isinstance(value, np.ndarray):
-        return _mix(xxh64_intdigest(value.tobytes()), hash(value.shape))
-    if isinstance(value, torch.Tensor | CUDALongTensor):
-        tensor = on_cpu(value)
-        return _mix(xxh64_intdigest(to_bytes(tensor).data), hash(tensor.shape))
-    if isinstance(value, slice | range):
-        value = (value.start, value.stop, value.step)
-    if isinstance(value, tuple | list):
-        digest = len(value)
-        for item in value:
-            digest = _mix(digest, _digest(item))
-        return digest
-    return _text_digest(value if isinstance(value, str) else type(value).__name__)
 
 
 def _primitive(value: Any) -> Any:
@@ -131,12 +107,10 @@ def _precision_of(primitive: Any) -> int:
 
 
 def _operand(op: str, value: Any) -> int:
-    digest, state = _digest(value), _state
-    if op == "mul" and isinstance(value, float):
-        digest ^= 1  # CrypTen truncates after multiplying by 2.0, and not after 2
+    applied, state = operand_digest(op, value), _state
     state.operand_count += 1
-    state.operands.append((state.operand_count, op, digest, user_site()))
-    return digest
+    state.operands.append((state.operand_count, op, applied, user_site()))
+    return applied
 
 
 def _linear(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
@@ -150,11 +124,11 @@ def _linear(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int
             other_secrets, other_operands = 0, _operand(op, other)
         secrets += other_sign * other_secrets
         operands += other_sign * other_operands
-    return secrets & _MASK, operands & _MASK, _precision_of(args[0])
+    return secrets & MASK, operands & MASK, _precision_of(args[0])
 
 
 def _general(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
-    secrets, operands, precision = _text_digest(op), 0, 0
+    secrets, operands, precision = text_digest(op), 0, 0
     values = [*args, *(kwargs[name] for name in sorted(kwargs))] if kwargs else list(args)
     if values and isinstance(values[0], list | tuple):
         values[:1] = values[0]
@@ -162,7 +136,7 @@ def _general(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[in
     for primitive in sorted(shared, key=_print_of) if op == "xor" else shared:
         other_secrets, other_operands = _print_of(primitive)
         other_secrets += hash(primitive._tensor.size())  # a reshape keeps the fingerprint
-        secrets, operands = _mix(secrets, other_secrets), _mix(operands, other_operands)
+        secrets, operands = mix(secrets, other_secrets), mix(operands, other_operands)
         precision = max(precision, _precision_of(primitive))
     if len(shared) == len(values):
         return secrets, operands, precision
@@ -170,9 +144,9 @@ def _general(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[in
         if _primitive(value) is not None:
             continue
         if op in _TAKES_OPERANDS:
-            operands = _mix(operands, _operand(op, value))
+            operands = mix(operands, _operand(op, value))
         elif not _may_be_secret(op, value, is_last=place == len(values) - 1):
-            secrets = _mix(secrets, _digest(value))
+            secrets = mix(secrets, digest(value))
     return secrets, operands, precision
 
 
@@ -182,10 +156,22 @@ def _may_be_secret(op: str, value: Any, *, is_last: bool) -> bool:
     return is_last and op in _ENCRYPTS_PLAINTEXT
 
 
+def _indexing(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+    tensor, index, *rest = args
+    return _general(op, (tensor, plain_index(index, tensor._tensor.size()), *rest), kwargs)
+
+
+def _along_dims(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+    count, end = args[0]._tensor.dim(), 2 if op in _DIM_FIRST else len(args)
+    if "dim" in kwargs:
+        kwargs = {**kwargs, "dim": plain_dims(kwargs["dim"], count)}
+    return _general(op, (args[0], *plain_dims(args[1:end], count), *args[end:]), kwargs)
+
+
 def _mark(result: Any, lineage: Print) -> None:
     if isinstance(result, tuple | list):
         for place, part in enumerate(result):
-            _mark(part, (_mix(lineage[0], place), lineage[1]))
+            _mark(part, (mix(lineage[0], place), lineage[1]))
     elif (primitive := _primitive(result)) is not None:
         primitive._lineage = lineage
 
@@ -201,7 +187,7 @@ def _operation(method: Method, op: str, derive: Callable[..., tuple[int, int, in
         secrets, operands, precision = derive(op, args, kwargs)
         # Masks come from the zero sharings, so a protocol needs those in step. Opening does not.
         drift = 0 if opens else state.zero_sharings
-        state.subject = ((secrets + drift) & _MASK, operands, precision)
+        state.subject = ((secrets + drift) & MASK, operands, precision)
         try:
             result = method(*args, **kwargs)
         finally:
@@ -247,7 +233,7 @@ def _sharing(method: Method) -> Method:
         method(self, *args, **kwargs)
         if _state.subject is None and "_tensor" in self.__dict__:
             source = args[source_place] if len(args) > source_place else kwargs.get("src", 0)
-            self._lineage = (_mix(_state.zero_sharings + hash(self._tensor.size()), source), 0)
+            self._lineage = (mix(_state.zero_sharings + hash(self._tensor.size()), source), 0)
 
     return tracked
 
@@ -259,7 +245,7 @@ def _drawing_zeros(method: Method) -> Method:
         if DistributedCommunicator.instance is state.communicator:  # not in a simulation
             state.zero_sharings += result._tensor.numel()
         if state.subject is None:
-            result._lineage = (_mix(state.zero_sharings, -1), 0)
+            result._lineage = (mix(state.zero_sharings, -1), 0)
         return result
 
     return tracked
@@ -296,6 +282,10 @@ def _wrapper_for(owner: type, name: str) -> Callable[[Method], Method] | None:
     op = _ALIASES.get(op, op)
     if name in _OPENING:
         return partial(_operation, op=op, derive=_opened)
+    if op in ("getitem", "setitem"):
+        return partial(_operation, op=op, derive=_indexing)
+    if op in _DIM_FIRST or op in ("permute", "transpose"):
+        return partial(_operation, op=op, derive=_along_dims)
     linear = op in _SIGNS and owner is ArithmeticSharedTensor
     return partial(_operation, op=op, derive=_linear if linear else _general)
 
