@@ -8,11 +8,9 @@ import io
 import marshal
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -21,9 +19,8 @@ import cloudpickle
 
 from mpcpack.compat.parties import registrations
 from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
-
-_CACHED_FUNCTION = type(lru_cache(print))
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from mpcpack.runtime.decorators import recipe_for
+from mpcpack.runtime.homes import travels_by_value
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,58 +48,16 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return lru_cache(**parameters)(function)
-
-
-def _is_own(function: Any) -> bool:
-    """Whether a rank would not find this by its name, which is all that lru_cache pickles."""
-    module = sys.modules.get(function.__module__)
-    if module is None or module.__name__ == "__main__" or "<locals>" in function.__qualname__:
-        return True
-    return travels_by_value(module)
-
-
 def _unpack_tensor(packed: bytes) -> Any:
     return unpack_values(packed)
-
-
-@lru_cache(maxsize=1024)
-def _rank_finds(name: str, origin: str | None, path: tuple[str, ...]) -> bool:
-    """Whether importing `name` from `path`, without pytest's hook, gives the file `origin`."""
-    parent = name.rpartition(".")[0]
-    search = getattr(sys.modules.get(parent), "__path__", []) if parent else None
-    if parent and (parent not in sys.modules or travels_by_value(sys.modules[parent])):
-        return False
-    for finder in sys.meta_path:
-        if not type(finder).__module__.startswith("_pytest") and hasattr(finder, "find_spec"):
-            spec = finder.find_spec(name, search)
-            if spec is not None:
-                return spec.origin == origin
-    return False
-
-
-def travels_by_value(module: ModuleType) -> bool:
-    """Whether a rank that imported this module would get something else, or run a launch again."""
-    file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
-    name = vars(module).get("__name__", "")
-    if name.partition(".")[0] in ("mpcpack", "__main__") or sys.modules.get(name) is not module:
-        return False  # cloudpickle sends __main__ and unlisted modules by value anyway
-    if not file or file.startswith(_INSTALLED) or "-packages/" in file:
-        return False
-    if spec is None or getattr(spec, "_initializing", False):
-        return True
-    if type(spec.loader).__module__.startswith("_pytest") and not hasattr(module, "__path__"):
-        return True  # a test module: only this copy has rewritten assertions
-    return not _rank_finds(name, spec.origin, tuple(sys.path))
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
             return marshal.loads, (marshal.dumps(obj),)
-        if type(obj) is _CACHED_FUNCTION and _is_own(obj):
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if (recipe := recipe_for(obj)) is not None:
+            return recipe
         refuse_encrypted(obj)
         torch = sys.modules.get("torch")
         if torch is not None and type(obj) is torch.Tensor and not (obj.is_meta or obj.is_nested):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -15,8 +15,9 @@ import pytest
 from mpcpack.errors import PartyError
 from mpcpack.runtime.crew import Crew
 from mpcpack.runtime.failures import Failure
+from mpcpack.runtime.homes import home_of
 from mpcpack.runtime.options import Options
-from mpcpack.runtime.shipping import ship_call, travels_by_value
+from mpcpack.runtime.shipping import ship_call
 from mpcpack.testing.plugin import twins
 from mpcpack.testing.plugin.messages import Patch, RankFixture
 
@@ -76,7 +77,7 @@ class Luggage:
         # pytest offers no public list of the changes.
         for is_item, record in ((False, "_setattr"), (True, "_setitem")):
             for target, key, _ in getattr(monkeypatch, record, ()):
-                if target is not os.environ and (home := _home_of(target)):
+                if target is not os.environ and (home := home_of(target)):
                     value = _present(target, key, is_item)
                     found.append(Patch(sys.modules[home[0]], home[1:], is_item, key, value))
         return found
@@ -148,26 +149,3 @@ def _present(target: Any, key: Any, is_item: bool) -> tuple[Any, ...]:
     if inspect.isclass(target):  # getattr would unwrap a staticmethod
         return (vars(target)[key],) if key in vars(target) else ()
     return (getattr(target, key),) if hasattr(target, key) else ()
-
-
-def _holders(target: Any) -> Iterator[tuple[str, ...]]:
-    if isinstance(target, ModuleType):
-        yield (target.__name__,)
-    elif inspect.isclass(target):
-        if "<locals>" not in target.__qualname__:
-            yield (target.__module__, *target.__qualname__.split("."))
-    else:
-        for name, module in list(sys.modules.items()):
-            if isinstance(module, ModuleType):
-                yield from (
-                    (name, key) for key, held in list(vars(module).items()) if held is target
-                )
-
-
-def _home_of(target: Any) -> tuple[str, ...] | None:
-    """Where a rank finds its own copy of `target`. None if it only ever gets ours."""
-    for home in _holders(target):
-        module = sys.modules.get(home[0])
-        if module is not None and home[0] != "__main__" and not travels_by_value(module):
-            return home
-    return None
