@@ -19,6 +19,7 @@ import cloudpickle
 
 from mpcpack.compat.parties import registrations
 from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
+from mpcpack.runtime.culprits import culprit
 from mpcpack.runtime.decorators import recipe_for
 from mpcpack.runtime.homes import travels_by_value
 
@@ -121,19 +122,6 @@ def why_it_cannot_travel(value: Any, world_size: int) -> Exception | None:
     return None
 
 
-def _parts(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parts = {f"argument {place + 1}": value for place, value in enumerate(args)}
-    parts.update({f"the argument {name!r}": value for name, value in kwargs.items()})
-    if isinstance(fn, FunctionType):
-        cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
-        used = {
-            name: fn.__globals__[name] for name in fn.__code__.co_names if name in fn.__globals__
-        }
-        used.update({name: cell.cell_contents for name, cell in cells})
-        parts.update({f"{name!r}, which the function uses,": value for name, value in used.items()})
-    return {**parts, "the function": fn}
-
-
 def ship_call(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -152,13 +140,14 @@ def ship_call(
         )
         return [first, *others]
     except (TypeError, pickle.PicklingError, AttributeError, RuntimeError):
-        for name, part in _parts(fn, args, kwargs).items():
-            if (cause := why_it_cannot_travel(part, world_size)) is not None:
-                raise TypeError(
-                    f"Could not send {name} to the parties: {str(cause).rstrip('.')}. "
-                    "Pass plain values, and make this one inside the function."
-                ) from cause
-        raise
+        found = culprit(fn, args, kwargs, lambda part: why_it_cannot_travel(part, world_size))
+        if found is None:
+            raise
+        name, cause = found
+        raise TypeError(
+            f"Could not send {name} to the parties: {str(cause).rstrip('.')}. "
+            "Pass plain values, and make this one inside the function."
+        ) from cause
 
 
 def open_call(pickled: Any) -> tuple[Any, list[type]]:

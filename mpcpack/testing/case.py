@@ -45,7 +45,8 @@ class RankTest:
     """One test as a rank runs it: on a new instance, after that instance's setUp."""
 
     def __init__(self, case: "MultiProcessTestCase") -> None:
-        self._class, self._name, self._given = type(case), case._testMethodName, case._mpc_given
+        self._class, self._name = type(case), case._testMethodName
+        self.given = dict(case._mpc_given)
         defined = case._mpc_defined
         # A rank that imports the class has not run setUpClass.
         self._class_state = {
@@ -64,7 +65,7 @@ class RankTest:
         for name, value in self._class_state.items():
             setattr(self._class, name, value)
         case, party = self._class(self._name), current_party()
-        vars(case).update(self._given, rank=party.rank, world_size=party.world_size)
+        vars(case).update(self.given, rank=party.rank, world_size=party.world_size)
         # Tests written for CrypTen's class draw each party's own seeds from `random`.
         random.seed(f"{random.random()} {party.rank}")
         try:

@@ -13,7 +13,7 @@ import pytest
 
 from mpcpack.runtime import current_party, uplink
 from mpcpack.testing.plugin import pictures, relaying
-from mpcpack.testing.plugin.messages import Ending, Orders, Patch, RankFixture
+from mpcpack.testing.plugin.messages import Ending, Orders, Patch, RankFixture, attributes_of
 from mpcpack.testing.plugin.namespaces import Namespace
 from mpcpack.wire.steps import OutOfStep, off_the_record
 from mpcpack.wire.transport import LinkLost
@@ -94,6 +94,9 @@ class Harness:
             # The body's failure is reported first, since a teardown may wait for other ranks.
             with self._reporting(), ExitStack() as cleanup, self._reporting():
                 fixtures = _Fixtures(cleanup)
+                if orders.style is not None:
+                    attributes = attributes_of(self._fn)
+                    attributes.update(fixtures.resolve(attributes))
                 for fixture in orders.fixtures:
                     fixtures.value(fixture)
                 result = self._call(args, {**kwargs, **fixtures.resolve(self._named)})

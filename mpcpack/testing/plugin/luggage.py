@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -19,7 +18,7 @@ from mpcpack.runtime.homes import home_of
 from mpcpack.runtime.options import Options
 from mpcpack.runtime.shipping import ship_call
 from mpcpack.testing.plugin import twins
-from mpcpack.testing.plugin.messages import Patch, RankFixture
+from mpcpack.testing.plugin.messages import Patch, RankFixture, attributes_of
 
 _TWINS: dict[type, Callable[..., Any]] = {
     pytest.MonkeyPatch: twins.monkeypatch,
@@ -43,6 +42,17 @@ class Luggage:
         """Replaces pytest's own fixtures, which are tied to this process, by their twins."""
         return {name: self._prepared(name, value) for name, value in named.items()}
 
+    @contextmanager
+    def with_twins_on_self(self, fn: Callable[..., Any]) -> Iterator[None]:
+        """The same for those that a fixture put on the test's instance: `self.caplog = caplog`."""
+        __tracebackhide__ = True
+        attributes = attributes_of(fn)
+        with pytest.MonkeyPatch.context() as patches:
+            for name, value in list(attributes.items()):
+                if (prepared := self._prepared(f"self.{name}", value)) is not value:
+                    patches.setitem(attributes, name, prepared)
+            yield
+
     def _prepared(self, name: str, value: Any) -> Any:
         if isinstance(value, RankFixture):
             return value
@@ -57,11 +67,10 @@ class Luggage:
         if type(value) in _TWINS:
             return RankFixture(name, _TWINS[type(value)])
         if isinstance(value, pytest.CaptureFixture):
-            return RankFixture(
-                name, twins.capture, {"name": name if name in twins.CAPTURES else "capsys"}
-            )
+            kinds = (one for one in twins.CAPTURES if self._item.funcargs.get(one) is value)
+            return RankFixture(name, twins.capture, {"name": next(kinds, "capsys")})
         if isinstance(value, pytest.FixtureRequest):
-            node = SimpleNamespace(name=self._item.name, nodeid=self._item.nodeid)
+            node = twins.Node(name=self._item.name, nodeid=self._item.nodeid)
             facts = {"node": node, "path": self._item.path, "fixturename": value.fixturename}
             if hasattr(value, "param"):
                 facts["param"] = self._by_value[f"{value.fixturename}'s parameter"] = value.param
@@ -126,8 +135,9 @@ class Luggage:
 
 
 def _refusal(name: str, cause: BaseException) -> str:
+    what = name if name.startswith("self.") else f"The fixture {name!r}"
     return (
-        f"The fixture {name!r} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
+        f"{what} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
         "Ask for plain values, or make this one in a fixture that has a `party` argument, "
         "which runs in each rank."
     )

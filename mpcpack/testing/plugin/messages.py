@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from mpcpack.testing.plugin.pictures import Place, Style
@@ -18,6 +18,13 @@ class RankFixture:
 
     def __repr__(self) -> str:
         return f"<fixture {self.name!r}, which has a value only in the ranks>"
+
+
+def attributes_of(test: Callable[..., Any]) -> dict[str, Any]:
+    """What travels on the instance of a test that is a method."""
+    if isinstance(test, MethodType):
+        return {} if isinstance(test.__self__, type) else getattr(test.__self__, "__dict__", {})
+    return vars(test)["given"] if hasattr(test, "test_method") else {}  # a RankTest
 
 
 class Patch(NamedTuple):

@@ -141,7 +141,7 @@ class Trial:
         listener = Listener(self._item, options.world_size, in_test_process=False)
         harness = Harness(fn, named, self._orders(pictures.style_of(self._config)))
         error, results = None, []
-        with self._crew(own_crew) as crew:
+        with self._crew(own_crew) as crew, self._luggage.with_twins_on_self(fn):
             try:
                 results = self._run(crew, harness, (), {}, listener).results
             except PartyError as caught:

@@ -38,11 +38,17 @@ def record_property() -> Any:
 class Request(SimpleNamespace):
     """The plain parts of `request`, and `addfinalizer`."""
 
+    _SPELT = "request"
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"request.{name} is not available in a rank. Read it in an ordinary fixture, and ask "
-            "for that fixture here."
+            f"{self._SPELT}.{name} is not available in a rank. Read it in an ordinary fixture, "
+            "and ask for that fixture here."
         )
+
+
+class Node(Request):
+    _SPELT = "request.node"
 
 
 def request(**facts: Any) -> Iterator[Request]:

@@ -229,3 +229,58 @@ def test_what_cannot_travel_is_named(pytester, write, run):
         "test_early": "Give it a `party` argument",
     }.items():
         assert complaint in result.reports[test].longreprtext
+
+
+def test_pytests_fixtures_work_as_attributes_of_a_test_class(write, run):
+    write("""
+        from mpcpack.testing import MultiProcessTestCase
+
+        class Checks:
+            @pytest.fixture(autouse=True)
+            def attach(self, caplog, capfd, request):
+                self.log, self.output, self.request = caplog, capfd, request
+                yield
+                assert self.log is caplog
+
+            def test_it(self):
+                logging.warning("noted")
+                os.write(1, os.environ["RANK"].encode())
+                assert self.log.messages == ["noted"]
+                assert self.output.readouterr().out == os.environ["RANK"]
+                with pytest.raises(AttributeError, match="request.node.stash is not available"):
+                    self.request.node.stash
+
+        @pytest.mark.mpc
+        class TestPlain(Checks): pass
+
+        class TestUnit(Checks, MultiProcessTestCase): pass
+    """)
+    run().assert_outcomes(passed=2)
+
+
+def test_what_keeps_a_class_from_travelling_is_named(write, run):
+    write("""
+        import threading
+        from mpcpack.testing import MultiProcessTestCase
+        LOCK = threading.Lock()
+
+        def helper():
+            return [LOCK for _ in "a"]
+
+        class TestAttribute:
+            def setup_method(self):
+                self.guard = threading.Lock()
+            def test_it(self, party): pass
+
+        class TestSibling:
+            def test_it(self, party): return super()
+            def other(self): helper()
+
+        class TestUnit(MultiProcessTestCase):
+            def test_it(self): super().test_it()
+            def other(self): helper()
+    """)
+    reports = run().reports
+    assert "self.guard cannot travel" in reports["TestAttribute.test_it"].longreprtext
+    for name in ("TestSibling.test_it", "TestUnit.test_it"):
+        assert "'LOCK', which helper() uses" in reports[name].longreprtext

@@ -1,0 +1,79 @@
+"""Finds the part of a call that cannot be pickled, by a name that its author would know."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+Part = tuple[str, Any]
+
+
+def culprit(
+    fn: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    trouble: Callable[[Any], Exception | None],
+) -> tuple[str, Exception] | None:
+    seen: dict[int, Any] = {}
+
+    def search(name: str, value: Any) -> tuple[str, Exception] | None:
+        if id(value) in seen:
+            return None
+        seen[id(value)] = value
+        if (cause := trouble(value)) is None:
+            return None
+        parts = list(_parts(value, is_job=value is fn))
+        for part in parts:
+            if found := search(*part):
+                return found
+        # A method that leads back to its class is not at fault for the class's other members.
+        innocent = value is not fn and any(trouble(part) for _, part in parts)
+        return None if innocent else (name, cause)
+
+    for place, value in enumerate(args):
+        if cause := trouble(value):
+            return f"argument {place + 1}", cause
+    for name, value in kwargs.items():
+        if cause := trouble(value):
+            return f"the argument {name!r}", cause
+    return search("the function", fn)
+
+
+def _parts(value: Any, *, is_job: bool) -> Iterator[Part]:
+    if isinstance(value, FunctionType):
+        user = "the function" if is_job else f"{value.__qualname__}()"
+        for name, used in _used_by(value):
+            yield f"{name!r}, which {user} uses,", used
+    elif isinstance(value, MethodType):
+        yield from _attributes(value.__self__)
+        yield value.__qualname__, value.__func__
+        yield "self", type(value.__self__)
+    elif isinstance(value, type):
+        for name, member in vars(value).items():
+            if not name.startswith("__") or isinstance(member, FunctionType):
+                yield f"{value.__name__}.{name}", getattr(member, "__func__", member)
+        yield from ((base.__name__, base) for base in value.__bases__)
+    elif is_job:
+        yield from _attributes(value)
+
+
+def _attributes(instance: Any) -> Iterator[Part]:
+    if not isinstance(instance, type):
+        for name, value in getattr(instance, "__dict__", {}).items():
+            yield f"self.{name}", value
+
+
+def _used_by(function: FunctionType) -> Iterator[Part]:
+    for name in _names_in(function.__code__):
+        if name in function.__globals__:
+            yield name, function.__globals__[name]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            yield name, cell.cell_contents
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
