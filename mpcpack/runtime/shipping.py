@@ -99,8 +99,10 @@ class _CallPickler(_Pickler):
         self._seen_modules.add(id(module))
         listed = cloudpickle.list_registry_pickle_by_value
         if travels_by_value(module) and module.__name__ not in listed():
-            cloudpickle.register_pickle_by_value(module)
-            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+            # The list is by name, and in a rank a test's module is not a real one.
+            namesake = ModuleType(module.__name__)
+            cloudpickle.register_pickle_by_value(namesake)
+            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, namesake)
 
 
 def _ship(value: Any, rank: int, world_size: int) -> tuple[Shipment, bool]:

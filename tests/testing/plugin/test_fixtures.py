@@ -284,3 +284,17 @@ def test_what_keeps_a_class_from_travelling_is_named(write, run):
     assert "self.guard cannot travel" in reports["TestAttribute.test_it"].longreprtext
     for name in ("TestSibling.test_it", "TestUnit.test_it"):
         assert "'LOCK', which helper() uses" in reports[name].longreprtext
+
+
+def test_a_rank_can_send_on_the_functions_of_its_test_module(write, run):
+    write("""
+        from mpcpack.runtime.shipping import open_call, ship_call
+
+        def job():
+            return 5
+
+        def test_it(party):
+            (sent, *_), _ = open_call(ship_call(job, (), {}, [0], 1)[0].pickled)
+            assert sent is not job and sent() == 5
+    """)
+    run().assert_outcomes(passed=1)
