@@ -4,7 +4,8 @@ import os
 import random
 import sys
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -131,6 +132,23 @@ class MultiProcessTestCase(unittest.TestCase):
         super().setUp()
         if self.rank == self.MAIN_PROCESS_RANK and world_size is not None:
             self.world_size = world_size
+
+    @contextmanager
+    def subTest(self, *message: Any, **params: Any) -> Iterator[None]:
+        """In a rank, a skip ends only the subtest. A failure ends the test: others may wait."""
+        __tracebackhide__ = True
+        if self.rank == self.MAIN_PROCESS_RANK:
+            with super().subTest(*message, **params):
+                yield
+            return
+        try:
+            yield
+        except unittest.SkipTest:
+            pass
+        except Exception as error:
+            described = [*map(repr, message), *(f"{key}={one!r}" for key, one in params.items())]
+            error.add_note(f"in subTest({', '.join(described)})")
+            raise
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         from crypten.config import cfg

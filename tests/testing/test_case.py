@@ -78,6 +78,8 @@ SUITE = """
             self.fail("late")
 
         def test_subtest(self):
+            with self.subTest("skipped"):
+                self.skipTest("only this one")
             with self.subTest(rank=self.rank):
                 self.assertEqual(self.rank, 0)
 
@@ -111,6 +113,7 @@ def test_an_existing_suite_runs_under_unittest(pytester, suite):
     assert [reason for _, reason in result.skipped] == ["not here"]
     for part in ("rank 1 raised AssertionError", "self.assertEqual(self.rank, 0", "'seed': "):
         assert part in failures["test_fails_on_one"]
+    assert "in subTest(rank=1)" in failures["test_subtest"]
 
 
 def test_an_existing_suite_runs_under_pytest(pytester, suite):
