@@ -15,6 +15,7 @@ from mpcpack.runtime import current_party, uplink
 from mpcpack.testing.plugin import pictures, relaying
 from mpcpack.testing.plugin.messages import Ending, Orders, Patch, RankFixture, attributes_of
 from mpcpack.testing.plugin.namespaces import Namespace
+from mpcpack.testing.plugin.strays import warning_of_stray_exceptions
 from mpcpack.wire.steps import OutOfStep, off_the_record
 from mpcpack.wire.transport import LinkLost
 
@@ -105,6 +106,7 @@ class Harness:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with ExitStack() as checks:
+            checks.enter_context(warning_of_stray_exceptions(self._orders.place))
             if self._orders.check_ranges:
                 from mpcpack.numerics import checking_ranges
 

@@ -240,3 +240,27 @@ def test_range_checks_apply_to_an_unchanged_suite(write, run):
     assert result.outcomes == {"test_it[2.0]": "passed", "test_it[500.0]": "failed"}
     text = result.reports["test_it[500.0]"].longreprtext
     assert "reciprocal" in text and "test_it.py:8" in text and "contextlib" not in text
+
+
+def test_exceptions_that_a_rank_cannot_catch_are_warnings(write, run):
+    write("""
+        import threading
+
+        class Broken:
+            def __del__(self):
+                raise KeyError("in a finalizer")
+
+        def test_finalizer(party):
+            Broken()
+
+        @pytest.mark.filterwarnings("error")
+        def test_thread(party):
+            thread = threading.Thread(target=lambda: 1 / (1 - party.rank))
+            thread.start()
+            thread.join()
+    """)
+    result = run()
+    assert result.outcomes == {"test_finalizer": "passed", "test_thread": "failed"}
+    result.stdout.fnmatch_lines(
+        ["*ZeroDivisionError*", "*failed on rank 1*", "*PytestUnraisableExceptionWarning*"]
+    )
