@@ -13,7 +13,7 @@ from mpcpack.runtime.homes import home_of, travels_by_value
 
 _CACHED_FUNCTION = type(lru_cache(print))
 _GENERATOR_CONTEXT = contextlib._GeneratorContextManager
-_DISPATCHER_CODE = singledispatch(print).__code__
+_DISPATCHER_CODE = singledispatch(print).__code__  # type: ignore[attr-defined]
 
 
 def recipe_for(obj: Any) -> Any:
