@@ -68,8 +68,8 @@ def _array_digest(array: np.ndarray) -> int:
 def operand_digest(op: str, value: Any) -> int:
     """Tells equal operands apart only where CrypTen computes differently with them."""
     result = digest(value)
-    if op == "mul" and not isinstance(value, int | np.integer):
-        # It truncates after 2.0 and not after 2, and after a tensor of integers unless in place.
+    if op == "mul" and not isinstance(value, int):
+        # It truncates after anything but a Python int, or a tensor of integers in place.
         return result ^ (2 if getattr(value, "dtype", None) in _INTEGERS else 1)
     if op in ("div", "truediv") and getattr(value, "dtype", None) is torch.float64:
         return result ^ bool(value.frac().any())  # the reciprocal is rounded in the dtype

@@ -58,6 +58,7 @@ def test_indices_with_one_digest_select_the_same_elements():
     [
         ("mul", torch.tensor([2]), torch.tensor([2.0])),
         ("mul", 2, torch.tensor(2)),
+        ("mul", 2, np.int64(2)),
         ("div", torch.tensor([0.375]), torch.tensor([0.375]).double()),
         ("add", torch.tensor([1e5]).double(), torch.tensor([1e5]).double() + 1e-3),
         ("xor", torch.tensor([2**62]), torch.tensor([2**62 + 1])),
