@@ -8,11 +8,9 @@ import io
 import marshal
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -21,9 +19,9 @@ import cloudpickle
 
 from mpcpack.compat.parties import registrations
 from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
-
-_CACHED_FUNCTION = type(lru_cache(print))
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from mpcpack.runtime.culprits import culprit
+from mpcpack.runtime.decorators import recipe_for
+from mpcpack.runtime.homes import travels_by_value
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,58 +49,16 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return lru_cache(**parameters)(function)
-
-
-def _is_own(function: Any) -> bool:
-    """Whether a rank would not find this by its name, which is all that lru_cache pickles."""
-    module = sys.modules.get(function.__module__)
-    if module is None or module.__name__ == "__main__" or "<locals>" in function.__qualname__:
-        return True
-    return travels_by_value(module)
-
-
 def _unpack_tensor(packed: bytes) -> Any:
     return unpack_values(packed)
-
-
-@lru_cache(maxsize=1024)
-def _rank_finds(name: str, origin: str | None, path: tuple[str, ...]) -> bool:
-    """Whether importing `name` from `path`, without pytest's hook, gives the file `origin`."""
-    parent = name.rpartition(".")[0]
-    search = getattr(sys.modules.get(parent), "__path__", []) if parent else None
-    if parent and (parent not in sys.modules or travels_by_value(sys.modules[parent])):
-        return False
-    for finder in sys.meta_path:
-        if not type(finder).__module__.startswith("_pytest") and hasattr(finder, "find_spec"):
-            spec = finder.find_spec(name, search)
-            if spec is not None:
-                return spec.origin == origin
-    return False
-
-
-def travels_by_value(module: ModuleType) -> bool:
-    """Whether a rank that imported this module would get something else, or run a launch again."""
-    file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
-    name = vars(module).get("__name__", "")
-    if name.partition(".")[0] in ("mpcpack", "__main__") or sys.modules.get(name) is not module:
-        return False  # cloudpickle sends __main__ and unlisted modules by value anyway
-    if not file or file.startswith(_INSTALLED) or "-packages/" in file:
-        return False
-    if spec is None or getattr(spec, "_initializing", False):
-        return True
-    if type(spec.loader).__module__.startswith("_pytest") and not hasattr(module, "__path__"):
-        return True  # a test module: only this copy has rewritten assertions
-    return not _rank_finds(name, spec.origin, tuple(sys.path))
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
             return marshal.loads, (marshal.dumps(obj),)
-        if type(obj) is _CACHED_FUNCTION and _is_own(obj):
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if (recipe := recipe_for(obj)) is not None:
+            return recipe
         refuse_encrypted(obj)
         torch = sys.modules.get("torch")
         if torch is not None and type(obj) is torch.Tensor and not (obj.is_meta or obj.is_nested):
@@ -143,8 +99,10 @@ class _CallPickler(_Pickler):
         self._seen_modules.add(id(module))
         listed = cloudpickle.list_registry_pickle_by_value
         if travels_by_value(module) and module.__name__ not in listed():
-            cloudpickle.register_pickle_by_value(module)
-            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+            # The list is by name, and in a rank a test's module is not a real one.
+            namesake = ModuleType(module.__name__)
+            cloudpickle.register_pickle_by_value(namesake)
+            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, namesake)
 
 
 def _ship(value: Any, rank: int, world_size: int) -> tuple[Shipment, bool]:
@@ -166,19 +124,6 @@ def why_it_cannot_travel(value: Any, world_size: int) -> Exception | None:
     return None
 
 
-def _parts(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parts = {f"argument {place + 1}": value for place, value in enumerate(args)}
-    parts.update({f"the argument {name!r}": value for name, value in kwargs.items()})
-    if isinstance(fn, FunctionType):
-        cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
-        used = {
-            name: fn.__globals__[name] for name in fn.__code__.co_names if name in fn.__globals__
-        }
-        used.update({name: cell.cell_contents for name, cell in cells})
-        parts.update({f"{name!r}, which the function uses,": value for name, value in used.items()})
-    return {**parts, "the function": fn}
-
-
 def ship_call(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -197,13 +142,14 @@ def ship_call(
         )
         return [first, *others]
     except (TypeError, pickle.PicklingError, AttributeError, RuntimeError):
-        for name, part in _parts(fn, args, kwargs).items():
-            if (cause := why_it_cannot_travel(part, world_size)) is not None:
-                raise TypeError(
-                    f"Could not send {name} to the parties: {str(cause).rstrip('.')}. "
-                    "Pass plain values, and make this one inside the function."
-                ) from cause
-        raise
+        found = culprit(fn, args, kwargs, lambda part: why_it_cannot_travel(part, world_size))
+        if found is None:
+            raise
+        name, cause = found
+        raise TypeError(
+            f"Could not send {name} to the parties: {str(cause).rstrip('.')}. "
+            "Pass plain values, and make this one inside the function."
+        ) from cause
 
 
 def open_call(pickled: Any) -> tuple[Any, list[type]]:

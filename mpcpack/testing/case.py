@@ -4,7 +4,8 @@ import os
 import random
 import sys
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -45,7 +46,8 @@ class RankTest:
     """One test as a rank runs it: on a new instance, after that instance's setUp."""
 
     def __init__(self, case: "MultiProcessTestCase") -> None:
-        self._class, self._name, self._given = type(case), case._testMethodName, case._mpc_given
+        self._class, self._name = type(case), case._testMethodName
+        self.given = dict(case._mpc_given)
         defined = case._mpc_defined
         # A rank that imports the class has not run setUpClass.
         self._class_state = {
@@ -64,7 +66,7 @@ class RankTest:
         for name, value in self._class_state.items():
             setattr(self._class, name, value)
         case, party = self._class(self._name), current_party()
-        vars(case).update(self._given, rank=party.rank, world_size=party.world_size)
+        vars(case).update(self.given, rank=party.rank, world_size=party.world_size)
         # Tests written for CrypTen's class draw each party's own seeds from `random`.
         random.seed(f"{random.random()} {party.rank}")
         try:
@@ -130,6 +132,23 @@ class MultiProcessTestCase(unittest.TestCase):
         super().setUp()
         if self.rank == self.MAIN_PROCESS_RANK and world_size is not None:
             self.world_size = world_size
+
+    @contextmanager
+    def subTest(self, *message: Any, **params: Any) -> Iterator[None]:
+        """In a rank, a skip ends only the subtest. A failure ends the test: others may wait."""
+        __tracebackhide__ = True
+        if self.rank == self.MAIN_PROCESS_RANK:
+            with super().subTest(*message, **params):
+                yield
+            return
+        try:
+            yield
+        except unittest.SkipTest:
+            pass
+        except Exception as error:
+            described = [*map(repr, message), *(f"{key}={one!r}" for key, one in params.items())]
+            error.add_note(f"in subTest({', '.join(described)})")
+            raise
 
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         from crypten.config import cfg
