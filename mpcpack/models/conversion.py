@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -63,16 +64,23 @@ def from_pytorch(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
     return converted
 
 
+@contextmanager
+def _own_state() -> Iterator[None]:
+    """The caller's generator stays as it was, and its no_grad() is not taken for the model's."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
 def trace(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
     """A converted model that keeps no copy of the torch one."""
-    with torch.random.fork_rng(devices=[]):
+    with _own_state():
         _, converted = next(_conversions(model, _prepare(model, dummy_input)))
     return converted
 
 
 def to_onnx(model: torch.nn.Module, dummy_input: Any) -> bytes:
     """Prefers an export that any ONNX runtime can run to one with torch's own operators."""
-    with torch.random.fork_rng(devices=[]):
+    with _own_state():
         traceable = _prepare(model, dummy_input)
         conversions = _conversions(model, traceable)
         first = next(conversions)

@@ -1,4 +1,4 @@
-"""Puts together again the GELUs and normalizations that were exported in pieces.
+"""Puts together again the GELUs, normalizations and gradient stops that were exported in pieces.
 
 The pieces leave fixed point's range where the whole does not: a cube overflows, and the square of
 a small deviation vanishes.
@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 import torch
 from torch.nn import functional
 
+from mpcpack.models import detaching
 from mpcpack.models.program import Step
 from mpcpack.models.reading import Reading
 
@@ -116,10 +117,20 @@ def _fuse_gelus(graph: _Graph, steps: list[Step]) -> None:
                 step.op, step.inputs, step.attributes = "Gelu", [root], {"approximate": form}
 
 
+def _fuse_stop(graph: _Graph, step: Step) -> None:
+    condition, x, other = step.inputs
+    number = graph.number(other) if graph.number(condition) == 1 else None
+    if number is not None and (settings := detaching.settings_of(number)):
+        step.op, step.inputs, step.attributes = "Identity", [x], {**settings}
+        step.integers = [False]
+
+
 def fuse(reading: Reading, named: Container[str]) -> None:
     """Tensors that are `named` belong to the model, so their values must not decide anything."""
     graph = _Graph(reading, named)
     for step in reading.steps:
-        if step.op in ("Div", "Mul") and len(step.inputs) == 2 and not step.attributes:
+        if step.op == "Where" and len(step.inputs) == 3 and not step.attributes:
+            _fuse_stop(graph, step)
+        elif step.op in ("Div", "Mul") and len(step.inputs) == 2 and not step.attributes:
             _fuse_rms(graph, step)
     _fuse_gelus(graph, reading.steps)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mpcpack.models.detaching import marked
+
 
 def _dropout(x: Tensor, p: float = 0.5, *_: Any, **__: Any) -> Tensor:
     """Always on in the trace. In the converted model it follows the mode."""
@@ -72,6 +74,26 @@ def _adaptive_max_pool(
     return x
 
 
+def _embedding(
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    **_: Any,
+) -> Tensor:
+    if padding_idx is not None and weight.requires_grad:
+        row = padding_idx if padding_idx >= 0 else padding_idx + int(weight.shape[0])
+        weight = marked(weight, row)
+    rows = functional.embedding(ids, weight)
+    if max_norm is None:
+        return rows
+    # Torch shortens the rows in the table itself, so the gradient is that of the short row.
+    norms = rows.norm(norm_type, -1, keepdim=True).clamp(min=max_norm)
+    return rows + marked(rows * (max_norm / norms - 1))
+
+
 REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     functional.dropout: _dropout,
     torch.dropout: _dropout,
@@ -79,6 +101,7 @@ REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     functional.dropout2d: partial(_channel_dropout, None),
     functional.dropout3d: partial(_channel_dropout, 4),
     functional.batch_norm: _batch_norm,
+    functional.embedding: _embedding,
     functional.rms_norm: _rms_norm,
     functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
     functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
+from mpcpack.models.detaching import Stops
 from mpcpack.models.graph import copy_module
 from mpcpack.models.reading import ROOT
 from mpcpack.models.rewrites import REWRITES
@@ -50,9 +52,12 @@ class _Watching(TorchFunctionMode):
     def __init__(self, inputs: tuple[Tensor, ...]) -> None:
         super().__init__()
         self._inputs = inputs
+        self._stops = Stops(inputs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self._stops.call(func, partial(self._run, func), args, kwargs or {})
+
+    def _run(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not None:
             return result
         name = getattr(func, "__name__", "")

@@ -260,3 +260,21 @@ def export():
         return path or file.getvalue()
 
     return to_onnx
+
+
+@pytest.fixture
+def without_torchscript(monkeypatch):
+    export = torch.onnx.export
+
+    def export_with_dynamo_only(*args, dynamo=True, **options):
+        if not dynamo:
+            raise TypeError("the TorchScript exporter has been removed")
+        return export(*args, **options)
+
+    monkeypatch.setattr(torch.onnx, "export", export_with_dynamo_only)
+
+
+@pytest.fixture(params=["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)])
+def either_exporter(request):
+    if request.param == "dynamo":
+        request.getfixturevalue("without_torchscript")

@@ -33,18 +33,6 @@ def test_their_kin_match_torch_plain_and_encrypted(kin, encrypted, flatten):
     assert_all_close(encrypted(model, *inputs), kin.expected(inputs), 0.005)
 
 
-@pytest.fixture
-def without_torchscript(monkeypatch):
-    export = torch.onnx.export
-
-    def export_with_dynamo_only(*args, dynamo=True, **options):
-        if not dynamo:
-            raise TypeError("the TorchScript exporter has been removed")
-        return export(*args, **options)
-
-    monkeypatch.setattr(torch.onnx, "export", export_with_dynamo_only)
-
-
 def test_conversion_survives_the_removal_of_torchscript(without_torchscript, encrypted):
     original = nn.Sequential(nn.Conv1d(2, 4, 2), nn.BatchNorm1d(4), nn.GELU(), nn.Dropout(0.5))
     model, x = convert(original, torch.zeros(1, 2, 5)), torch.randn(6, 2, 5)

@@ -22,7 +22,7 @@ from mpcpack.models.secure.comparisons import (
     select,
     truth,
 )
-from mpcpack.models.secure.values import INFINITY, Value, is_secret, is_whole
+from mpcpack.models.secure.values import INFINITY, Value, differentiable, is_secret, is_whole
 
 # By ONNX's type codes. Half floats widen to float32, and what torch cannot compute in to int64.
 DTYPES = {
@@ -179,8 +179,16 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 
 
 @operator("Identity")
-def identity(x: Value) -> Value:
-    return x
+def identity(x: Value, *, detach: Flag = 0, frozen_row: int | None = None) -> Value:
+    """The attributes are not ONNX's. They stop the gradient, of all of x or of one row."""
+    if detach:
+        return x.shallow_copy() if is_secret(x) else x.detach()
+    if frozen_row is None or not x.requires_grad:
+        return x
+    learns = torch.arange(len(x))[:, None] != frozen_row
+    if is_secret(x):
+        return differentiable(x.shallow_copy(), (x, lambda grad: mul(grad, learns)))
+    return torch.where(learns, x, x.detach()) if torch.is_grad_enabled() else x
 
 
 @operator("If", outputs=None)
