@@ -1,6 +1,5 @@
 """From a torch module or ONNX to a CrypTen model."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from mpcpack.errors import ConversionError
 from mpcpack.models import exporting, portable, reading, signatures
 from mpcpack.models.graph import ConvertedModel, copy_module
 from mpcpack.models.importing import import_onnx
+from mpcpack.models.modes import copy_modes
 from mpcpack.models.probing import check_faithful, pin_baked_sizes
 from mpcpack.models.program import Input
 from mpcpack.models.tracing import Traceable
@@ -140,7 +140,7 @@ def _conversions(
             refusals.append(refusal)
             continue
         pin_baked_sizes(traceable, converted)
-        _copy_settings(model, converted)
+        copy_modes(model, traceable, converted)
         yield exported, converted
     if len(refusals) + len(failures) < len(_ROUTES):
         return
@@ -159,16 +159,3 @@ def _restore_signature(traceable: Traceable, converted: ConvertedModel) -> None:
     converted.set_signature(
         inputs, traceable.arguments, signatures.renamed(traceable.result, exported)
     )
-
-
-def _copy_settings(model: torch.nn.Module, converted: ConvertedModel) -> None:
-    converted.train(model.training)
-    layers = dict(model.named_modules())
-    for step in converted.program.steps:
-        layer = layers.get(step.layer)
-        if step.op == "BatchNormalization":
-            layer = layers.get(step.inputs[3].rpartition(".")[0], layer)
-            if getattr(layer, "momentum", 0) is None:  # a cumulative average; ONNX has none
-                step.attributes["momentum"] = math.nan
-        if layer is not None:
-            converted._modules[step.name].training = layer.training

@@ -43,6 +43,13 @@ def _batch_norm(
     return y if bias is None else y + bias.reshape(shape)
 
 
+def _instance_norm(
+    x: Tensor, *, use_input_stats: bool = True, momentum: float = 0.1, **rest: Any
+) -> Tensor | None:
+    """With running statistics it is a BatchNorm. The exporter's own bakes in the batch size."""
+    return None if use_input_stats else functional.batch_norm(x, **rest)
+
+
 def _unit_rms(x: Tensor, axes: list[int], eps: float) -> Tensor:
     return x / torch.sqrt((x * x).mean(axes, keepdim=True) + eps)
 
@@ -102,6 +109,7 @@ REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     functional.dropout3d: partial(_channel_dropout, 4),
     functional.batch_norm: _batch_norm,
     functional.embedding: _embedding,
+    functional.instance_norm: _instance_norm,
     functional.rms_norm: _rms_norm,
     functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
     functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),

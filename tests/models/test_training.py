@@ -114,6 +114,48 @@ def test_a_cumulative_average_is_refused_in_training_not_ignored():
         model(torch.randn(4, 3))
 
 
+class FrozenNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
+
+
+class FreezingFirst(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[0].eval()
+        return self
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(*[nn.BatchNorm1d(3), nn.Linear(3, 3)] * 2),
+        lambda: nn.Sequential(FrozenNorm(3), nn.BatchNorm1d(3)),
+        lambda: FreezingFirst(nn.BatchNorm1d(3), nn.BatchNorm1d(3)),
+    ],
+    ids=["called_twice", "frozen_call", "frozen_by_train"],
+)
+def test_running_statistics_move_as_in_torch(make, parties2):
+    original, x = make(), 2 * torch.randn(8, 3) + 1
+
+    def step(model):
+        return model.encrypt().train()(crypten.cryptensor(x)).get_plain_text(), model.decrypt()
+
+    output, model = parties2.run(step, unpack_model(pack_model(original, x[:1])))[0]
+    torch.testing.assert_close(output, original.train()(x), rtol=0, atol=0.005)
+    for name, weight in model.weights().items():
+        torch.testing.assert_close(weight.data, original.state_dict()[name], rtol=0, atol=0.005)
+
+
+def test_an_instance_norms_running_statistics_serve_evaluation_only(either_exporter):
+    original, x = nn.InstanceNorm1d(3, track_running_stats=True), torch.randn(4, 3, 5)
+    original(x + 2)
+    model = convert(original.eval(), x[:2])
+    torch.testing.assert_close(model(x), original(x))
+    with pytest.raises(ValueError, match="track_running_stats"):
+        model.train()(x)
+
+
 def test_going_back_to_torch_needs_the_right_class():
     model = unpack_model(pack_model(nn.Linear(3, 2), torch.ones(1, 3)))
     with pytest.raises(AttributeError, match="Pass an instance"):

@@ -11,7 +11,7 @@ from mpcpack.models.secure import layout, powers
 from mpcpack.models.secure.arithmetic import add, dot, mean, mul, sub
 from mpcpack.models.secure.comparisons import absolute
 from mpcpack.models.secure.norms import Normalized, unit_rms
-from mpcpack.models.secure.values import Value, is_secret
+from mpcpack.models.secure.values import Value, is_secret, widened
 
 
 def _rows(x: Value, axis: int) -> Value:
@@ -97,10 +97,16 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: Flag = 0,
+    frozen: Flag = 0,
     context: Context,
 ) -> tuple[Value, Value, Value]:
-    """Follows the model's mode if the model holds the running statistics."""
-    if not (context.training if context.statistics else training_mode):
+    """Follows the model's mode if the model holds the running statistics.
+
+    `frozen`, which is not ONNX's, is for a layer that uses those in training too.
+    """
+    if context.statistics:  # an earlier call of the same layer may have moved them
+        running_mean, running_var = (widened(holder.data) for holder in context.statistics)
+    if frozen or not (context.training if context.statistics else training_mode):
         if context.statistics and is_secret(running_var):
             inverse_std = context.statistics[1].inverse_std
         else:
@@ -121,7 +127,10 @@ def batch_norm(
     if context.statistics and count == 1:
         raise ValueError("training needs more than one value per channel; call model.eval()")
     if math.isnan(momentum):
-        raise ValueError("training needs a BatchNorm momentum, not None; or call model.eval()")
+        raise ValueError(
+            "a BatchNorm with momentum=None, or an InstanceNorm with track_running_stats=True, "
+            "cannot be trained; change that setting, or call model.eval()"
+        )
     with crypten.no_grad(), torch.no_grad():
         centred = sub(rows, average)
         # Torch keeps the unbiased variance, and ONNX's outputs are defined by the biased one.
