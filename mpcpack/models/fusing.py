@@ -15,6 +15,7 @@ from mpcpack.models.reading import Reading
 
 _POINTS = torch.linspace(-8, 8, 65, dtype=torch.float64)
 _GELUS = {form: functional.gelu(_POINTS, approximate=form) for form in ("none", "tanh")}
+_CENTRING = ("Sub", "ReduceMean", "Reshape")
 _POINTWISE: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "Add": (2, torch.add),
     "Mul": (2, torch.mul),
@@ -59,6 +60,24 @@ class _Graph:
         step = self.maker(name, "Reciprocal")
         return step.inputs[0] if step else None
 
+    def same(self, a: str, b: str, depth: int = 6) -> bool:
+        """Whether two values are computed alike. `x.var()` takes a mean of its own."""
+        a, b = self.uncast(a), self.uncast(b)
+        if a == b:
+            return True
+        if a in self._constants and b in self._constants:
+            return self._constants[a].equal(self._constants[b])
+        one, other = self._makers.get(a), self._makers.get(b)
+        if not (depth and one and other and one.op in _CENTRING):
+            return False
+        return (
+            (one.op, one.attributes) == (other.op, other.attributes)
+            and len(one.inputs) == len(other.inputs)
+            and all(
+                self.same(p, q, depth - 1) for p, q in zip(one.inputs, other.inputs, strict=True)
+            )
+        )
+
     def uncast(self, name: str) -> str:
         step = self.maker(name, "Cast")
         return self.uncast(step.inputs[0]) if step and step.attributes.get("to") == 1 else name
@@ -75,11 +94,7 @@ def _rms_settings(graph: _Graph, x: str, divisor: str) -> dict[str, object] | No
         given = graph.constant(mean.inputs[1]) if mean.inputs[1:] else None
         axes = mean.attributes.get("axes") if given is None else given.reshape(-1).tolist()
         base = graph.squared(mean.inputs[0])
-        if (
-            axes
-            and mean.attributes.get("keepdims", 1)
-            and graph.uncast(base or "") == graph.uncast(x)
-        ):
+        if axes and mean.attributes.get("keepdims", 1) and base and graph.same(base, x):
             return {"axes": axes, "epsilon": epsilon}
     return None
 

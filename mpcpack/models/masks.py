@@ -1,7 +1,7 @@
 """Attention masks, which torch writes as -1e9 or -inf.
 
 Such a number overflows the ring once it is scaled along with the scores. So on the way to a
-softmax it becomes a smaller one, which hides a score just as well.
+softmax, or to an exponential of its own, it becomes a smaller one, which hides a score as well.
 """
 
 import torch
@@ -11,6 +11,7 @@ from mpcpack.models.secure.values import Value
 
 _HUGE = 1e8
 _SOFTENED = 2.0**14
+_EXPONENTIALS = {"Softmax", "LogSoftmax", "ReduceLogSumExp", "Exp"}
 _MASKING = {"Add", "Sub", "Mul", "Sum", "Where", "Max", "Min", "Concat", "Pad"}
 _BETWEEN_MASK_AND_SOFTMAX = _MASKING | {
     *("Div", "Neg", "Cast", "CastLike", "Clip", "Identity", "If", "Reshape", "Flatten", "Squeeze"),
@@ -35,7 +36,7 @@ def feeding_softmax(steps: list[Step]) -> set[str]:
     names: set[str] = set()
     for step in reversed(steps):
         passes_on = step.op in _BETWEEN_MASK_AND_SOFTMAX and names.intersection(step.outputs)
-        if passes_on or step.op in ("Softmax", "LogSoftmax"):
+        if passes_on or step.op in _EXPONENTIALS:
             names.update(step.inputs)
     return names
 

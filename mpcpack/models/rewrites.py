@@ -65,6 +65,46 @@ def _rms_norm(
     return y if weight is None else y * weight
 
 
+def _deviations(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    **other: Any,
+) -> tuple[Tensor, list[int], bool, float] | None:
+    """Reads a call of var or std: the centred input, its axes, keepdim and the correction."""
+    if other or isinstance(dim, bool) or not dim and dim != 0:
+        return None
+    axes = [dim] if isinstance(dim, int) else list(dim)
+    centred = input - input.mean(axes, keepdim=True)
+    return centred, axes, keepdim, int(unbiased) if correction is None else correction
+
+
+def _var(*args: Any, **kwargs: Any) -> Tensor | None:
+    """In the form that importing recognises as part of a LayerNorm."""
+    if (call := _deviations(*args, **kwargs)) is None:
+        return None
+    centred, axes, keepdim, correction = call
+    return None if correction else (centred * centred).mean(axes, keepdim=keepdim)
+
+
+def _std(*args: Any, **kwargs: Any) -> Tensor | None:
+    """As a norm, since a variance leaves fixed point's range where its root does not."""
+    if (call := _deviations(*args, **kwargs)) is None:
+        return None
+    centred, axes, keepdim, correction = call
+    count = torch.ones_like(centred).sum(axes, keepdim=keepdim)
+    return torch.linalg.vector_norm(centred, 2, axes, keepdim) / (count - correction).sqrt()
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The exporter's own multiplies two sums of squares, which vanishes or overflows."""
+    a, b = (functional.normalize(x, 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
+    return (a * b).sum(dim)
+
+
 def _adaptive_max_pool(
     rank: int, x: Tensor, output_size: Any, return_indices: bool = False
 ) -> Tensor | None:
@@ -110,6 +150,9 @@ REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     functional.batch_norm: _batch_norm,
     functional.embedding: _embedding,
     functional.instance_norm: _instance_norm,
+    functional.cosine_similarity: _cosine_similarity,
+    **dict.fromkeys([torch.var, Tensor.var], _var),
+    **dict.fromkeys([torch.std, Tensor.std], _std),
     functional.rms_norm: _rms_norm,
     functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
     functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),

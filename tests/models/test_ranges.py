@@ -71,6 +71,25 @@ def test_layer_norm_holds_from_tiny_to_huge_deviations(error_of, width):
     assert error_of(lambda x: F.layer_norm(x, [width]), x) < 0.01
 
 
+def layer_norm_from_var(x):
+    variance = x.var(-1, keepdim=True, unbiased=False)
+    return (x - x.mean(-1, keepdim=True)) / torch.sqrt(variance + 1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        layer_norm_from_var,
+        lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6),
+        F.normalize,
+        lambda x: F.cosine_similarity(x, x + x.flip(1)),
+    ],
+    ids=["from_var", "from_std", "normalize", "cosine"],
+)
+def test_norms_hold_for_small_and_large_rows(error_of, either_exporter, function):
+    assert error_of(function, on_grid(torch.randn(len(SPREADS), 32) * SPREADS)) < 0.01
+
+
 def gpt2_gelu(x):
     return 0.5 * x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * torch.pow(x, 3.0))))
 
@@ -82,8 +101,9 @@ def gpt2_gelu(x):
         F.gelu,
         lambda x: F.layer_norm(x, [32]),
         lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+        layer_norm_from_var,
     ],
-    ids=["gpt2_gelu", "gelu", "layer_norm", "rms_norm"],
+    ids=["gpt2_gelu", "gelu", "layer_norm", "rms_norm", "from_var"],
 )
 def test_functions_exported_in_pieces_keep_their_range(error_of, model_of, export, function):
     x = on_grid(torch.randn(len(SPREADS), 32) * SPREADS)
@@ -121,6 +141,16 @@ def test_attention_masks_do_not_overflow(model_of, encrypted, low, style):
     (weights,) = encrypted(convert(model, (scores, keep)), scores, keep)
     torch.testing.assert_close(weights, model(scores, keep), rtol=0, atol=0.001)
     assert not weights[keep == 0].any()
+
+
+@pytest.mark.parametrize(
+    "reduce", [lambda z: z.logsumexp(-1), lambda z: (z - z.amax(-1, keepdim=True)).exp()]
+)
+def test_masks_do_not_overflow_before_other_exponentials(error_of, reduce):
+    def masked(x):
+        return reduce(x.masked_fill(x < x[:, :1], -torch.inf) / 0.3)
+
+    assert error_of(masked, on_grid(torch.randn(8, 8))) < 0.002
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from mpcpack.models.operators.registry import Flag, Ints, operator
 from mpcpack.models.secure import layout, powers
 from mpcpack.models.secure.arithmetic import dot, mean, mul, sub
 from mpcpack.models.secure.comparisons import absolute, fold, label_of_largest, largest
+from mpcpack.models.secure.norms import length
 from mpcpack.models.secure.values import Value, is_secret
 
 
@@ -59,7 +60,7 @@ _register("ReduceMax", largest, -math.inf)
 _register("ReduceMin", _smallest, math.inf)
 _register("ReduceProd", lambda rows: fold(rows, mul), 1)
 _register("ReduceL1", lambda rows: _sum(absolute(rows)), 0)
-_register("ReduceL2", lambda rows: powers.sqrt(dot(rows, rows)), 0)
+_register("ReduceL2", length, 0)
 _register("ReduceSumSquare", lambda rows: dot(rows, rows), 0)
 _register("ReduceLogSum", lambda rows: powers.log(_sum(rows)), -math.inf)
 _register("ReduceLogSumExp", powers.log_sum_exp, -math.inf)

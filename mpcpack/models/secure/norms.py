@@ -48,3 +48,13 @@ def unit_rms(x: Value, epsilon: float) -> Normalized:
         return mul(sub(grad, mul(y, mul(dot(grad, y), 1 / count))), inverse_scale)
 
     return Normalized(differentiable(result, (x, gradient)), inverse_scale)
+
+
+def length(x: Value) -> Value:
+    """The Euclidean norm over the last axis, which stays with size one. Nothing is squared."""
+    if not is_secret(x):
+        return x.square().sum(-1, keepdim=True).sqrt()
+    with crypten.no_grad():
+        direction = mul(unit_rms(x, 0).values, x.shape[-1] ** -0.5)
+        result = dot(x, direction)
+    return differentiable(result, (x, lambda grad: mul(grad, direction)))
