@@ -99,6 +99,8 @@ def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
         )
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise ConversionError("The model has lazy layers with no weights yet. Call it once first.")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ConversionError("The model is on the meta device, so it has no weights. Load them.")
     traceable = Traceable(model, dummy_input)
     _rehearse(traceable)
     return traceable

@@ -49,10 +49,10 @@ class Stops:
         if name == "__set__" and self._source(args[1]) is args[0]:
             return None  # the end of `weight.data *= mask`
         writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
-        if writes and args and name != "requires_grad_":
-            if (source := self._source(args[0])) is not None:  # in torch they share their memory
-                with torch.no_grad():
-                    run(source, *args[1:], **kwargs)
+        source = self._source(args[0]) if writes and args else None
+        if source is not None and name != "requires_grad_":  # in torch they share their memory
+            with torch.no_grad():
+                run(source, *args[1:], **kwargs)
         if _under_no_grad() and name not in ("__get__", "__set__"):
             made: dict[int, Tensor] = {}  # attention asks whether `query is key`
             args = (*args[:writes], *self._stopped(args[writes:], made))

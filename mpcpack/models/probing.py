@@ -62,8 +62,8 @@ def check_faithful(original: Traceable, converted: ConvertedModel) -> None:
         raise ConversionError(
             "Torch's ONNX export of this model computes something else than the model does. "
             "Either a layer has a setting that the exporter drops, such as AvgPool2d's "
-            "divisor_override, or the model changes its own state when it is called. "
-            "Convert its layers one by one to find which."
+            "divisor_override with ceil_mode, or the model changes its own state when it is "
+            "called. Convert its layers one by one to find which."
         )
 
 

@@ -3,6 +3,7 @@
 Each takes its function's arguments, and returns None to leave the call as it is.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpcpack.models.detaching import marked
+from mpcpack.models.unrolling import projected_lstm
 
 
 def _dropout(x: Tensor, p: float = 0.5, *_: Any, **__: Any) -> Tensor:
@@ -75,7 +77,7 @@ def _deviations(
     **other: Any,
 ) -> tuple[Tensor, list[int], bool, float] | None:
     """Reads a call of var or std: the centred input, its axes, keepdim and the correction."""
-    if other or isinstance(dim, bool) or not dim and dim != 0:
+    if other or isinstance(dim, bool) or dim in (None, (), []):
         return None
     axes = [dim] if isinstance(dim, int) else list(dim)
     centred = input - input.mean(axes, keepdim=True)
@@ -141,7 +143,68 @@ def _embedding(
     return rows + marked(rows * (max_norm / norms - 1))
 
 
-REWRITES: dict[Any, Callable[..., Tensor | None]] = {
+def _embedding_bag(
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    padding_idx: int | None = None,
+    **settings: Any,
+) -> Tensor | None:
+    """Bags of one size. Those given by offsets need a loop."""
+    if ids.dim() != 2 or (mode == "max" and padding_idx is not None):
+        return None
+    rows = _embedding(ids, weight, **settings)
+    if mode == "max":
+        return rows.amax(1)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[..., None]
+    if padding_idx is None:
+        return rows.sum(1) if mode == "sum" else rows.mean(1)
+    counted = (ids != padding_idx % int(weight.shape[0]))[..., None].to(rows.dtype)
+    sums = (rows * counted).sum(1)
+    return sums if mode == "sum" else sums / counted.sum(1).clamp(min=1)
+
+
+def _softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor | None:
+    """The exporter drops the threshold. From the default up, it changes nothing."""
+    if threshold >= 20:
+        return None
+    return torch.where(input * beta > threshold, input, functional.softplus(input, beta))
+
+
+def _average_pool(
+    pool: Callable[..., Tensor],
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    """The exporter drops the divisor. Without `ceil_mode` all windows are of one size."""
+    if divisor_override is None or ceil_mode:
+        return None
+    sizes = [kernel_size] if isinstance(kernel_size, int) else list(kernel_size)
+    window = math.prod(sizes) if len(sizes) == rank else sizes[0] ** rank
+    return pool(input, kernel_size, stride or kernel_size, padding) * (window / divisor_override)
+
+
+def _add(input: Any, other: Any, *_: Any, **__: Any) -> Tensor | None:
+    """A sum of booleans is their union, but secrets would add up to two."""
+    booleans = all(torch.is_tensor(x) and x.dtype is torch.bool for x in (input, other))
+    return input | other if booleans else None
+
+
+def _add_in_place(x: Any, other: Any, *_: Any, **__: Any) -> Tensor | None:
+    union = _add(x, other)
+    return None if union is None else x.copy_(union)
+
+
+REWRITES: dict[Any, Callable[..., Any]] = {
     functional.dropout: _dropout,
     torch.dropout: _dropout,
     functional.dropout1d: partial(_channel_dropout, 2),
@@ -153,6 +216,14 @@ REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     functional.cosine_similarity: _cosine_similarity,
     **dict.fromkeys([torch.var, Tensor.var], _var),
     **dict.fromkeys([torch.std, Tensor.std], _std),
+    functional.embedding_bag: _embedding_bag,
+    functional.softplus: _softplus,
+    functional.avg_pool2d: partial(_average_pool, functional.avg_pool2d, 2),
+    functional.avg_pool3d: partial(_average_pool, functional.avg_pool3d, 3),
+    **dict.fromkeys([torch.add, Tensor.add], _add),
+    Tensor.add_: _add_in_place,
+    torch.lstm: projected_lstm,
+    Tensor.mT.__get__: lambda x: x.transpose(-1, -2),  # type: ignore[attr-defined]
     functional.rms_norm: _rms_norm,
     functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
     functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),

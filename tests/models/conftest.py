@@ -156,6 +156,11 @@ KIN = {
     "gru": (lambda: nn.GRU(8, 3, num_layers=2, bidirectional=True, batch_first=True), SEQUENCE),
     "rnn": (lambda: nn.RNN(8, 3, nonlinearity="relu", batch_first=True), SEQUENCE),
     "time_first": (lambda: nn.LSTM(3, 2, bidirectional=True), lambda n: (torch.randn(3, n, 3),)),
+    "bag": (lambda: nn.EmbeddingBag(4, 3, padding_idx=0), _ids(4, 3)),
+    "bag_max": (lambda: nn.EmbeddingBag(9, 3, mode="max"), _ids(9, 3)),
+    "softplus_threshold": (lambda: nn.Softplus(2, threshold=3), _floats(6, scale=2)),
+    "divisor": (lambda: nn.AvgPool2d((2, 3), padding=1, divisor_override=4), IMAGE),
+    "boolean_sum": _of(lambda x: x * ((x > 0) + (x > -1)).add_(x > 1), 6),
     "tied": (_tied, _ids(20, 3)),
     "two_inputs": (
         lambda: Apply(lambda m, a, b: m.fc(a) * b, fc=nn.Linear(6, 2)),

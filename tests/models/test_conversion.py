@@ -163,6 +163,12 @@ def test_sequence_length_may_differ_from_the_dummys(case_named):
     assert_all_close([model(x)], case.expected([x]), 1e-5)
 
 
+@pytest.mark.parametrize("settings", [{"bias": False}, {"num_layers": 2, "bidirectional": True}])
+def test_an_lstm_may_project_its_state(settings):
+    original, x = nn.LSTM(4, 3, proj_size=2, batch_first=True, **settings), torch.randn(3, 2, 4)
+    torch.testing.assert_close(convert(original, x[:1])(x), original(x))
+
+
 def test_a_size_that_tracing_baked_in_is_refused_not_miscomputed(model_of):
     loop = model_of(lambda _, x: sum(x[:, step] for step in range(x.shape[1])))
     model = convert(loop, torch.zeros(1, 3))
@@ -183,7 +189,7 @@ def test_len_of_a_tensor_does_not_fix_the_batch_size():
 
 def test_a_setting_that_the_exporter_drops_is_not_ignored():
     with pytest.raises(ConversionError, match="computes something else"):
-        convert(nn.AvgPool2d(2, divisor_override=3), torch.ones(1, 1, 2, 2))
+        convert(nn.AvgPool2d(2, ceil_mode=True, divisor_override=3), torch.ones(1, 1, 2, 2))
 
 
 def test_an_attention_mask_given_as_input_is_not_taken_for_the_dummys(model_of):
@@ -235,6 +241,7 @@ def test_one_error_lists_everything_unsupported_with_its_layer(model_of):
         ((nn.Linear(3, 2), torch.ones(3).numpy()), "ndarray"),
         (({"weight": torch.ones(3)},), "Cannot convert a dict"),
         ((nn.LazyLinear(2), torch.ones(3)), "Call it once first"),
+        ((nn.Linear(3, 2, device="meta"), torch.ones(3)), "meta device"),
         ((b"",), "not an ONNX model"),
         ((io.BytesIO(b"PK\x03\x04 a zip file"),), "not an ONNX model"),
     ],
