@@ -1,8 +1,8 @@
 """From a torch module or ONNX to a CrypTen model."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -14,6 +14,7 @@ from mpcpack.errors import ConversionError
 from mpcpack.models import exporting, portable, reading, signatures
 from mpcpack.models.graph import ConvertedModel, copy_module
 from mpcpack.models.importing import import_onnx
+from mpcpack.models.modes import copy_modes
 from mpcpack.models.probing import check_faithful, pin_baked_sizes
 from mpcpack.models.program import Input
 from mpcpack.models.tracing import Traceable
@@ -63,16 +64,23 @@ def from_pytorch(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
     return converted
 
 
+@contextmanager
+def _own_state() -> Iterator[None]:
+    """The caller's generator stays as it was, and its no_grad() is not taken for the model's."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
 def trace(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
     """A converted model that keeps no copy of the torch one."""
-    with torch.random.fork_rng(devices=[]):
+    with _own_state():
         _, converted = next(_conversions(model, _prepare(model, dummy_input)))
     return converted
 
 
 def to_onnx(model: torch.nn.Module, dummy_input: Any) -> bytes:
     """Prefers an export that any ONNX runtime can run to one with torch's own operators."""
-    with torch.random.fork_rng(devices=[]):
+    with _own_state():
         traceable = _prepare(model, dummy_input)
         conversions = _conversions(model, traceable)
         first = next(conversions)
@@ -91,6 +99,8 @@ def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
         )
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise ConversionError("The model has lazy layers with no weights yet. Call it once first.")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ConversionError("The model is on the meta device, so it has no weights. Load them.")
     traceable = Traceable(model, dummy_input)
     _rehearse(traceable)
     return traceable
@@ -132,7 +142,7 @@ def _conversions(
             refusals.append(refusal)
             continue
         pin_baked_sizes(traceable, converted)
-        _copy_settings(model, converted)
+        copy_modes(model, traceable, converted)
         yield exported, converted
     if len(refusals) + len(failures) < len(_ROUTES):
         return
@@ -151,16 +161,3 @@ def _restore_signature(traceable: Traceable, converted: ConvertedModel) -> None:
     converted.set_signature(
         inputs, traceable.arguments, signatures.renamed(traceable.result, exported)
     )
-
-
-def _copy_settings(model: torch.nn.Module, converted: ConvertedModel) -> None:
-    converted.train(model.training)
-    layers = dict(model.named_modules())
-    for step in converted.program.steps:
-        layer = layers.get(step.layer)
-        if step.op == "BatchNormalization":
-            layer = layers.get(step.inputs[3].rpartition(".")[0], layer)
-            if getattr(layer, "momentum", 0) is None:  # a cumulative average; ONNX has none
-                step.attributes["momentum"] = math.nan
-        if layer is not None:
-            converted._modules[step.name].training = layer.training

@@ -1,4 +1,4 @@
-"""Puts together again the GELUs and normalizations that were exported in pieces.
+"""Puts together again the GELUs, normalizations and gradient stops that were exported in pieces.
 
 The pieces leave fixed point's range where the whole does not: a cube overflows, and the square of
 a small deviation vanishes.
@@ -9,11 +9,13 @@ from collections.abc import Callable, Container
 import torch
 from torch.nn import functional
 
+from mpcpack.models import detaching
 from mpcpack.models.program import Step
 from mpcpack.models.reading import Reading
 
 _POINTS = torch.linspace(-8, 8, 65, dtype=torch.float64)
 _GELUS = {form: functional.gelu(_POINTS, approximate=form) for form in ("none", "tanh")}
+_CENTRING = ("Sub", "ReduceMean", "Reshape")
 _POINTWISE: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "Add": (2, torch.add),
     "Mul": (2, torch.mul),
@@ -58,6 +60,24 @@ class _Graph:
         step = self.maker(name, "Reciprocal")
         return step.inputs[0] if step else None
 
+    def same(self, a: str, b: str, depth: int = 6) -> bool:
+        """Whether two values are computed alike. `x.var()` takes a mean of its own."""
+        a, b = self.uncast(a), self.uncast(b)
+        if a == b:
+            return True
+        if a in self._constants and b in self._constants:
+            return self._constants[a].equal(self._constants[b])
+        one, other = self._makers.get(a), self._makers.get(b)
+        if not (depth and one and other and one.op in _CENTRING):
+            return False
+        return (
+            (one.op, one.attributes) == (other.op, other.attributes)
+            and len(one.inputs) == len(other.inputs)
+            and all(
+                self.same(p, q, depth - 1) for p, q in zip(one.inputs, other.inputs, strict=True)
+            )
+        )
+
     def uncast(self, name: str) -> str:
         step = self.maker(name, "Cast")
         return self.uncast(step.inputs[0]) if step and step.attributes.get("to") == 1 else name
@@ -74,11 +94,7 @@ def _rms_settings(graph: _Graph, x: str, divisor: str) -> dict[str, object] | No
         given = graph.constant(mean.inputs[1]) if mean.inputs[1:] else None
         axes = mean.attributes.get("axes") if given is None else given.reshape(-1).tolist()
         base = graph.squared(mean.inputs[0])
-        if (
-            axes
-            and mean.attributes.get("keepdims", 1)
-            and graph.uncast(base or "") == graph.uncast(x)
-        ):
+        if axes and mean.attributes.get("keepdims", 1) and base and graph.same(base, x):
             return {"axes": axes, "epsilon": epsilon}
     return None
 
@@ -116,10 +132,20 @@ def _fuse_gelus(graph: _Graph, steps: list[Step]) -> None:
                 step.op, step.inputs, step.attributes = "Gelu", [root], {"approximate": form}
 
 
+def _fuse_stop(graph: _Graph, step: Step) -> None:
+    condition, x, other = step.inputs
+    number = graph.number(other) if graph.number(condition) == 1 else None
+    if number is not None and (settings := detaching.settings_of(number)):
+        step.op, step.inputs, step.attributes = "Identity", [x], {**settings}
+        step.integers = [False]
+
+
 def fuse(reading: Reading, named: Container[str]) -> None:
     """Tensors that are `named` belong to the model, so their values must not decide anything."""
     graph = _Graph(reading, named)
     for step in reading.steps:
-        if step.op in ("Div", "Mul") and len(step.inputs) == 2 and not step.attributes:
+        if step.op == "Where" and len(step.inputs) == 3 and not step.attributes:
+            _fuse_stop(graph, step)
+        elif step.op in ("Div", "Mul") and len(step.inputs) == 2 and not step.attributes:
             _fuse_rms(graph, step)
     _fuse_gelus(graph, reading.steps)
