@@ -27,9 +27,10 @@ def checks(transport: str) -> None:
         mpcpack.Parties(transport=transport) as on,
     ):
         for work, repeats in (("products", 300), ("softmax", 3)):
-            turns = [[max(p.run(timed, work, repeats)) for p in (off, on)] for _ in range(21)]
-            medians = map(statistics.median, zip(*turns, strict=True))
-            print_ratio(f"{repeats} {work}, {transport}", *medians, within=1.15)
+            turns = [[max(p.run(timed, work, repeats)) for p in (off, on)] for _ in range(41)]
+            # A shared machine changes speed between turns by more than the checks cost.
+            middle = sorted(turns, key=lambda turn: turn[1] / turn[0])[len(turns) // 2]
+            print_ratio(f"{repeats} {work}, {transport}", *middle, within=1.15)
 
 
 def network(name: str, repeats: int, size: int) -> None:
