@@ -45,7 +45,7 @@ def _start_fork_server_if_wanted() -> None:
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
             names = _names_in(frame.f_code)
             if "mpcpack" in names and names & _LAUNCHERS and sys.platform == "linux":
-                from mpcpack.runtime.forking import start_fork_server
+                from mpcpack.runtime.processes.forking import start_fork_server
 
                 start_fork_server()
             return

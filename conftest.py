@@ -8,7 +8,7 @@ import pytest
 
 import mpcpack
 
-WARM_CREWS = 6
+WARM_POOLS = 6
 
 
 @pytest.fixture(scope="session")
@@ -20,9 +20,9 @@ def warm():
         options.setdefault("timeout", 300)
         key = repr((world_size, sorted(options.items())))
         pool[key] = parties = pool.pop(key, None) or mpcpack.Parties(world_size, **options)
-        if len(pool) > WARM_CREWS:
+        if len(pool) > WARM_POOLS:
             parties_idle_longest = pool.popitem(last=False)[1]
-            parties_idle_longest._crew.close()  # they start again if a test still holds them
+            parties_idle_longest._pool.close()  # they start again if a test still holds them
         return parties
 
     yield get

@@ -154,7 +154,7 @@ def main() -> int:
         merged = {test: r for path in arguments.report for test, r in read_results(path).items()}
         return not report(list(merged.values()))
 
-    from mpcpack.runtime.forking import start_fork_server
+    from mpcpack.runtime.processes.forking import start_fork_server
     from mpcpack.testing import MultiProcessTestCase
 
     start_fork_server()

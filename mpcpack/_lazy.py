@@ -8,12 +8,12 @@ from typing import Any
 
 def lazy_names(package: str, names_by_module: dict[str, str]) -> Callable[[str], Any]:
     """Makes a package's `__getattr__` from a table of submodule to space-separated names."""
-    homes = {name: module for module, names in names_by_module.items() for name in names.split()}
+    modules = {name: module for module, names in names_by_module.items() for name in names.split()}
 
     def load(name: str) -> Any:
-        if name not in homes:
+        if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        value = getattr(import_module(f"{package}.{homes[name]}"), name)
+        value = getattr(import_module(f".{modules[name]}", package), name)
         setattr(sys.modules[package], name, value)
         return value
 

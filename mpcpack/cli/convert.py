@@ -34,8 +34,8 @@ def command(
     MODEL is an ONNX file, or FILE.py:NAME or MODULE:NAME for a torch module, or a class or
     function that makes one. Read the output with mpcpack.unpack_model().
     """
-    from mpcpack.models.documents import pack_model, plaintext_model
-    from mpcpack.models.sources import find_model
+    from mpcpack.models.export.sources import find_model
+    from mpcpack.models.storage.documents import pack_model, plaintext_model
     from mpcpack.packing.files import atomic_write
     from mpcpack.weights.outputs import refuse_replacing_inputs
 

@@ -15,6 +15,6 @@ def command(file: Path, show_all: bool) -> None:
 
     It checks the checksum, unpickles nothing, and prints no weight, share or key.
     """
-    from mpcpack.models.inspection import describe_file
+    from mpcpack.models.storage.inspection import describe_file
 
     click.echo(describe_file(file, None if show_all else _ROWS))

@@ -9,10 +9,10 @@ import click
 
 from mpcpack.errors import PartyError
 from mpcpack.packing.files import atomic_write
-from mpcpack.runtime.console import Console, Stream
-from mpcpack.runtime.crew import Crew, Outcome, shape_of
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.options import Options
+from mpcpack.runtime.processes.console import Console, Stream
+from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
 from mpcpack.runtime.scripts import exit_code
 from mpcpack.wire.records import chrome_trace
 
@@ -94,7 +94,7 @@ class _PrefixedConsole(Console):
 
 
 def show_job(
-    run: Callable[[Crew, Console], Outcome],
+    run: Callable[[Pool, Console], Outcome],
     options: Options,
     ranks: range,
     *,
@@ -114,16 +114,16 @@ def show_job(
                 "--provider TTP adds a separate one.",
                 err=True,
             )
-        crew = Crew()
-        cleanup.callback(crew.close)
+        pool = Pool()
+        cleanup.callback(pool.close)
         try:
-            outcome = run(crew, console)
+            outcome = run(pool, console)
         except PartyError as error:
             message = f"{type(error).__name__}: {error}"
             click.echo(message, err=True)
             if error.rank is not None and error.rank in ranks and (log := console.log(error.rank)):
                 print(message, file=log)
-            raise SystemExit(exit_code(error, crew.failures)) from None
+            raise SystemExit(exit_code(error, pool.failures)) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         if cost:

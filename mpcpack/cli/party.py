@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from mpcpack.cli.jobs import SCRIPT_COMMAND, job_options, show_job, usage_errors
-from mpcpack.runtime import schedulers
-from mpcpack.runtime.joining import JOIN_SECONDS, join_job, parse_place
+from mpcpack.runtime.hosts import schedulers
+from mpcpack.runtime.hosts.joining import JOIN_SECONDS, join_job, parse_place
 from mpcpack.runtime.scripts import Script
 
 
@@ -74,8 +74,8 @@ def command(
                 raise ValueError("Name the SCRIPT that this party runs.")
             job.check()
     show_job(
-        lambda crew, console: join_job(
-            crew, (job, (), {}), place, options, console, timeline=bool(trace)
+        lambda pool, console: join_job(
+            pool, (job, (), {}), place, options, console, timeline=bool(trace)
         ),
         options,
         range(rank, rank + 1),

@@ -31,7 +31,7 @@ def command(
         job.check()
         options = parse_options(world_size, given)
     show_job(
-        lambda crew, console: crew.run(job, (), {}, options, console, timeline=bool(trace)),
+        lambda pool, console: pool.run(job, (), {}, options, console, timeline=bool(trace)),
         options,
         range(world_size),
         cost=cost,

@@ -15,9 +15,9 @@ from mpcpack._lazy import lazy_names
 
 if TYPE_CHECKING:
     from mpcpack.models.conversion import convert
-    from mpcpack.models.documents import pack_model, unpack_model
     from mpcpack.models.shares import load_shares, save_shares
     from mpcpack.models.sharing import reveal_model, share_model
+    from mpcpack.models.storage.documents import pack_model, unpack_model
 
 __all__ = [
     "convert",
@@ -33,7 +33,7 @@ __getattr__ = lazy_names(
     __name__,
     {
         "conversion": "convert",
-        "documents": "pack_model unpack_model",
+        "storage.documents": "pack_model unpack_model",
         "shares": "load_shares save_shares",
         "sharing": "reveal_model share_model",
     },

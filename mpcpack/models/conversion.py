@@ -11,23 +11,25 @@ import torch
 from onnx import ModelProto
 
 from mpcpack.errors import ConversionError
-from mpcpack.models import exporting, portable, reading, signatures
+from mpcpack.models import signatures
+from mpcpack.models.export import exporters
+from mpcpack.models.export.modes import copy_modes
+from mpcpack.models.export.probing import check_faithful, pin_baked_sizes
+from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.graph import ConvertedModel, copy_module
-from mpcpack.models.importing import import_onnx
-from mpcpack.models.modes import copy_modes
-from mpcpack.models.probing import check_faithful, pin_baked_sizes
+from mpcpack.models.onnx import portable, reading
+from mpcpack.models.onnx.importing import import_onnx
 from mpcpack.models.program import Input
-from mpcpack.models.tracing import Traceable
 
 Exporter = Callable[[Traceable, int | None], ModelProto]
 
 # Each with the number of leading axes whose sizes may vary. Some layers export only at fixed sizes.
 _ROUTES: list[tuple[Exporter, int | None]] = [
-    (exporting.with_torchscript, None),
-    (exporting.with_torchscript, 1),
-    (exporting.with_torchscript, 0),
-    (exporting.with_dynamo, None),
-    (exporting.with_dynamo, 0),
+    (exporters.with_torchscript, None),
+    (exporters.with_torchscript, 1),
+    (exporters.with_torchscript, 0),
+    (exporters.with_dynamo, None),
+    (exporters.with_dynamo, 0),
 ]
 _ONNX_SOURCES = (bytes, bytearray, memoryview, str, os.PathLike, ModelProto)
 
@@ -109,7 +111,7 @@ def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
 def _rehearse(traceable: Traceable) -> None:
     """Tells a dummy input that does not fit from a model that does not export."""
     try:
-        with torch.no_grad(), exporting.quietly():
+        with torch.no_grad(), exporters.quietly():
             outputs = traceable(*(tensor.clone() for tensor in traceable.inputs.values()))
     except ConversionError:
         raise

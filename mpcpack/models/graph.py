@@ -9,12 +9,12 @@ import crypten
 import torch
 from torch.nn.utils import parametrize
 
+from mpcpack.engine.functions.values import Value, is_secret, lift, widened
 from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import signatures
-from mpcpack.models.masks import applies_mask, feeding_softmax, softened
+from mpcpack.models.onnx.attention_masks import applies_mask, feeding_softmax, softened
 from mpcpack.models.operators import OPERATORS, Context
-from mpcpack.models.program import Input, Program, Step
-from mpcpack.models.secure.values import Value, is_secret, lift, widened
+from mpcpack.models.program import Input, Operation, Program
 from mpcpack.models.weights import RunningVariance, Weight
 
 
@@ -23,7 +23,7 @@ class Node(crypten.nn.Module):
 
     SUPPORTS_PLAINTEXT_INPUTS = True
 
-    def __init__(self, step: Step, masks: bool) -> None:
+    def __init__(self, step: Operation, masks: bool) -> None:
         super().__init__()
         self.step = step
         self.masks = masks
@@ -32,7 +32,7 @@ class Node(crypten.nn.Module):
         return vars(self) | {"step": vars(self.step)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, step=Step(**state["step"]))
+        self.__dict__.update(state, step=Operation(**state["step"]))
 
     def __repr__(self) -> str:
         return f"{self.step.op} {'encrypted' if self.encrypted else 'unencrypted'} module"
@@ -123,7 +123,7 @@ class ConvertedModel(crypten.nn.Graph):
         return signatures.assemble(program.result, outputs)
 
     def _run(
-        self, step: Step, operands: list[Value], inputs: dict[str, Value]
+        self, step: Operation, operands: list[Value], inputs: dict[str, Value]
     ) -> tuple[Value, ...]:
         statistics = tuple(self._modules[name] for name in self._statistics.get(step.name, ()))
         try:

@@ -14,7 +14,7 @@ Problem = tuple[str, str]  # what is wrong, and in which layer
 
 
 @dataclass
-class Step:
+class Operation:
     name: str
     layer: str
     op: str
@@ -42,7 +42,7 @@ class Input:
 class Program:
     inputs: list[Input]
     outputs: list[str]
-    steps: list[Step]
+    steps: list[Operation]
     constants: dict[str, torch.Tensor]
     arguments: dict[str, Any]  # nestings: see signatures.py
     result: Any
@@ -55,7 +55,7 @@ class Program:
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Program":
         inputs = [Input(**entry) for entry in values["inputs"]]
-        steps = [Step(**entry) for entry in values["steps"]]
+        steps = [Operation(**entry) for entry in values["steps"]]
         return replace(cls(**values), inputs=inputs, steps=steps)
 
     def problems(self, weights: Iterable[str]) -> Iterator[Problem]:
@@ -86,3 +86,6 @@ def refusal(problems: Iterable[Problem]) -> ConversionError:
     ]
     advice = "Rewrite those layers with the operators that docs/operators.md lists."
     return ConversionError("\n".join(["The model cannot be converted:", *lines, advice]))
+
+
+Step = Operation  # its name in files that `crypten.save` wrote under the first release

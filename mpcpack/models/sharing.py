@@ -7,10 +7,10 @@ import crypten
 import crypten.communicator as comm
 import torch
 
+from mpcpack.engine.functions.values import is_secret
 from mpcpack.errors import MpcpackError
-from mpcpack.models import documents
 from mpcpack.models.graph import ConvertedModel, copy_module
-from mpcpack.models.secure.values import is_secret
+from mpcpack.models.storage import documents
 from mpcpack.models.weights import Weight
 from mpcpack.packing import pack_document
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.errors import ConversionError
-from mpcpack.models.secure.values import Value, is_secret
 
 Nesting = list[Any]
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 import crypten
 import torch
 
-from mpcpack.models.masks import softened
-from mpcpack.models.secure.arithmetic import add
-from mpcpack.models.secure.powers import rsqrt
-from mpcpack.models.secure.values import Value, is_secret, precision, representable
+from mpcpack.engine.functions.arithmetic import add
+from mpcpack.engine.functions.powers import rsqrt
+from mpcpack.engine.functions.values import Value, is_secret, precision, representable
+from mpcpack.models.onnx.attention_masks import softened
 
 
 class Weight(crypten.nn.Parameter):

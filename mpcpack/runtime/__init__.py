@@ -2,7 +2,7 @@
 
 from mpcpack.runtime.identity import Party, current_party
 from mpcpack.runtime.parties import Parties, launch, run_multiprocess, run_party
-from mpcpack.runtime.shipping import per_rank
+from mpcpack.runtime.shipping.calls import per_rank
 
 __all__ = [
     "Parties",

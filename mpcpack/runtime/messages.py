@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from mpcpack.wire.checks.status import Progress, Report
 from mpcpack.wire.conditions import Fault, Network
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.records import Event, Span
-from mpcpack.wire.status import Progress, Report
 
 Frame = tuple[str, int, str]  # file, line, function
 
@@ -37,7 +37,7 @@ class Seat:
         return self.world_size + self.has_dealer
 
 
-class Surroundings(NamedTuple):
+class Environment(NamedTuple):
     """What a forked child would have inherited from the caller."""
 
     environment: dict[bytes, bytes]
@@ -55,7 +55,7 @@ class Job(NamedTuple):
     number: int
     seed: int | None
     config: dict[str, Any]
-    surroundings: Surroundings
+    environment: Environment
     checks: bool
     network: Network | None
     faults: tuple[Fault, ...]
@@ -113,7 +113,7 @@ class Answer(NamedTuple):
 
 
 class Introduction(NamedTuple):
-    """Comes in place of a seat, and makes the process a liaison with other hosts."""
+    """Comes in place of a seat, and makes the process a relay with other hosts."""
 
     entry: dict[str, Any]
     processes: int

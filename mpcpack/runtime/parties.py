@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from mpcpack.runtime.crew import Crew, Outcome, shape_of
-from mpcpack.runtime.forking import start_fork_server
-from mpcpack.runtime.joining import join_job, parse_place
+from mpcpack.runtime.hosts.joining import join_job, parse_place
 from mpcpack.runtime.options import parse_options
+from mpcpack.runtime.processes.forking import start_fork_server
+from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
 from mpcpack.wire.cost import Cost
 from mpcpack.wire.records import Event
 
@@ -32,7 +32,7 @@ class Parties:
 
     def __init__(self, world_size: int = 2, **options: Any) -> None:
         self._options = parse_options(world_size, options)
-        self._crew = Crew()
+        self._pool = Pool()
         self._outcome: Outcome | None = None
         self._closed = False
         self._lock = threading.RLock()
@@ -66,12 +66,12 @@ class Parties:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._crew.close()
+            self._pool.close()
 
     def __enter__(self) -> "Parties":
         with self._lock:
             self._require_open()
-            self._crew.start(shape_of(self._options))
+            self._pool.start(shape_of(self._options))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -85,7 +85,7 @@ class Parties:
 
     def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome:
         __tracebackhide__ = True
-        return self._crew.run(fn, args, kwargs, self._options)
+        return self._pool.run(fn, args, kwargs, self._options)
 
     def _require_open(self) -> None:
         if self._closed:
@@ -160,5 +160,5 @@ def run_party(
     place, checked = parse_place(rank, world_size, master_addr, master_port, options)
     if rank < world_size:
         _require_callable(fn)
-    results = join_job(Crew(), (fn, args, dict(kwargs or {})), place, checked).results
+    results = join_job(Pool(), (fn, args, dict(kwargs or {})), place, checked).results
     return results[0] if results else None  # type: ignore[return-value]

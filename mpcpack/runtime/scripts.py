@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from mpcpack.errors import PartyError, PartyTimeout
-from mpcpack.runtime.failures import Failure
+from mpcpack.runtime.processes.failures import Failure
 
 _NOT_SOURCE = (".pyz", ".pyc", ".zip")
 _TIMED_OUT = 124  # as the timeout command has it

@@ -12,34 +12,34 @@ from typing import Any, ClassVar
 from mpcpack.errors import DesyncError, PartyError
 from mpcpack.runtime import current_party
 from mpcpack.runtime.config import flat_overrides, job_config
-from mpcpack.runtime.console import Console
-from mpcpack.runtime.crew import Crew
-from mpcpack.runtime.forking import start_fork_server
 from mpcpack.runtime.options import parse_options
-from mpcpack.runtime.shipping import why_it_cannot_travel
+from mpcpack.runtime.processes.console import Console
+from mpcpack.runtime.processes.forking import start_fork_server
+from mpcpack.runtime.processes.pool import Pool
+from mpcpack.runtime.shipping.calls import why_it_cannot_travel
 from mpcpack.testing.defaults import TIMEOUT
 
 __unittest = True  # hides this module's frames from unittest's tracebacks
 
 
-class _ClassCrew:
+class _ClassPool:
     """Ranks stay warm within one class, so what its setUp leaves in them reaches no other."""
 
-    crew = Crew()
+    pool = Pool()
     owner: type | None = None
 
     @classmethod
-    def of(cls, owner: type[unittest.TestCase]) -> Crew:
+    def of(cls, owner: type[unittest.TestCase]) -> Pool:
         if cls.owner is not owner:
             cls.dismiss()
             cls.owner = owner
             owner.addClassCleanup(cls.dismiss)
-        return cls.crew
+        return cls.pool
 
     @classmethod
     def dismiss(cls) -> None:
         cls.owner = None
-        cls.crew.close()
+        cls.pool.close()
 
 
 class RankTest:
@@ -86,7 +86,7 @@ class _SkipListener(Console):
 
 
 def _run_or_skip(test: RankTest) -> None:
-    from mpcpack.runtime.uplink import send_notice
+    from mpcpack.runtime.rank.uplink import send_notice
 
     try:
         test()
@@ -125,7 +125,7 @@ class MultiProcessTestCase(unittest.TestCase):
         if self.DEFAULT_WORLD_SIZE != MultiProcessTestCase.DEFAULT_WORLD_SIZE:
             self._mpc_options.setdefault("world_size", self.DEFAULT_WORLD_SIZE)
         self._mpc_given: dict[str, Any] = {}
-        self._mpc_run: Callable[[RankTest, dict[str, Any], Crew], None] = self._run_under_unittest
+        self._mpc_run: Callable[[RankTest, dict[str, Any], Pool], None] = self._run_under_unittest
         self._mpc_known = {*vars(self), "_mpc_known", methodName, "tearDown"}
 
     def setUp(self, world_size: int | None = None) -> None:
@@ -181,18 +181,18 @@ class MultiProcessTestCase(unittest.TestCase):
             "provider": None,
             "config": None,
         }
-        self._mpc_run(RankTest(self), given, _ClassCrew.of(type(self)))
+        self._mpc_run(RankTest(self), given, _ClassPool.of(type(self)))
 
-    def _run_under_unittest(self, test: RankTest, given: dict[str, Any], crew: Crew) -> None:
+    def _run_under_unittest(self, test: RankTest, given: dict[str, Any], pool: Pool) -> None:
         options = parse_options(given.pop("world_size"), {"timeout": TIMEOUT, **given})
         if options.seed is None:
             options = replace(options, seed=int.from_bytes(os.urandom(4), "little"))
         listener = _SkipListener()
         try:
-            crew.run(_run_or_skip, (test,), {}, options, listener)
+            pool.run(_run_or_skip, (test,), {}, options, listener)
         except PartyError as error:
             # Ranks that wait for one that has skipped are not at fault.
-            if listener.reason is None or crew.failures or not isinstance(error, DesyncError):
+            if listener.reason is None or pool.failures or not isinstance(error, DesyncError):
                 message = f"{error}\nReplay with MPC_OPTIONS = {{'seed': {options.seed}}}"
                 if isinstance(error.__cause__, self.failureException):
                     raise self.failureException(message) from None
@@ -202,5 +202,5 @@ class MultiProcessTestCase(unittest.TestCase):
 
 
 # So that the server imports torch while the tests do. Under pytest, the plugin decides.
-if not {"pytest", "mpcpack.runtime.rank"} & sys.modules.keys():
+if not {"pytest", "mpcpack.runtime.rank.loop"} & sys.modules.keys():
     start_fork_server()

@@ -18,7 +18,7 @@ from mpcpack.wire.sites import Site
 _NOISE_BITS = 4  # rounding may move a masked value by a few units
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     """Where in a run a value was seen. The same in every run, unless the protocol varies."""
 
     kind: str
@@ -29,13 +29,13 @@ class Place(NamedTuple):
     occurrence: int
 
 
-View = dict[Place, np.ndarray]
+View = dict[Slot, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Leak:
-    place: Place | None  # None for messages that no pilot run had
-    linked_to: Place | None
+    place: Slot | None  # None for messages that no pilot run had
+    linked_to: Slot | None
     in_presence: bool
     counts: tuple[int, int]
 
@@ -80,7 +80,7 @@ class Evidence:
         self._value_counts = np.zeros((2, len(self._seen_at), per_value), dtype=np.uint32)
         self._presence_counts = np.zeros((2, len(sizes) + 1), dtype=np.uint32)
 
-    def add(self, secret: int, view: Mapping[Place, np.ndarray]) -> None:
+    def add(self, secret: int, view: Mapping[Slot, np.ndarray]) -> None:
         values = self._with_links(self._flatten(view))
         counts = self._value_counts[secret]
         counts[:, :64] += np.unpackbits(values.view(np.uint8)).reshape(-1, 64)
@@ -109,7 +109,7 @@ class Evidence:
             return Leak([*self._places, None][odd_places[0]], None, True, (a, b))
         return None
 
-    def _flatten(self, view: Mapping[Place, np.ndarray]) -> np.ndarray:
+    def _flatten(self, view: Mapping[Slot, np.ndarray]) -> np.ndarray:
         flat = np.zeros(len(self._owners), dtype=np.int64)
         for place, values in view.items():
             if place in self._slices:

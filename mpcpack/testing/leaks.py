@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from mpcpack.runtime import per_rank
-from mpcpack.runtime.crew import Crew
 from mpcpack.runtime.options import Options, parse_options
-from mpcpack.testing.evidence import Evidence, Leak, Place, View
+from mpcpack.runtime.processes.pool import Pool
+from mpcpack.testing.evidence import Evidence, Leak, Slot, View
 from mpcpack.testing.watching import public_output, watch
 from mpcpack.wire.conditions import is_count
 from mpcpack.wire.sites import Site
@@ -57,12 +57,12 @@ def assert_no_leak(
     if _map(_listed, secret_a) == _map(_listed, secret_b):
         raise ValueError("The two secrets are equal, so no view could tell them apart.")
 
-    crew = Crew()
+    pool = Pool()
     try:
-        run = partial(_views, crew, fn, owner, checked, _seeds(checked.seed))
+        run = partial(_views, pool, fn, owner, checked, _seeds(checked.seed))
         _compare(run, (secret_a, secret_b), runs)
     finally:
-        crew.close()
+        pool.close()
 
 
 def _compare(
@@ -94,7 +94,7 @@ def _seeds(seed: int | None) -> Iterator[int]:
 
 
 def _views(
-    crew: Crew,
+    pool: Pool,
     fn: Callable[[Any], object],
     owner: int,
     options: Options,
@@ -104,7 +104,7 @@ def _views(
     __tracebackhide__ = True
     zeros = _map(_zeros, secret)
     inputs = per_rank(*(secret if rank == owner else zeros for rank in range(options.world_size)))
-    outcome = crew.run(
+    outcome = pool.run(
         watch, (fn, inputs, owner), {}, replace(options, record=True, seed=next(seeds))
     )
     return {rank: _view(*seen) for rank, seen in enumerate(outcome.results) if rank != owner}
@@ -115,7 +115,7 @@ def _view(places: list[tuple[Any, ...]], values: np.ndarray) -> View:
     for kind, op, source, site, content, size in places:
         key = kind, op, source, Site(*site), content
         occurrences[key] += 1
-        view[Place(*key, occurrences[key])] = values[start : start + size]
+        view[Slot(*key, occurrences[key])] = values[start : start + size]
         start += size
     return view
 
@@ -147,7 +147,7 @@ def _zeros(value: Any) -> Any:
     return np.zeros_like(value) if isinstance(value, np.ndarray) else type(value)(0)
 
 
-def _row(place: Place) -> str:
+def _row(place: Slot) -> str:
     what = {"received": f"received from rank {place.source}", "held": "its own share"}
     seen = f"{what.get(place.kind, place.kind)}  {place.op} {place.content}"
     return f"  {seen}  {place.site}  {place.site.source}"

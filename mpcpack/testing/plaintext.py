@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mpcpack.numerics.comparison import Comparison, compare_quietly, diagnose
+from mpcpack.numerics.comparison.comparing import Comparison, compare_quietly, diagnose
 
 
 def assert_matches_plaintext(

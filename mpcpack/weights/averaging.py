@@ -11,7 +11,7 @@ from mpcpack.errors import PackError
 from mpcpack.packing import document_kind, pack_document, unpack_document
 from mpcpack.weights import ckks, pipeline
 from mpcpack.weights.lossless import Zstd
-from mpcpack.weights.tree import Place, Tree, dtype_name, is_dense, tensor_view
+from mpcpack.weights.tree import Position, Tree, dtype_name, is_dense, tensor_view
 
 # Stages that an average may pass through while the values are encrypted.
 _LINEAR = ("noise", "bfloat16")
@@ -36,7 +36,7 @@ def average(
         )
     documents = [unpack_document(one, kind) for one in packed]
     with pipeline.blaming_the_bytes("the parties' weights"):
-        return pack_document(kind, _Averager(fractions, key).merge(documents, Place()))
+        return pack_document(kind, _Averager(fractions, key).merge(documents, Position()))
 
 
 def _fractions(weights: Iterable[float] | None, count: int) -> list[float]:
@@ -51,7 +51,7 @@ def _fractions(weights: Iterable[float] | None, count: int) -> list[float]:
     return [weight / total for weight in given]
 
 
-def _differ(place: Place, difference: str) -> PackError:
+def _differ(place: Position, difference: str) -> PackError:
     return PackError(
         f"The parties' bytes differ in {difference}{f' at {place}' if place.path else ''}. "
         "They must pack the same architecture with the same codec."
@@ -63,7 +63,7 @@ class _Averager:
         self._fractions = fractions
         self._key = key
 
-    def merge(self, values: list[Any], place: Place) -> Any:
+    def merge(self, values: list[Any], place: Position) -> Any:
         """Averages tensors, and requires everything else to be the same for all parties."""
         first = values[0]
         if any(type(value) is not type(first) for value in values):
@@ -92,7 +92,7 @@ class _Averager:
             raise _differ(place, "a value that is not a weight")
         return first
 
-    def _mean(self, tensors: list[Any], place: Place) -> torch.Tensor:
+    def _mean(self, tensors: list[Any], place: Position) -> torch.Tensor:
         first = tensors[0]
         forms = dict.fromkeys(f"{dtype_name(tensor)}{list(tensor.shape)}" for tensor in tensors)
         if len(forms) > 1:
@@ -128,11 +128,11 @@ class _Averager:
 
         stages = sealed[0]
         if any(bool(other) != bool(stages) or other[:-1] != stages[:-1] for other in sealed):
-            raise _differ(Place(), "their codecs")
+            raise _differ(Position(), "their codecs")
         if stages:
             notes = [other[-1][1] for other in sealed]
             stages = [*stages[:-1], ("ckks", ckks.average_notes(notes, self._fractions, receiver))]
-        tree = Tree(self.merge(opened, Place()))
+        tree = Tree(self.merge(opened, Position()))
         # Only the lossless stage is applied again: rounding the average would add to its error.
         if "zstd" in names:
             tree, records = pipeline.apply(tree, [Zstd()])

@@ -21,7 +21,7 @@ FLOATS = {
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
     """Where a value sits in the data."""
 
     path: tuple[object, ...] = ()
@@ -37,13 +37,13 @@ class Place:
     def __str__(self) -> str:
         return repr(self.name) if self.path else "the tensor"
 
-    def inside(self, key: object) -> "Place":
-        return Place((*self.path, key), self.pair, self.batched, self.is_label, self.listed)
+    def inside(self, key: object) -> "Position":
+        return Position((*self.path, key), self.pair, self.batched, self.is_label, self.listed)
 
 
-def map_values(fn: Callable[[Any, Place], Any], data: Any, place: Place | None = None) -> Any:
+def map_values(fn: Callable[[Any, Position], Any], data: Any, place: Position | None = None) -> Any:
     """Rebuilds `data` with `fn(value, place)` for each value that is not a container."""
-    place = place or Place()
+    place = place or Position()
     if len(place.path) > MAX_DEPTH:
         raise too_deep()
     if isinstance(data, Mapping):
@@ -57,7 +57,7 @@ def map_values(fn: Callable[[Any, Place], Any], data: Any, place: Place | None =
         return fn(data, place)
     if place.pair is None and is_pair(data):
         batched, listed = batch_size(data) is not None, isinstance(data, list)
-        places = [Place((*place.path, i), place.path, batched, i == 1, listed) for i in (0, 1)]
+        places = [Position((*place.path, i), place.path, batched, i == 1, listed) for i in (0, 1)]
     else:
         places = [place.inside(index) for index in range(len(data))]
     values = [map_values(fn, value, at) for value, at in zip(data, places, strict=True)]
@@ -119,11 +119,11 @@ class Tree:
 
     def __init__(self, data: Any) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.places: list[Place] = []
-        self.others: list[tuple[Any, Place]] = []
+        self.places: list[Position] = []
+        self.others: list[tuple[Any, Position]] = []
         self._skeleton = map_values(self._collect, data)
 
-    def _collect(self, value: Any, place: Place) -> Any:
+    def _collect(self, value: Any, place: Position) -> Any:
         if not is_dense(value):
             self.others.append((value, place))
             return value
@@ -222,7 +222,7 @@ def to_plain_tensors(data: Any) -> tuple[Tree, list[str]]:
     """Turns arrays and parameters into plain CPU tensors, and notes what each one was."""
     forms = []
 
-    def plain(value: Any, place: Place) -> Any:
+    def plain(value: Any, place: Position) -> Any:
         refuse_encrypted(value)
         if isinstance(value, torch.nn.Module) or is_crypten_model(value):
             raise TypeError(

@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 
 from mpcpack.wire.steps import Steps, off_the_record
 from mpcpack.wire.tensors import describe, describe_one, from_bytes, on_cpu, placed_like, to_bytes
-from mpcpack.wire.transport import Bytes
+from mpcpack.wire.transports.interface import Bytes
 
 _REUSE_BYTES = 1 << 20
 _Combine = Callable[..., torch.Tensor]

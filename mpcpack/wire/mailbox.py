@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from mpcpack.wire.status import Need
-from mpcpack.wire.transport import Bytes, Transport
+from mpcpack.wire.checks.status import Need
+from mpcpack.wire.transports.interface import Bytes, Transport
 
 # A header's first byte. A direct message may overtake a collective one, as it can in gloo.
 COLLECTIVE, DIRECT, SERVICE = b"c", b"d", b"s"

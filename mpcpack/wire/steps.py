@@ -18,14 +18,14 @@ import numpy as np
 from crypten.config import cfg
 from xxhash import xxh64_intdigest
 
-from mpcpack.wire import lineage
+from mpcpack.wire.checks import fingerprints
+from mpcpack.wire.checks.status import Progress, Report, Step, Subject
 from mpcpack.wire.conditions import Fault, Network
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.mailbox import COLLECTIVE, DIRECT, SERVICE, Mailbox
 from mpcpack.wire.records import Event, Span
 from mpcpack.wire.sites import UNKNOWN_SITE, Site, current_layer, user_site
-from mpcpack.wire.status import Progress, Report, Step, Subject
-from mpcpack.wire.transport import Bytes
+from mpcpack.wire.transports.interface import Bytes
 
 _KEPT_STEPS = 1024
 _SUBJECT = struct.Struct("<QQq")
@@ -40,7 +40,7 @@ class OutOfStep(BaseException):
 
 
 @dataclass(frozen=True)
-class Settings:
+class StepOptions:
     checks: bool = False
     network: Network | None = None
     faults: tuple[Fault, ...] = ()
@@ -51,7 +51,7 @@ class Settings:
 class Steps:
     """One rank's steps in one job."""
 
-    def __init__(self, mailbox: Mailbox, rank: int, world_size: int, settings: Settings) -> None:
+    def __init__(self, mailbox: Mailbox, rank: int, world_size: int, settings: StepOptions) -> None:
         global _current
         _current = self
         self.mailbox = mailbox
@@ -87,7 +87,7 @@ class Steps:
         header = COLLECTIVE
         self._begin()
         if self._checks:
-            subject, provider = lineage.subject(), cfg.mpc.provider
+            subject, provider = fingerprints.subject(), cfg.mpc.provider
             count, history = self._history
             described = _SUBJECT.pack(*subject) + (provider + label).encode()
             self._history = count, history = count + 1, xxh64_intdigest(described, history)
@@ -158,7 +158,7 @@ class Steps:
             for number, place, label, site, subject, provider in self._recent.copy()
         )
         return Report(
-            self.progress(), steps, lineage.recent_operands(), self._mismatch, self._dropped
+            self.progress(), steps, fingerprints.recent_operands(), self._mismatch, self._dropped
         )
 
     def _begin(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpcpack.wire.transport import Bytes
+from mpcpack.wire.transports.interface import Bytes
 
 
 def on_cpu(tensor: Any) -> torch.Tensor:

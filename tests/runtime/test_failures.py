@@ -109,7 +109,7 @@ def test_a_dead_dealer_is_named():
         return (x * x).get_plain_text()
 
     with mpcpack.Parties(provider="TTP", timeout=60) as parties:
-        dealer_pid = parties._crew._workers[2].pid
+        dealer_pid = parties._pool._workers[2].pid
         with pytest.raises(PartyError, match=r"^the dealer was killed") as caught:
             parties.run(kill_the_dealer)
     assert caught.value.rank == 2

@@ -13,7 +13,7 @@ import torch
 
 import mpcpack
 from mpcpack import current_party, per_rank
-from mpcpack.runtime.shipping import ship_call
+from mpcpack.runtime.shipping.calls import ship_call
 
 
 class Scaler(torch.nn.Module):

@@ -8,8 +8,8 @@ import numpy.random  # noqa: F401
 import pytest
 
 # pytester forgets the modules that a session imported, and these do not load twice.
-import mpcpack.testing.plugin.cases
-import mpcpack.testing.plugin.running  # noqa: F401
+import mpcpack.testing.plugin.controller.cases
+import mpcpack.testing.plugin.controller.running  # noqa: F401
 
 SUITE = """
     import os, random, time, unittest

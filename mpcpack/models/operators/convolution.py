@@ -5,11 +5,11 @@ import math
 import crypten
 import torch
 
+from mpcpack.engine.functions import layout
+from mpcpack.engine.functions.arithmetic import add, alike, matmul, transposed
+from mpcpack.engine.functions.values import Value, differentiable, is_secret
 from mpcpack.models.operators.registry import Ints, operator
 from mpcpack.models.operators.windows import AutoPad, Windows, split_padding
-from mpcpack.models.secure import layout
-from mpcpack.models.secure.arithmetic import add, alike, matmul, transposed
-from mpcpack.models.secure.values import Value, differentiable, is_secret
 
 
 def _check_kernel(weight: Value, kernel_shape: Ints) -> None:

@@ -6,10 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.models.operators.registry import Context, Flag, operator
-from mpcpack.models.secure import curves, powers
-from mpcpack.models.secure.arithmetic import add, mul, sub
-from mpcpack.models.secure.comparisons import (
+from mpcpack.engine.functions import curves, powers
+from mpcpack.engine.functions.arithmetic import add, mul, sub
+from mpcpack.engine.functions.comparisons import (
     absolute,
     clamp,
     equal,
@@ -22,7 +21,8 @@ from mpcpack.models.secure.comparisons import (
     select,
     truth,
 )
-from mpcpack.models.secure.values import INFINITY, Value, differentiable, is_secret, is_whole
+from mpcpack.engine.functions.values import INFINITY, Value, differentiable, is_secret, is_whole
+from mpcpack.models.operators.registry import Context, Flag, operator
 
 # By ONNX's type codes. Half floats widen to float32, and what torch cannot compute in to int64.
 DTYPES = {

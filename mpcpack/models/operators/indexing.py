@@ -6,13 +6,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from mpcpack.engine.functions import layout
+from mpcpack.engine.functions.arithmetic import add, dot, matmul, mul, sub
+from mpcpack.engine.functions.comparisons import floor, less, maximum, minimum, one_hot, select
+from mpcpack.engine.functions.powers import divide
+from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.elementwise import mod
 from mpcpack.models.operators.registry import Context, operator
-from mpcpack.models.secure import layout
-from mpcpack.models.secure.arithmetic import add, dot, matmul, mul, sub
-from mpcpack.models.secure.comparisons import floor, less, maximum, minimum, one_hot, select
-from mpcpack.models.secure.powers import divide
-from mpcpack.models.secure.values import Value, is_secret
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE = {"none": lambda _, new: new, "add": add, "mul": mul, "max": maximum, "min": minimum}

@@ -7,10 +7,10 @@ from functools import reduce
 import numpy
 import torch
 
+from mpcpack.engine.functions import layout
+from mpcpack.engine.functions.arithmetic import add, matmul, mul, transposed
+from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.registry import Flag, operator
-from mpcpack.models.secure import layout
-from mpcpack.models.secure.arithmetic import add, matmul, mul, transposed
-from mpcpack.models.secure.values import Value, is_secret
 
 operator("MatMul")(matmul)
 

@@ -6,12 +6,12 @@ from typing import Literal
 import crypten
 import torch
 
+from mpcpack.engine.functions import layout, powers
+from mpcpack.engine.functions.arithmetic import add, dot, mean, mul, sub
+from mpcpack.engine.functions.comparisons import absolute
+from mpcpack.engine.functions.norms import Normalized, unit_rms
+from mpcpack.engine.functions.values import Value, is_secret, widened
 from mpcpack.models.operators.registry import Context, Flag, operator
-from mpcpack.models.secure import layout, powers
-from mpcpack.models.secure.arithmetic import add, dot, mean, mul, sub
-from mpcpack.models.secure.comparisons import absolute
-from mpcpack.models.secure.norms import Normalized, unit_rms
-from mpcpack.models.secure.values import Value, is_secret, widened
 
 
 def _rows(x: Value, axis: int) -> Value:

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from mpcpack.engine.functions import layout, powers
+from mpcpack.engine.functions.arithmetic import mean
+from mpcpack.engine.functions.comparisons import absolute, label_of_largest, largest
+from mpcpack.engine.functions.values import Value
 from mpcpack.models.operators.registry import Context, Flag, Ints, operator
 from mpcpack.models.operators.windows import OVERHANG, PADDING, AutoPad, Windows
-from mpcpack.models.secure import layout, powers
-from mpcpack.models.secure.arithmetic import mean
-from mpcpack.models.secure.comparisons import absolute, label_of_largest, largest
-from mpcpack.models.secure.values import Value
 
 
 def _planes(x: Value) -> Value:

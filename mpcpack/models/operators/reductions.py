@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mpcpack.engine.functions import layout, powers
+from mpcpack.engine.functions.arithmetic import dot, mean, mul, sub
+from mpcpack.engine.functions.comparisons import absolute, fold, label_of_largest, largest
+from mpcpack.engine.functions.norms import length
+from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.registry import Flag, Ints, operator
-from mpcpack.models.secure import layout, powers
-from mpcpack.models.secure.arithmetic import dot, mean, mul, sub
-from mpcpack.models.secure.comparisons import absolute, fold, label_of_largest, largest
-from mpcpack.models.secure.norms import length
-from mpcpack.models.secure.values import Value, is_secret
 
 
 def _sum(rows: Value) -> Value:

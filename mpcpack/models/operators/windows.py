@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mpcpack.engine.functions.layout import positions
 from mpcpack.models.operators.registry import Ints
-from mpcpack.models.secure.layout import positions
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 

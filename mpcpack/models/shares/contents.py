@@ -11,8 +11,8 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.errors import PackError
-from mpcpack.models import documents
-from mpcpack.wire.lineage import mark_as_new
+from mpcpack.models.storage import documents
+from mpcpack.wire.checks.fingerprints import mark_as_new
 
 _PRIMITIVES = {"arithmetic": ArithmeticSharedTensor, "binary": BinarySharedTensor}
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict, "ordereddict": OrderedDict}

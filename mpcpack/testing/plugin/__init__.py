@@ -1,7 +1,7 @@
 """The pytest plugin. This module only routes hooks; the machinery loads with the first MPC test.
 
 In the test process, `running.Trial` takes a test's options from `marker` and its fixtures from
-`luggage`, and sends `in_rank.Harness` to warm ranks from `pool`. While the body runs there,
+`transfer`, and sends `in_rank.Harness` to warm ranks from `pool`. While the body runs there,
 `relaying` talks to `listening`. `verdicts` then makes one outcome of the ranks' endings.
 
 PYTEST_DONT_REWRITE
@@ -18,7 +18,7 @@ from mpcpack.testing.plugin import _unrewritten, flags, sniffing  # noqa: F401
 
 if TYPE_CHECKING:
     from mpcpack.runtime import Parties
-    from mpcpack.testing.plugin.running import Trial
+    from mpcpack.testing.plugin.controller.running import Trial
 
 _TRIAL = pytest.StashKey["Trial"]()  # in the config's stash, while an MPC test runs
 _MARKER_HELP = (
@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[flags.SETTINGS] = settings = flags.read(config)
     wants_costs = settings.show_cost or settings.cost_save or settings.cost_compare
     if wants_costs and not hasattr(config, "workerinput"):
-        from mpcpack.testing.plugin.summary import CostSummary
+        from mpcpack.testing.plugin.controller.summary import CostSummary
 
         config.pluginmanager.register(CostSummary(config, settings), "mpc-costs")
 
@@ -100,7 +100,7 @@ def _is_mpc_test(item: pytest.Function) -> bool:
 
 def _trial_of(item: pytest.Function) -> "Trial":
     if _TRIAL not in item.config.stash:
-        from mpcpack.testing.plugin.running import Trial
+        from mpcpack.testing.plugin.controller.running import Trial
 
         item.config.stash[_TRIAL] = Trial(item)
     return item.config.stash[_TRIAL]

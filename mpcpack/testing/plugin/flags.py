@@ -11,7 +11,7 @@ from mpcpack.testing.defaults import TIMEOUT
 _MAX_IDLE = 12
 
 
-class Settings(NamedTuple):
+class Flags(NamedTuple):
     defaults: dict[str, Any]  # launch options that a marker overrides
     seed: int
     max_idle: int
@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     cost_compare: Path | None
 
 
-SETTINGS = pytest.StashKey[Settings]()
+SETTINGS = pytest.StashKey[Flags]()
 
 _VALUES: dict[str, tuple[Any, str, str]] = {
     "world_size": (int, "N", "parties in a test whose marker does not say (default: 2)"),
@@ -88,7 +88,7 @@ def _defaults(config: pytest.Config) -> dict[str, Any]:
     return {"timeout": TIMEOUT, **given}
 
 
-def read(config: pytest.Config) -> Settings:
+def read(config: pytest.Config) -> Flags:
     seed = getattr(config, "workerinput", {}).get("mpc_seed", _value(config, "seed"))
     max_idle = _value(config, "max_idle")
     if max_idle is not None and max_idle < 0:
@@ -96,7 +96,7 @@ def read(config: pytest.Config) -> Settings:
     save, compare = _path(config, "cost_save"), _path(config, "cost_compare")
     if save and compare and save.resolve() == compare.resolve():
         compare = None  # saving over the record is how a higher cost is accepted
-    return Settings(
+    return Flags(
         defaults=_defaults(config),
         seed=int.from_bytes(os.urandom(4), "little") if seed is None else seed,
         max_idle=_MAX_IDLE if max_idle is None else max_idle,

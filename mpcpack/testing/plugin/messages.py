@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from mpcpack.testing.plugin.pictures import Place, Style
+from mpcpack.testing.plugin.tracebacks import SourceLine, Style
 
 
 @dataclass(eq=False, repr=False)
@@ -47,7 +47,7 @@ class Orders(NamedTuple):
     coverage: dict[str, Any] | None
     check_ranges: bool
     verbosity: int  # of assertions
-    place: Place  # of the test, for a failure that has no line of its own
+    place: SourceLine  # of the test, for a failure that has no line of its own
     style: Style | None  # how to show a failure; None leaves that to PartyError
     trace: bool
 
@@ -58,7 +58,7 @@ class Ending(NamedTuple):
     kind: Literal["failed", "skipped", "xfailed", "exit"]
     raised: str  # the exception's type
     text: str
-    place: Place
+    place: SourceLine
     detail: Any = None  # pytest's picture of the traceback, or the exit code
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from mpcpack.runtime.homes import travels_by_value
+from mpcpack.runtime.shipping.importable import travels_by_value
 
 
 @lru_cache(maxsize=64)

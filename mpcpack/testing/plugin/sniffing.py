@@ -61,7 +61,7 @@ def expects_mpc_tests(config: pytest.Config) -> bool:
 
 
 def _start_server(config: pytest.Config) -> None:
-    from mpcpack.runtime.forking import start_fork_server
+    from mpcpack.runtime.processes.forking import start_fork_server
 
     config.stash[_STARTED] = True
     start_fork_server()

@@ -7,8 +7,8 @@ import crypten  # noqa: F401
 import numpy.random  # noqa: F401
 import pytest
 
-import mpcpack.testing.plugin.cases
-import mpcpack.testing.plugin.running  # noqa: F401
+import mpcpack.testing.plugin.controller.cases
+import mpcpack.testing.plugin.controller.running  # noqa: F401
 
 HEADER = "import logging, os, sys, time, warnings\nimport pytest\n"
 TORCH = "import crypten, torch\n"

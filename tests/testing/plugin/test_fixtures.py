@@ -288,7 +288,7 @@ def test_what_keeps_a_class_from_travelling_is_named(write, run):
 
 def test_a_rank_can_send_on_the_functions_of_its_test_module(write, run):
     write("""
-        from mpcpack.runtime.shipping import open_call, ship_call
+        from mpcpack.runtime.shipping.calls import open_call, ship_call
 
         def job():
             return 5

@@ -1,0 +1,60 @@
+"""Scaling to unit mean square, the core of every normalization layer."""
+
+import math
+from typing import NamedTuple
+
+import crypten
+import torch
+
+from mpcpack.engine.functions.arithmetic import add, dot, mul, sub
+from mpcpack.engine.functions.powers import Ladder, scaled_rsqrt
+from mpcpack.engine.functions.values import Value, differentiable, fixed, is_secret
+
+_ROUGH = 256  # the first estimate squares x / 256, so that it cannot overflow
+_GAINS = (16, 1, 1 / 16, 1 / 256, 1 / 4096)
+
+
+class Normalized(NamedTuple):
+    values: Value
+    inverse_scale: Value  # what the input was multiplied by; it carries no gradient if secret
+
+
+def unit_rms(x: Value, epsilon: float) -> Normalized:
+    """x / sqrt(mean(x^2) + epsilon) over the last axis.
+
+    Fixed point holds neither the square of 0.001 nor that of 100,000. So a rough sum of squares
+    first picks a power of two that brings each row near one.
+    """
+    if not is_secret(x):
+        inverse = torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+        return Normalized(x * inverse, inverse)
+    count = x.shape[-1]
+    ceiling = 16 * max(count, 64)  # on a row's sum of squares, after its gain
+    with crypten.no_grad():
+        small = mul(fixed(x), 1 / _ROUGH)
+        rough = add(dot(small, small), count * epsilon / _ROUGH**2)
+        ladder = Ladder(rough, [ceiling / (gain * _ROUGH) ** 2 for gain in _GAINS[:-1]])
+        gain = ladder.look_up(_GAINS)
+        scaled = mul(x, gain)
+        # The gain of a row that epsilon alone would push past the ceiling is never chosen.
+        padding = ladder.look_up([min(count * epsilon * g**2, 2 * ceiling) for g in _GAINS])
+        squares = add(dot(scaled, scaled), padding)
+        inverse = scaled_rsqrt(squares, math.sqrt(count), most=256 * ceiling)
+        result = mul(scaled, inverse)
+        inverse_scale = mul(gain, inverse)
+    y = result.shallow_copy()
+
+    def gradient(grad: Value) -> Value:
+        return mul(sub(grad, mul(y, mul(dot(grad, y), 1 / count))), inverse_scale)
+
+    return Normalized(differentiable(result, (x, gradient)), inverse_scale)
+
+
+def length(x: Value) -> Value:
+    """The Euclidean norm over the last axis, which stays with size one. Nothing is squared."""
+    if not is_secret(x):
+        return x.square().sum(-1, keepdim=True).sqrt()
+    with crypten.no_grad():
+        direction = mul(unit_rms(x, 0).values, x.shape[-1] ** -0.5)
+        result = dot(x, direction)
+    return differentiable(result, (x, lambda grad: mul(grad, direction)))

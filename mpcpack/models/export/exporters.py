@@ -1,0 +1,126 @@
+"""Runs torch's two ONNX exporters, quietly and without changing either."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import onnx
+import torch
+
+from mpcpack.compat import intercept
+from mpcpack.models.export.tracing import Traceable
+from mpcpack.models.onnx.reading import ROOT
+
+_OPSET = 20
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Exporters warn and log about routes that may not even be taken."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _traced_len(value: Any) -> Any:
+    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
+
+
+@contextmanager
+def _exporting(model: Traceable) -> Iterator[None]:
+    """`len(x)` would bake the batch size in, so the model's own code sees one that is traced."""
+    homes = [getattr(part.forward, "__globals__", {}) for part in getattr(model, ROOT).modules()]
+    own = [
+        home
+        for home in homes
+        if "len" not in home and home.get("__name__", "torch.")[:6] != "torch."
+    ]
+    for home in own:
+        home["len"] = _traced_len
+    model.for_export(True)
+    try:
+        with quietly():
+            yield
+    finally:
+        model.for_export(False)
+        for home in own:
+            home.pop("len", None)
+
+
+@contextmanager
+def _without_graph_dumps(model: Traceable) -> Iterator[None]:
+    """The TorchScript exporter turns its log on, prints whole graphs to it, and leaves it on."""
+    internals: Any = torch._C
+    enable, before = internals._jit_set_onnx_log_enabled, internals._jit_is_onnx_log_enabled()
+    try:
+        with model.register_forward_pre_hook(lambda *_: enable(False)):
+            yield
+    finally:
+        enable(before)
+
+
+def _unflatten(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    """The exporter's own bakes in the dummy's sizes, and with them attention's sequence length."""
+    dim %= x.dim()
+    return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
+
+
+def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor.clone() for tensor in model.inputs.values())
+
+
+def _names(model: Traceable) -> dict[str, Any]:
+    return {"input_names": list(model.inputs), "output_names": model.output_names}
+
+
+def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
+    """The fast exporter, which torch has deprecated. The first `free_axes` sizes may vary."""
+    file = io.BytesIO()
+    axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
+    # Wrapped, not rewritten, since attention calls it where no rewrite reaches.
+    free_unflatten = intercept(torch.Tensor, "unflatten", lambda _: _unflatten)
+    with _exporting(model), _without_graph_dumps(model), free_unflatten:
+        # The exporter's own tracer cannot enter a module that is already compiled.
+        compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
+        torch.onnx.export(
+            torch.jit.trace(model, _examples(model), check_trace=False) if compiled else model,
+            _examples(model),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=_OPSET,
+            dynamic_axes=axes,
+            do_constant_folding=False,
+            training=torch.onnx.TrainingMode.PRESERVE,
+            # What it cannot translate stays in the graph, so that all of it can be reported.
+            operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
+            **_names(model),
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
+def with_dynamo(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
+    axes = tuple(
+        dict.fromkeys(range(x.dim())[:free_axes], torch.export.Dim.AUTO)
+        for x in model.inputs.values()
+    )
+    with _exporting(model):
+        exported = torch.onnx.export(
+            model,
+            _examples(model),
+            dynamo=True,
+            opset_version=_OPSET,
+            dynamic_shapes=(axes,),
+            optimize=False,  # which would fold weights together, and drop Dropout
+            verbose=False,
+            **_names(model),
+        )
+    assert exported is not None
+    return exported.model_proto

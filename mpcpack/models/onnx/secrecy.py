@@ -1,0 +1,114 @@
+"""Decides which of a graph's tensors are weights, to be kept secret, and which are public.
+
+An exporter may fold a weight into any constant, so a constant that could be one is treated as one.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import torch
+
+from mpcpack.models.onnx.attention_masks import is_mask
+from mpcpack.models.onnx.reading import Reading
+from mpcpack.models.operators import OPERATORS
+from mpcpack.models.program import Operation, Problem
+
+Role = Literal["parameter", "buffer", "attribute"]
+
+_LAYERS_WITH_WEIGHTS = {
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "PRelu", "BatchNormalization"),
+    *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"),
+}
+_SETTINGS = {("Pow", 1), ("Clip", 1), ("Clip", 2), ("Pad", 2)}  # inputs that were once attributes
+_RETYPING = ("Cast", "CastLike", "Identity")
+
+
+def _public_demands(steps: list[Operation]) -> dict[str, list[tuple[Operation, str]]]:
+    """For each value that has to be public, the steps that need it so, and as what."""
+    demands: dict[str, list[tuple[Operation, str]]] = defaultdict(list)
+    for step in reversed(steps):
+        if step.op not in OPERATORS:
+            continue
+        passed_on = {(id(d[0]), d[1]): d for name in step.outputs for d in demands.get(name, ())}
+        for name in step.data_inputs() if passed_on else ():
+            demands[name] += passed_on.values()
+        for position, name in enumerate(step.inputs):
+            if name and (role := OPERATORS[step.op].public_input(position)):
+                demands[name].append((step, role))
+    return demands
+
+
+class Secrecy:
+    """`roles` names a torch module's own tensors. For an ONNX file there are none to go by."""
+
+    def __init__(self, reading: Reading, roles: Mapping[str, Role] | None) -> None:
+        self._reading = reading
+        self._roles = roles
+        self._demands = _public_demands(reading.steps)
+        self._readers: dict[str, list[tuple[Operation, int]]] = defaultdict(list)
+        for step in reading.steps:
+            for position, name in enumerate(step.inputs):
+                self._readers[name].append((step, position))
+
+    def _uses(self, name: str) -> Iterator[tuple[str, int]]:
+        for step, position in self._readers[name]:
+            if step.op not in _RETYPING:
+                yield step.op, position
+            elif position == 0:
+                yield from self._uses(step.outputs[0])
+
+    def is_weight(self, name: str, tensor: torch.Tensor) -> bool:
+        role = (self._roles or {}).get(name)
+        if role in ("parameter", "buffer"):
+            return True
+        if name in self._demands or tensor.numel() == 0:
+            return False
+        uses = set(self._uses(name))
+        if uses and uses <= _SETTINGS:
+            return False
+        if role or any(op in _LAYERS_WITH_WEIGHTS for op, _ in uses):
+            return role is not None or self._roles is None or not _is_filler(tensor)
+        stored = self._roles is None and name in self._reading.initializers
+        if not tensor.is_floating_point():
+            quantized = tensor.dtype in (torch.int8, torch.uint8, torch.int16)
+            return tensor.dim() > 0 and (quantized or (stored and self._becomes_float(name)))
+        if is_mask(tensor):
+            return False
+        if stored:
+            return True
+        number = tensor.dim() == 0 or (self._roles is not None and tensor.numel() == 1)
+        return not number and not _is_filler(tensor)
+
+    def _becomes_float(self, name: str) -> bool:
+        casts = [step for step, _ in self._readers[name] if step.op == "Cast"]
+        return any(not self._reading.holds_integers(step.outputs[0]) for step in casts)
+
+    def is_trainable(self, name: str, tensor: torch.Tensor) -> bool:
+        if self._roles is not None:
+            return self._roles.get(name) == "parameter"
+        statistic = any(op == "BatchNormalization" and slot >= 3 for op, slot in self._uses(name))
+        stored = name in self._reading.initializers
+        return stored and tensor.is_floating_point() and tensor.dim() > 0 and not statistic
+
+    def problems(self, weights: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
+        """Steps that need in the clear what is secret."""
+        inputs = [entry.name for entry in self._reading.inputs]
+        has_secret = bool(weights) or any(name not in self._demands for name in inputs)
+        for name in [*inputs, *weights]:
+            for step, role in self._demands.get(name, ()):
+                # An input that is itself a shape, an index or a setting is passed in the clear.
+                if self._reading.holds_integers(name):
+                    may_be_public = has_secret or self._roles is None
+                else:
+                    setting = name in step.inputs and step.op != "NonZero"
+                    may_be_public = setting and self._roles is None
+                if name in inputs and may_be_public:
+                    continue
+                source = f"the {'input' if name in inputs else 'weight'} {name!r}"
+                text = f"{step.op}: its {role} must be public, but depends on {source}"
+                yield text, step.layer or step.name
+
+
+def _is_filler(tensor: torch.Tensor) -> bool:
+    return not tensor.any() or bool(tensor.eq(1).all())

@@ -1,0 +1,1 @@
+"""Compares an encrypted run with a plain one."""

@@ -1,0 +1,229 @@
+"""Runs a program in floats, simulated and on real parties, and says where they part."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from mpcpack import runtime
+from mpcpack.errors import MpcpackError
+from mpcpack.numerics.comparison import agreement, report
+from mpcpack.numerics.comparison.agreement import Tolerance
+from mpcpack.numerics.comparison.captures import map_leaves, named_leaves
+from mpcpack.numerics.comparison.floats import FLOATS
+from mpcpack.numerics.comparison.program import Outcome, Program, prepare
+from mpcpack.numerics.comparison.recommendation import Calibration, Recommendation
+from mpcpack.numerics.ranges.monitor import monitoring
+from mpcpack.numerics.ranges.range_log import RangeLog
+from mpcpack.numerics.ranges.records import Finding, Range
+from mpcpack.numerics.settings import PRECISION, Settings, active_settings, using_settings
+from mpcpack.numerics.simulation.simulator import simulating
+from mpcpack.runtime.options import parse_options
+
+_NO_SECRETS = (
+    "Nothing was encrypted, so this comparison says nothing about CrypTen. Pass the data as "
+    "tensors or NumPy arrays: Python numbers, and tensors inside other objects, stay as they are."
+)
+
+
+class Gradient(NamedTuple):
+    plain: torch.Tensor
+    simulated: torch.Tensor
+    encrypted: torch.Tensor
+
+
+class Comparison:
+    """The result of `compare`; printing it gives the tables and the findings.
+
+    Attributes:
+        plain, simulated, encrypted: what the function returned each way, decrypted.
+        gradients: with `gradients=True`, the same three for each input and parameter, by name.
+        max_error: the largest absolute difference between the encrypted and the plain run.
+        findings: the operations at fault, first one first; empty if all stayed in range.
+        ranges: every operation's observed range and headroom, in the order in which they ran.
+        truncation_probability: the chance that a real run is ruined by a failed truncation.
+    """
+
+    def __init__(
+        self, calibration: Calibration, simulated: Outcome, encrypted: Outcome, range_log: RangeLog
+    ) -> None:
+        plain = calibration.plain
+        self._calibration = calibration
+        self._interpolates = range_log.interpolates
+        self._has_secrets = range_log.encrypts or bool(range_log.ranges)
+        self._outcomes = plain, simulated, encrypted
+        self.plain, self.simulated, self.encrypted = (each.output for each in self._outcomes)
+        self.gradients = {
+            name: Gradient(*(each.gradients[name] for each in self._outcomes))
+            for name in plain.gradients
+        }
+        self.max_error: float = agreement.largest_error(plain, encrypted)
+        self.ranges: list[Range] = [each for each in range_log.ranges.values() if each.calls]
+        self.truncation_probability: float = range_log.truncation_probability
+        self.findings: list[Finding] = range_log.findings or self._blamed(range_log)
+
+    def _blamed(self, range_log: RangeLog) -> list[Finding]:
+        """Rounding away part of a tensor is routine, and a fault only if the result shows it."""
+        plain, simulated, _ = self._outcomes
+        results = agreement.deviations(plain, simulated)
+        suspects = list(range_log.suspects.values())
+        if any(each.is_far_off for each in results):
+            return suspects[:1]
+        if any(each.has_vanished_values for each in results):
+            return [each for each in suspects if each.operation == "encrypt"][:1]
+        return []
+
+    def _tolerance(self, atol: float | None = None, rtol: float | None = None) -> Tolerance:
+        if atol is None and rtol is None:
+            bits = self._calibration.settings[PRECISION]
+            return agreement.default_tolerance(
+                bits, self._calibration.approximations, self._interpolates
+            )
+        return Tolerance(atol or 0.0, rtol or 0.0)
+
+    def recommend(self, atol: float | None = None, rtol: float | None = None) -> Recommendation:
+        """Searches in simulation for settings that keep these inputs within a tolerance.
+
+        If only one of `atol` and `rtol` is given, the other is zero.
+        """
+        return self._calibration.recommend(self._tolerance(atol, rtol))
+
+    def __str__(self) -> str:
+        plain, _, encrypted = self._outcomes
+        sections = [report.results_table(*self._outcomes)]
+        if difference := agreement.difference_in_form(plain, encrypted):
+            sections.append(f"The results differ in form: {difference}.")
+        sections.append(report.ranges_table(self.ranges))
+        sections += map(str, self.findings)
+        if not self._has_secrets:
+            sections.append(_NO_SECRETS)
+        elif not self.findings:
+            sections.append(
+                "No findings. A truncation fails with probability "
+                f"{self.truncation_probability:.1g} per run."
+            )
+            if any(each.is_far_off for each in agreement.deviations(plain, encrypted)):
+                sections.append(
+                    "The results are far apart all the same. Look for a small error that a later "
+                    "step magnifies, for secret randomness, or for data that differs by rank."
+                )
+        return "\n\n".join(filter(None, sections))
+
+    def __repr__(self) -> str:
+        return f"<Comparison max_error={self.max_error:.3g} findings={len(self.findings)}>"
+
+
+def _run_encrypted(program: Program, settings: Settings) -> Outcome:
+    # Whether there is a dealer was settled when the parties started.
+    provider = {"mpc.provider": active_settings()["mpc.provider"]}
+    with using_settings(settings | provider):
+        return program.run()
+
+
+def _most_complete(outcomes: list[Outcome]) -> Outcome:
+    """A value revealed to one party is None on the others."""
+    columns = zip(*(named_leaves(each.output, "") for each in outcomes), strict=False)
+    values = (next((v for _, v in column if v is not None), None) for column in columns)
+    output = map_leaves(lambda own: next(values, own), outcomes[0].output)
+    return Outcome(output, outcomes[0].gradients)
+
+
+def _run_plain(
+    program: Program, simulated: Outcome, settings: Settings, world_size: int
+) -> Outcome:
+    outcomes, failures = [], []
+    for floats in FLOATS:
+        try:
+            outcomes.append(program.run_plain(settings, world_size, floats))
+        except Exception as failure:
+            failures.append(failure)
+        else:
+            if not agreement.difference_in_form(outcomes[-1], simulated):
+                return outcomes[-1]
+    if outcomes:
+        return outcomes[0]
+    raise MpcpackError(
+        f"The function runs on CrypTen's tensors, but fails on torch's: {failures[0]!r}. Give it a "
+        "branch for plaintext, under `if not crypten.is_encrypted_tensor(x)`, or use simulate()."
+    ) from failures[0]
+
+
+def compare_quietly(
+    fn: Any,
+    inputs: tuple[Any, ...],
+    world_size: int | None,
+    *,
+    gradients: bool = False,
+    parties: "runtime.Parties | None" = None,
+    config: Any = None,
+    **options: Any,
+) -> Comparison:
+    __tracebackhide__ = True
+    if parties is None:
+        world_size = 2 if world_size is None else world_size
+        parse_options(world_size, options)
+        settings = active_settings(config)
+    else:
+        if options or world_size not in (None, parties.world_size):
+            given = ", ".join(options) or "world_size"
+            raise TypeError(f"With parties=, give {given} to Parties() instead.")
+        world_size = parties.world_size
+        settings = parties.run(active_settings, config)[0]
+
+    program = prepare(fn, inputs, gradients)
+    with simulating(settings, world_size), monitoring() as range_log:
+        simulated = program.run()
+    if isinstance(fn, torch.nn.Module):
+        plain = program.run_torch(fn)
+    else:
+        plain = _run_plain(program, simulated, settings, world_size)
+    if parties is None:
+        outcomes = runtime.launch(
+            _run_encrypted, program, settings, world_size=world_size, config=config, **options
+        )
+    else:
+        outcomes = parties.run(_run_encrypted, program, settings)
+    too_large = any(each.kind in ("overflow", "truncation") for each in range_log.findings)
+    used = frozenset(range_log.approximations)
+    calibration = Calibration(program, plain, settings, world_size, used, too_large)
+    return Comparison(calibration, simulated, _most_complete(outcomes), range_log)
+
+
+def compare(fn: Any, *inputs: Any, world_size: int | None = None, **options: Any) -> Comparison:
+    """Runs a function or model in torch's floats, simulated and on real parties; prints a table.
+
+    Tensors among `inputs` are plain, and are encrypted for the runs that need it.
+
+    Args:
+        world_size: the number of parties, 2 by default.
+        options: those of `launch`, such as `config`. Also `gradients=True` to compare gradients,
+            and `parties=` to use warm parties, with their own settings, instead of fresh ones.
+    """
+    __tracebackhide__ = True
+    comparison = compare_quietly(fn, inputs, world_size, **options)
+    print(comparison)
+    return comparison
+
+
+def diagnose(comparison: Comparison, atol: float | None, rtol: float | None) -> str | None:
+    """Why the encrypted run does not match the plain one, or None if it does."""
+    if not comparison._has_secrets:
+        return _NO_SECRETS
+    plain, simulated, encrypted = comparison._outcomes
+    tolerance = comparison._tolerance(atol, rtol)
+    problems = [
+        report.mismatch_line(each, tolerance)
+        for each in agreement.deviations(plain, encrypted)
+        if each.excess(tolerance).max() > 1
+    ]
+    if difference := agreement.difference_in_form(plain, encrypted):
+        problems.append(difference)
+    if not problems:
+        if any(each.kind == "truncation" for each in comparison.findings):
+            return f"The encrypted run matches plaintext only by luck.\n\n{comparison}"
+        return None
+    text = f"The encrypted run does not match plaintext: {problems[0]}.\n\n{comparison}"
+    if comparison.findings or difference:
+        return text
+    if agreement.largest_excess(plain, simulated, tolerance) <= 1:
+        text += "\nThe simulation does match, so the cause is chance or the real parties."
+    return f"{text}\n{comparison.recommend(tolerance.atol, tolerance.rtol)}"

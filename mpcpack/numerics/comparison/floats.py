@@ -1,0 +1,204 @@
+"""Lets a function written for CrypTen run on torch's floats, exact functions and autograd."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import crypten
+import torch
+from crypten.common import functions
+from crypten.gradients import BaseAutogradContext, get_grad_fn
+from crypten.mpc import MPCTensor
+from torch.nn import functional
+
+from mpcpack.compat import intercept
+from mpcpack.models.graph import ConvertedModel
+from mpcpack.numerics.comparison.captures import map_leaves
+from mpcpack.numerics.simulation.simulator import instead
+
+
+def _comparison(name: str) -> Callable[..., Any]:
+    return lambda x, y: getattr(torch, name)(x, y).to(x.dtype)
+
+
+def _one_hot(x: torch.Tensor, index: torch.Tensor, dim: int | None) -> torch.Tensor:
+    if dim is None:
+        return _one_hot(x.flatten(), index.reshape(1), 0).reshape(x.shape)
+    return torch.zeros_like(x).scatter(dim, index, 1)
+
+
+def _position(find: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def position(
+        x: Any, dim: int | None = None, keepdim: bool = False, one_hot: bool = True
+    ) -> Any:
+        if one_hot:
+            return _one_hot(x, find(x, dim, keepdim=True), dim)
+        return find(x, dim, keepdim=keepdim and dim is not None).to(x.dtype)
+
+    return position
+
+
+def _extreme(extreme: Callable[..., Any], position: Callable[..., Any]) -> Callable[..., Any]:
+    def both(x: Any, dim: int | None = None, keepdim: bool = False, one_hot: bool = True) -> Any:
+        if dim is None:
+            return extreme(x)
+        return extreme(x, dim, keepdim).values, position(x, dim, keepdim, one_hot)
+
+    return both
+
+
+def _loss(loss: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    # CrypTen passes no gradient to a target.
+    return lambda x, target, skip_forward=False: loss(x, target.detach().to(x.dtype))
+
+
+def _cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return -(scores.log_softmax(min(1, scores.dim() - 1)) * target).sum() / len(target)
+
+
+def _batchnorm(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    training: bool = False,
+    eps: float = 1e-5,
+    momentum: float = 0.1,
+    inv_var: Any = None,
+) -> Any:
+    return functional.batch_norm(
+        x, running_mean, running_var, weight, bias, training, momentum, eps
+    )
+
+
+def _max_pool2d(x: Any, kernel_size: Any, padding: Any = 0, stride: Any = None, **kw: Any) -> Any:
+    return functional.max_pool2d(x, kernel_size, stride, padding, **kw)
+
+
+def _take(x: Any, index: torch.Tensor, dimension: int | None = None) -> Any:
+    if dimension is None or x.dim() == 0:
+        return torch.take(x, index.long())
+    return x[(*[slice(None)] * (dimension % x.dim()), index.long())]
+
+
+def _plain_text(x: Any, dst: int | None = None) -> torch.Tensor:
+    return x.detach().clone().as_subclass(torch.Tensor)
+
+
+_argmax, _argmin = _position(torch.argmax), _position(torch.argmin)
+
+# What CrypTen's tensors have and torch's lack, or mean differently.
+_CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
+    "_ltz": lambda x: x < 0,
+    "argmax": _argmax,
+    "argmin": _argmin,
+    "batchnorm": _batchnorm,
+    "binary_cross_entropy": _loss(functional.binary_cross_entropy),
+    "binary_cross_entropy_with_logits": _loss(functional.binary_cross_entropy_with_logits),
+    "cossin": lambda x: (x.cos(), x.sin()),
+    "cross_entropy": _loss(_cross_entropy),
+    "get_plain_text": _plain_text,
+    "inv_sqrt": lambda x: x.rsqrt(),
+    "log": lambda x, input_in_01=False: torch.log(x),
+    "max": _extreme(torch.max, _argmax),
+    "max_pool2d": _max_pool2d,
+    "min": _extreme(torch.min, _argmin),
+    "new": lambda x, *args, **kwargs: crypten.cryptensor(*args, **kwargs),
+    "polynomial": lambda x, coeffs: sum(c * x**power for power, c in enumerate(coeffs, start=1)),
+    "pos_pow": lambda x, p: x.pow(p),
+    "reciprocal": lambda x, input_in_01=False: torch.reciprocal(x),
+    "shallow_copy": lambda x: x.view_as(x),
+    "take": _take,
+    "where": lambda x, condition, y: torch.where(condition.bool(), x, y),
+    "_feature_dropout": lambda x, p=0.5, training=True: torch.feature_dropout(x, p, training),
+}
+
+
+class FloatTensor(torch.Tensor):
+    """A torch tensor that also answers to the methods of CrypTen's."""
+
+    __hash__ = torch.Tensor.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__"):
+            if hasattr(functional, name):
+                return partial(getattr(functional, name), self)
+            if composite := get_grad_fn(name):
+                return partial(composite.forward, BaseAutogradContext(), self)
+            if name in functions.sampling.__all__:
+                return partial(getattr(functions.sampling, name), self)
+        raise AttributeError(f"a float tensor has no attribute {name!r}")
+
+    @property
+    def grad(self) -> Any:
+        grad = torch.Tensor.grad.__get__(self)  # type: ignore[union-attr]
+        return None if grad is None else grad.as_subclass(FloatTensor)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+
+
+for _name, _method in _CRYPTEN_METHODS.items():
+    setattr(FloatTensor, _name, _method)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(FloatTensor, _name, _comparison(_name))
+    setattr(FloatTensor, f"__{_name}__", _comparison(_name))
+
+
+class Floats(NamedTuple):
+    """What stands in for an encrypted tensor."""
+
+    kind: type[torch.Tensor]
+    keeps_doubles: bool
+
+    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor = value if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float32)
+        requires_grad = kwargs.get("requires_grad", tensor.requires_grad)
+        double = self.keeps_doubles and tensor.dtype == torch.float64
+        tensor = tensor.detach().to(torch.float64 if double else torch.float32, copy=True)
+        return tensor.as_subclass(self.kind).requires_grad_(requires_grad)
+
+
+# CrypTen mixes dtypes where torch refuses to. And a function that has a branch of its own for
+# plaintext may need torch's meaning of each method. So these are tried in turn.
+FLOATS = (Floats(FloatTensor, True), Floats(FloatTensor, False), Floats(torch.Tensor, True))
+
+
+def _viewed_as(kind: type[torch.Tensor], tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.as_subclass(kind) if torch.is_tensor(leaf) else leaf, tree)
+
+
+def _in_the_clear(kind: type[torch.Tensor], forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A converted model computes exactly by itself, if its weights and inputs are torch's."""
+
+    def clear_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _viewed_as(torch.Tensor, (args, kwargs))
+        return _viewed_as(kind, forward(model, *args, **kwargs))
+
+    return clear_forward
+
+
+@contextmanager
+def computing_in_floats(floats: Floats) -> Iterator[None]:
+    """Inside the block, whatever CrypTen is asked to encrypt becomes a float tensor."""
+    kind = floats.kind
+    replacements = [
+        (type(MPCTensor), "__call__", lambda cls, *args, **kw: floats(*args, **kw)),
+        (crypten, "cat", torch.cat),
+        (crypten, "stack", torch.stack),
+        (crypten, "rand", lambda *size, **kw: torch.rand(*size).as_subclass(kind)),
+        (crypten, "randn", lambda *size, **kw: torch.randn(*size).as_subclass(kind)),
+        (crypten, "no_grad", torch.no_grad),
+        (crypten, "enable_grad", torch.enable_grad),
+        (crypten.nn.Module, "SUPPORTS_PLAINTEXT_INPUTS", True),
+        (ConvertedModel, "encrypt", lambda model, *args, **kw: model),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(intercept(owner, name, instead(replacement)))
+        stack.enter_context(intercept(ConvertedModel, "forward", partial(_in_the_clear, kind)))
+        stack.enter_context(torch.enable_grad())
+        yield

@@ -1,0 +1,260 @@
+"""A user's function or model with its inputs, ready to run in floats, simulated or encrypted."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import crypten
+import crypten.communicator as comm
+import numpy
+import torch
+
+from mpcpack.compat import intercept
+from mpcpack.models.conversion import trace
+from mpcpack.models.graph import copy_module
+from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebind
+from mpcpack.numerics.comparison.floats import Floats, computing_in_floats
+from mpcpack.numerics.settings import Settings, active_settings
+from mpcpack.numerics.simulation.simulator import simulating
+from mpcpack.runtime.shipping.calls import _PerRank
+
+
+class Outcome(NamedTuple):
+    """What one run gave, in plaintext."""
+
+    output: Any
+    gradients: dict[str, torch.Tensor]
+
+    def leaves(self) -> dict[str, Any]:
+        gradients = {f"gradient of {name}": value for name, value in self.gradients.items()}
+        return dict(named_leaves(self.output, "output")) | gradients
+
+
+def _random_state() -> tuple[Any, ...]:
+    return torch.get_rng_state(), numpy.random.get_state(), random.getstate()
+
+
+def _set_random_state(state: tuple[Any, ...]) -> None:
+    torch.set_rng_state(state[0])
+    numpy.random.set_state(state[1])
+    random.setstate(state[2])
+
+
+@contextmanager
+def _drawing_from(state: tuple[Any, ...]) -> Iterator[None]:
+    before = _random_state()
+    _set_random_state(state)
+    try:
+        yield
+    finally:
+        _set_random_state(before)
+
+
+def _once_each(swap: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Keeps a model that is referred to twice as one model."""
+    done: dict[int, Any] = {}
+
+    def swap_once(value: Any) -> Any:
+        if id(value) not in done:
+            done[id(value)] = value, swap(value)
+        return done[id(value)][1]
+
+    return swap_once
+
+
+@contextmanager
+def _undoing_encryption() -> Iterator[None]:
+    """Puts back the models that a function encrypts, since some are out of `rebind`'s sight."""
+    saved: dict[Any, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+
+    def saving_first(encrypt: Callable[..., Any]) -> Callable[..., Any]:
+        def save_and_encrypt(model: Any, *args: Any, **kwargs: Any) -> Any:
+            for module in () if model in saved else model.modules():
+                tables = vars(module), module._parameters, module._buffers
+                saved.setdefault(module, [(table, dict(table)) for table in tables])
+            return encrypt(model, *args, **kwargs)
+
+        return save_and_encrypt
+
+    try:
+        with intercept(crypten.nn.Module, "encrypt", saving_first):
+            yield
+    finally:
+        for table, contents in chain.from_iterable(saved.values()):
+            table.clear()
+            table.update(contents)
+
+
+def _plain_model(model: Any) -> Any:
+    if not any(module.encrypted for module in model.modules()):
+        return copy.deepcopy(model)
+    if not crypten.is_initialized() or comm.get().get_world_size() > 1:
+        raise ValueError(
+            "The model is encrypted, and this process holds only one share of it. "
+            "Pass the model as it was before encrypt(), or after decrypt()."
+        )
+    with simulating(active_settings(), world_size=1):
+        model = copy.deepcopy(model).decrypt()
+        for module in model.modules():  # decrypt() misses cached values, such as BatchNorm's
+            vars(module).update({name: _opened(value) for name, value in vars(module).items()})
+    return model
+
+
+def _plain_copy(value: Any) -> Any:
+    if isinstance(value, crypten.CrypTensor):
+        raise TypeError(
+            "The function was given, or refers to, a tensor that is already encrypted. "
+            "Pass the plain tensor as an input: each run encrypts it by itself."
+        )
+    return _plain_model(value) if isinstance(value, crypten.nn.Module) else value
+
+
+def _plain_input(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module):
+        raise TypeError(
+            "A torch module cannot be an input. Pass it as the function, or pass "
+            "mpcpack.convert(module, dummy_input) as the input."
+        )
+    if isinstance(value, _PerRank):
+        raise TypeError("per_rank() has no meaning here: pass each party's tensor as an input.")
+    if isinstance(value, numpy.ndarray):
+        return torch.tensor(value.copy())
+    if torch.is_tensor(value):
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    return value
+
+
+def _in_dtype_of(module: torch.nn.Module, value: Any) -> Any:
+    weight = next(module.parameters(), None)
+    if weight is None or not torch.is_tensor(value) or not value.is_floating_point():
+        return value
+    return _plain_input(value.to(weight.dtype))
+
+
+def _opened(value: Any) -> Any:
+    if isinstance(value, crypten.CrypTensor):
+        return value.get_plain_text()
+    return value.detach().as_subclass(torch.Tensor) if torch.is_tensor(value) else value
+
+
+def _opened_output(value: Any) -> Any:
+    if isinstance(value, crypten.nn.Module):
+        return {name: _opened(tensor) for name, tensor in value.named_parameters()}
+    return _opened(value)
+
+
+def _encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
+    numbers = tensor.float() if tensor.element_size() < 4 else tensor
+    return crypten.cryptensor(numbers.detach(), requires_grad=requires_grad)
+
+
+def _unchanged(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(requires_grad)
+
+
+def _backward(output: Any, sources: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Differentiates a fixed random mix of the outputs: a plain sum hides a softmax's gradient."""
+    generator = torch.Generator().manual_seed(0)
+    terms = []
+    for _, value in named_leaves(output, "output"):
+        if isinstance(value, torch.Tensor | crypten.CrypTensor):
+            weights = torch.rand(value.size(), generator=generator) + 0.5
+            if value.requires_grad:
+                terms.append((value * weights if value.numel() > 1 else value).sum())
+    if not terms:
+        raise ValueError(
+            "There are no gradients to check: no output is differentiable in a floating-point "
+            "input or parameter. Return the tensor itself, without get_plain_text() or detach(). "
+            "CrypTen also has no gradient for comparisons, x[i], split, unbind, repeat and prod."
+        )
+    sum(terms[1:], terms[0]).backward()
+    return {
+        name: torch.zeros(source.size()) if source.grad is None else _opened(source.grad)
+        for name, source in sources.items()
+    }
+
+
+@dataclass(frozen=True)
+class Program:
+    """Holds copies of its models and inputs, and every run works on copies of those."""
+
+    fn: Any
+    inputs: tuple[Any, ...]
+    gradients: bool
+    random_state: tuple[Any, ...]
+
+    def run(self) -> Outcome:
+        """Runs on whatever CrypTen stands for now: real parties, or a simulation."""
+        with crypten.enable_grad():
+            return self._run(self.fn, _encrypted)
+
+    def run_simulated(self, settings: Settings, world_size: int, seed: int = 0) -> Outcome:
+        with simulating(settings, world_size, seed):
+            return self.run()
+
+    def run_plain(self, settings: Settings, world_size: int, floats: Floats) -> Outcome:
+        with simulating(settings, world_size), computing_in_floats(floats):
+            return self._run(self.fn, _encrypted)
+
+    def run_torch(self, module: torch.nn.Module) -> Outcome:
+        """Runs the module that `fn` was converted from."""
+        with torch.set_grad_enabled(self.gradients):
+            return self._run(copy_module(module).eval(), _unchanged)
+
+    def _run(self, fn: Any, share: Callable[[torch.Tensor, bool], Any]) -> Outcome:
+        __tracebackhide__ = True
+        used_models = [fn] if isinstance(fn, torch.nn.Module) else []
+        tensors = [leaf for _, leaf in named_leaves(self.inputs, "") if torch.is_tensor(leaf)]
+        all_inputs = self.gradients and not any(tensor.requires_grad for tensor in tensors)
+
+        @_once_each
+        def encrypt_model(value: Any) -> Any:
+            if not isinstance(value, crypten.nn.Module):
+                return value
+            used_models.append(model := copy.deepcopy(value).encrypt())
+            for parameter in model.parameters() if self.gradients else ():
+                parameter.requires_grad = True
+            return model
+
+        def encrypt_input(value: Any) -> Any:
+            if not torch.is_tensor(value):
+                return encrypt_model(value)
+            return share(value, value.requires_grad or (all_inputs and value.is_floating_point()))
+
+        with _drawing_from(self.random_state), _undoing_encryption():
+            inputs = map_leaves(encrypt_input, self.inputs)
+            output = rebind(encrypt_model, fn)(*inputs)
+            gradients = _backward(output, _sources(inputs, used_models)) if self.gradients else {}
+            return Outcome(map_leaves(_opened_output, output), gradients)
+
+
+def _sources(inputs: Any, used_models: list[Any]) -> dict[str, Any]:
+    """The inputs and parameters to differentiate by."""
+    sources = dict(named_leaves(inputs, "input"))
+    for index, model in enumerate(used_models):
+        prefix = f"model[{index}]." if len(used_models) > 1 else ""
+        for name, parameter in model.named_parameters():
+            sources[prefix + name.removesuffix(".data")] = parameter
+    return {name: value for name, value in sources.items() if getattr(value, "requires_grad", 0)}
+
+
+def prepare(fn: Any, inputs: tuple[Any, ...], gradients: bool = False) -> Program:
+    if not callable(fn):
+        raise TypeError(f"Expected a function or a model as the first argument, not {fn!r:.60}.")
+    state = _random_state()
+    plain_copy = _once_each(_plain_copy)
+    inputs = map_leaves(lambda value: _plain_input(plain_copy(value)), inputs)
+    if isinstance(fn, torch.nn.Module):
+        with _drawing_from(state):
+            inputs = map_leaves(partial(_in_dtype_of, fn), inputs)
+            fn = trace(copy_module(fn).eval(), inputs)
+    elif isinstance(fn, crypten.nn.Module):
+        fn = plain_copy(fn).eval()
+    else:
+        fn = rebind(plain_copy, fn)
+    return Program(fn, inputs, gradients, state)

@@ -1,0 +1,84 @@
+"""Lays a comparison out as text."""
+
+import io
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from mpcpack.numerics.comparison.agreement import Deviation, Tolerance, deviations
+from mpcpack.numerics.comparison.program import Outcome
+from mpcpack.numerics.ranges.records import Range, interval_text
+
+_MOST_ROWS = 12
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    table = Table(*headings, box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    if not table.row_count:
+        return ""
+    text = io.StringIO()
+    # Wide, because a wrapped or shortened number is worse than a long line.
+    Console(
+        file=text, width=400, markup=False, emoji=False, color_system=None, force_jupyter=False
+    ).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _index_of_largest(values: torch.Tensor) -> tuple[int, ...]:
+    if not values.dim():
+        return ()
+    return tuple(int(axis) for axis in torch.unravel_index(values.argmax(), values.shape))
+
+
+def _element(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}{list(index)}" if index else name
+
+
+def results_table(plain: Outcome, simulated: Outcome, encrypted: Outcome) -> str:
+    """For each result, the element at which the real run is furthest from plaintext."""
+    predictions = {each.name: each.other for each in deviations(plain, simulated)}
+    results = deviations(plain, encrypted)
+    if len(results) > _MOST_ROWS:
+        results = sorted(results, key=lambda each: -each.errors.max().item())[:_MOST_ROWS]
+    rows = []
+    for each in results:
+        index = _index_of_largest(each.errors)
+        predicted = predictions[each.name][index] if each.name in predictions else math.nan
+        numbers = [f"{value:.6g}" for value in (each.plain[index], predicted, each.other[index])]
+        rows.append([_element(each.name, index), *numbers, f"{each.errors[index]:.3g}"])
+    return _table(["largest error at", "plain", "simulated", "encrypted", "error"], rows)
+
+
+def ranges_table(ranges: Sequence[Range]) -> str:
+    """The operations with the least headroom, in the order in which they ran."""
+    tightest = set(sorted(ranges, key=lambda each: each.headroom)[:_MOST_ROWS])
+    rows = [
+        [
+            each.operation,
+            each.where,
+            interval_text((each.low, each.high)),
+            interval_text(each.valid),
+            f"{each.headroom:.1f} bits" if math.isfinite(each.headroom) else "-",
+        ]
+        for each in ranges
+        if each in tightest
+    ]
+    table = _table(["operation", "where", "seen", "valid", "headroom"], rows)
+    hidden = len(ranges) - len(rows)
+    return f"{table}\n({hidden} more with more headroom, in .ranges)" if hidden else table
+
+
+def mismatch_line(deviation: Deviation, tolerance: Tolerance) -> str:
+    excess = deviation.excess(tolerance)
+    index = _index_of_largest(excess)
+    return (
+        f"{_element(deviation.name, index)} is {deviation.other[index]:.6g} encrypted and "
+        f"{deviation.plain[index]:.6g} in plaintext; {(excess > 1).sum()} of {excess.numel()} "
+        f"values are outside {tolerance}"
+    )

@@ -1,0 +1,1 @@
+"""Checks the values that operations see against the ranges in which they hold."""

@@ -1,0 +1,1 @@
+"""Secret arithmetic in one process, without parties."""

@@ -1,0 +1,95 @@
+"""Carries the caller's environment, folder, import path and logging to a rank, job by job."""
+
+import importlib
+import logging
+import os
+import sys
+from typing import Any
+
+from mpcpack.runtime.messages import Environment, LogHandler, Seat
+
+
+def _environment() -> dict[bytes, bytes]:
+    # Copying through os.environ's own methods would be a third of an empty job's time.
+    raw = getattr(os.environb, "_data", os.environb)
+    return dict(raw)
+
+
+def capture(sharers: int) -> Environment:
+    """The caller's environment, with its threads shared out among `sharers` ranks."""
+    threads = len(os.sched_getaffinity(0))
+    if (torch := sys.modules.get("torch")) is not None:
+        threads = min(threads, torch.get_num_threads())
+    elif os.environ.get("OMP_NUM_THREADS", "").isdigit():
+        threads = min(threads, int(os.environ["OMP_NUM_THREADS"]))
+    try:
+        directory = os.getcwd()
+    except FileNotFoundError:
+        directory = None
+    path, argv = [str(entry) for entry in sys.path], list(sys.argv)
+    logs = logging.getLogger().level, _log_handlers()
+    return Environment(_environment(), directory, path, argv, *logs, max(1, threads // sharers))
+
+
+def _log_handlers() -> list[LogHandler]:
+    """The root logger's handlers of the kinds that `logging.basicConfig` makes."""
+    described = []
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.FileHandler:
+            target = handler.baseFilename
+        elif type(handler) is logging.StreamHandler:
+            target = "stdout" if handler.stream in (sys.stdout, sys.__stdout__) else "stderr"
+        else:
+            continue
+        formatter = handler.formatter
+        formats = (formatter._fmt, formatter.datefmt) if formatter else (None, None)
+        described.append((target, handler.level, *formats))
+    return described
+
+
+def _replace_log_handlers(described: list[LogHandler]) -> None:
+    root = logging.getLogger()
+    for old in root.handlers[:]:
+        root.removeHandler(old)
+        old.close()
+    for target, level, text, dates in described:
+        handler: logging.Handler
+        if target in ("stdout", "stderr"):
+            handler = logging.StreamHandler(getattr(sys, target))
+        else:
+            handler = logging.FileHandler(target, encoding="utf-8")
+        style: Any = "%" if text is None or "%(" in text else "{" if "{" in text else "$"
+        handler.setLevel(level)
+        handler.setFormatter(logging.Formatter(text, dates, style, validate=False))
+        root.addHandler(handler)
+
+
+def rank_variables(seat: Seat) -> dict[str, str]:
+    variables = {
+        "RANK": str(seat.rank),
+        "WORLD_SIZE": str(seat.world_size),
+        "RENDEZVOUS": "env://",
+        "MASTER_ADDR": seat.master_addr,
+        "MASTER_PORT": str(seat.master_port),
+        "DISTRIBUTED_BACKEND": "gloo",
+    }
+    return {**variables, "GLOO_SOCKET_IFNAME": seat.interface} if seat.interface else variables
+
+
+def adopt(environment: Environment, seat: Seat) -> None:
+    own = {name.encode(): value.encode() for name, value in rank_variables(seat).items()}
+    wanted, present = {**environment.environment, **own}, _environment()
+    if wanted != present:
+        for name in present.keys() - wanted.keys():
+            del os.environb[name]
+        os.environb.update(wanted.items() - present.items())
+    if environment.directory is not None:
+        os.chdir(environment.directory)
+    if sys.path != environment.path:
+        sys.path[:] = environment.path
+        importlib.invalidate_caches()
+    sys.argv = environment.argv
+    if logging.getLogger().level != environment.log_level:
+        logging.getLogger().setLevel(environment.log_level)
+    if _log_handlers() != environment.log_handlers:
+        _replace_log_handlers(environment.log_handlers)

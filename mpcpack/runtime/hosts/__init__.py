@@ -1,0 +1,1 @@
+"""Jobs whose ranks are on several hosts."""

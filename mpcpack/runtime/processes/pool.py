@@ -1,0 +1,234 @@
+"""A set of warm processes that have joined each other, and the path of one job through them."""
+
+import itertools
+import os
+import secrets
+import socket
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from mpcpack.errors import PartyError
+from mpcpack.runtime import environment
+from mpcpack.runtime.config import job_config
+from mpcpack.runtime.identity import party_name
+from mpcpack.runtime.messages import Job, Seat
+from mpcpack.runtime.options import Options
+from mpcpack.runtime.processes.console import Console, Stream
+from mpcpack.runtime.processes.failures import Failure
+from mpcpack.runtime.processes.supervisor import OtherHosts, Supervisor
+from mpcpack.runtime.processes.worker import Worker
+from mpcpack.runtime.shipping.calls import Shipment, ship_call, unpack_reply
+from mpcpack.wire.cost import Cost, Ledger, add_up
+from mpcpack.wire.records import Event, Span
+
+_LOOPBACK = "127.0.0.1"
+_START_SECONDS = 600.0  # the fork server's import on a cold network disk is the slow part
+_EXIT_SECONDS = 5.0
+
+
+class Shape(NamedTuple):
+    """What cannot change between the jobs of one set of processes."""
+
+    world_size: int
+    has_dealer: bool
+    transport: str
+
+
+def shape_of(options: Options, config: dict[str, Any] | None = None) -> Shape:
+    config = config or job_config(options.config, options.provider)
+    return Shape(options.world_size, config["mpc"]["provider"] == "TTP", options.transport)
+
+
+@dataclass
+class Outcome:
+    """What the parties of a job gave back, in rank order."""
+
+    results: list[Any] = field(default_factory=list)
+    ledgers: list[Ledger] = field(default_factory=list)
+    transcript: tuple[tuple[Event, ...], ...] = ()
+    timelines: dict[int, list[Span]] = field(default_factory=dict)
+
+    @cached_property
+    def cost(self) -> Cost:
+        return add_up(self.ledgers)
+
+
+class _Withheld(Console):
+    """Gloo and the store chatter while they connect. That is of interest only if they fail."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[tuple[int, Stream, str]] = []
+
+    def show(self, rank: int, stream: Stream, text: str) -> None:
+        self._held.append((rank, stream, text))
+
+    def release(self) -> None:
+        for output in self._held:
+            super().show(*output)
+
+
+class Pool:
+    """Starts processes when a job needs them, and replaces them after any failure."""
+
+    def __init__(self) -> None:
+        self.shape: Shape | None = None
+        self.failures: list[Failure] = []  # every rank's, after a job that failed
+        self._workers: list[Worker] = []
+        self._supervisor: Supervisor | None = None
+        self._jobs = itertools.count(1)
+
+    def __del__(self) -> None:
+        for worker in self._workers:
+            worker.release()
+
+    def start(self, shape: Shape) -> None:
+        """Makes sure that processes of this shape are running on this machine."""
+        if self._supervisor is not None and self.shape == shape:
+            if self._supervisor.all_alive():
+                return
+            self.kill()
+        self.close()
+        processes = shape.world_size + shape.has_dealer
+        with ExitStack() as cleanup:
+            # Rank 0 gets the bound socket itself: no other interface, and no race for the port.
+            listener = cleanup.enter_context(socket.create_server((_LOOPBACK, 0)))
+            shared = []
+            if shape.transport == "shm":
+                from mpcpack.wire.transports.shm import create_memory
+
+                shared.append(create_memory(processes))
+                cleanup.callback(os.close, shared[0])
+            address = (_LOOPBACK, listener.getsockname()[1], "lo")
+            seats = [
+                Seat(rank, *shape, *address, rank == 0, _START_SECONDS) for rank in range(processes)
+            ]
+            self.seat(seats, [[*shared, listener.fileno()], *[shared] * (processes - 1)])
+
+    def seat(
+        self,
+        seats: Sequence[Seat],
+        shared: Sequence[Sequence[int]],
+        hosts: OtherHosts | None = None,
+    ) -> None:
+        """Starts a process for each seat, and waits until it has joined the others."""
+        console = _Withheld()
+        try:
+            for seat, descriptors in zip(seats, shared, strict=True):
+                name = party_name(seat.rank, seat.world_size)
+                self._workers.append(Worker(seat.rank, name, descriptors))
+                with suppress(OSError):  # the supervisor finds out why
+                    self._workers[-1].channel.send(seat)
+            self._supervisor = Supervisor(self._workers, seats[0].world_size)
+            self._supervisor.begin(0, console, {})
+            self._supervisor.wait(seats[0].join_timeout, hosts=hosts)
+        except BaseException:
+            self.kill()
+            console.release()
+            raise
+        self.shape = Shape(seats[0].world_size, seats[0].has_dealer, seats[0].transport)
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        options: Options,
+        console: Console | None = None,
+        *,
+        timeline: bool = False,
+    ) -> Outcome:
+        """Runs `fn` on every rank, on this machine."""
+        __tracebackhide__ = True
+        self.failures = []
+        ranks = range(options.world_size)
+        shipments = dict(zip(ranks, ship_call(fn, args, kwargs, ranks, len(ranks)), strict=True))
+        config = job_config(options.config, options.provider)
+        self.start(shape_of(options, config))
+        return self.run_shipped(shipments, options, config, console, timeline=timeline)
+
+    def run_shipped(
+        self,
+        shipments: dict[int, Shipment],
+        options: Options,
+        config: dict[str, Any],
+        console: Console | None,
+        *,
+        timeline: bool = False,
+        hosts: OtherHosts | None = None,
+    ) -> Outcome:
+        __tracebackhide__ = True
+        supervisor = self.supervisor
+        around = environment.capture(max(1, len(shipments)))
+        wire = options.checks, options.network, options.faults, options.record, timeline
+        seed = secrets.randbits(128) if options.seed is None and hosts is None else options.seed
+        job = Job(next(self._jobs), seed, config, around, *wire)
+        classes = {rank: shipment.classes for rank, shipment in shipments.items()}
+        try:
+            supervisor.begin(job.number, console or Console(), classes)
+            for worker in self._workers:
+                with suppress(OSError):  # the supervisor finds out why
+                    shipment = shipments.get(worker.rank)
+                    worker.channel.send(job, [shipment.pickled] if shipment else [])
+            replies = supervisor.wait(options.timeout, checks=options.checks, hosts=hosts)
+        except BaseException:
+            self.failures = list(supervisor.failures)
+            self.kill()
+            raise
+        spoilt = not options.checks and supervisor.left_messages()  # the next job would read them
+        if hosts is None and (spoilt or not all(note.reusable for note, _ in replies.values())):
+            self.close()
+        return _outcome({rank: replies.pop(rank) for rank in shipments}, classes)
+
+    @property
+    def supervisor(self) -> Supervisor:
+        assert self._supervisor is not None
+        return self._supervisor
+
+    def close(self) -> None:
+        """Lets the processes end in good order, and kills those that do not."""
+        try:
+            for worker in self._workers:
+                worker.dismiss()
+            if self._supervisor is not None:
+                self._supervisor.wait_for_exits(_EXIT_SECONDS)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        workers, supervisor = self._workers, self._supervisor
+        self._workers, self._supervisor, self.shape = [], None, None
+        try:
+            for worker in workers:
+                worker.kill()
+            # Without a pid the fork server is still importing, and there is nothing to wait for.
+            if supervisor is not None and any(worker.pid for worker in workers):
+                supervisor.wait_for_exits(_EXIT_SECONDS)
+        finally:
+            for worker in workers:
+                worker.release()
+
+
+def _outcome(replies: dict[int, tuple[Any, Any]], classes: dict[int, list[type]]) -> Outcome:
+    outcome = Outcome()
+    for rank, (returned, body) in replies.items():
+        try:
+            result = unpack_reply(body, classes[rank])
+        except Exception as error:
+            raise PartyError(f"rank {rank}'s result could not be loaded: {error}", rank) from error
+        if returned.events is not None:
+            result, values = result
+            events = zip(returned.events, values, strict=True)
+            outcome.transcript += (tuple(replace(event, value=value) for event, value in events),)
+        if returned.timeline is not None:
+            outcome.timelines[rank] = returned.timeline
+        for fault in returned.unused_faults:
+            message = f"{fault} never struck: rank {rank} took {returned.ledger.rounds} steps"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        outcome.results.append(result)
+        outcome.ledgers.append(returned.ledger)
+    return outcome

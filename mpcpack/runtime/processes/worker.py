@@ -1,0 +1,114 @@
+"""The caller's handle on one rank's process."""
+
+import codecs
+import os
+import pickle
+import select
+import signal
+import socket
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from mpcpack.runtime.processes.channel import Channel
+from mpcpack.runtime.processes.console import Console, Stream
+from mpcpack.runtime.processes.forking import fork_rank
+
+STACK_SIGNAL = signal.SIGUSR2
+_SOCKET_BUFFER = 1 << 22
+_MOST_READS = 16  # a rank that prints without end must not keep the supervisor from its deadline
+
+
+class Worker:
+    def __init__(self, rank: int, name: str, shared: Sequence[int]) -> None:
+        self.rank = rank
+        self.pid: int | None = None
+        self.exit_code: int | None = None
+        self.gone = False
+        self.start_failure: str | None = None
+        with ExitStack() as theirs, ExitStack() as ours:
+            passed = []
+
+            def connect(kind: int = socket.SOCK_STREAM) -> socket.socket:
+                near, far = socket.socketpair(type=kind)
+                near.settimeout(None)  # whatever default the program has set
+                far.settimeout(None)
+                far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+                passed.append(theirs.enter_context(far).fileno())
+                return ours.enter_context(near)
+
+            def pipe() -> int:
+                near, far = os.pipe()
+                ours.callback(os.close, near)
+                theirs.callback(os.close, far)
+                os.set_blocking(near, False)
+                passed.append(far)
+                return near
+
+            self.status = connect(socket.SOCK_SEQPACKET)
+            self.channel = Channel(connect())
+            self.probe = Channel(connect())
+            self.outputs: dict[Stream, int] = {"stdout": pipe(), "stderr": pipe()}
+            self.stacks = pipe()
+            fork_rank(name, [*passed, *shared])
+            # Closing the status socket has the rank killed, so a forgotten worker ends too.
+            self.release = weakref.finalize(self, ours.pop_all().close)
+            self.release.atexit = False  # the program's own exit handlers may still need it
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {stream: decoder("replace") for stream in self.outputs}
+
+    def read_status(self) -> None:
+        """Takes the fork server's next word on this rank: its pid, and later its exit code."""
+        try:
+            news = pickle.loads(self.status.recv(1 << 16))
+        except (EOFError, ConnectionResetError):
+            news = None
+        if self.pid is None and isinstance(news, int):
+            self.pid = news
+            return
+        self.gone = True
+        if isinstance(news, str):
+            self.start_failure = news
+        else:
+            self.exit_code = news
+
+    def forward_output(self, stream: Stream, console: Console) -> bool:
+        """Passes on what the rank has written. False once the stream has ended."""
+        for _ in range(_MOST_READS):
+            try:
+                data = os.read(self.outputs[stream], 1 << 16)
+            except BlockingIOError:
+                break
+            if not data:
+                return False
+            console.write(self.rank, stream, self._decoders[stream].decode(data))
+        return True
+
+    def read_stacks(self, timeout: float = 0) -> str:
+        """What faulthandler has written: at a crash, or after `request_stack`."""
+        text, poll = b"", select.poll()
+        poll.register(self.stacks, select.POLLIN)
+        # It writes a word at a time, so the text is whole once it pauses.
+        while poll.poll(1000 * (0.03 if text else timeout)) and (
+            data := os.read(self.stacks, 1 << 16)
+        ):
+            text += data
+        return text.decode(errors="replace")
+
+    def request_stack(self) -> None:
+        if self.pid is not None and not self.gone:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, STACK_SIGNAL)
+
+    def dismiss(self) -> None:
+        with suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self.status.shutdown(socket.SHUT_WR)
+
+    def kill_and_wait(self) -> None:
+        self.kill()
+        while not self.gone:
+            self.read_status()

@@ -1,0 +1,287 @@
+"""The life of a rank's process: join the others, then run one job after another."""
+
+import atexit
+import copyreg
+import faulthandler
+import gc
+import io
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import crypten
+import torch
+import torch.distributed as dist
+from tblib import pickling_support
+
+from mpcpack.compat.parties import (
+    communicating_through,
+    registered,
+    reset_crypten,
+    set_dealer_client,
+)
+from mpcpack.runtime import environment
+from mpcpack.runtime.hosts import store_relay
+from mpcpack.runtime.identity import Party, become
+from mpcpack.runtime.messages import Answer, Failed, Introduction, Job, Ready, Returned, Seat
+from mpcpack.runtime.processes.channel import Channel
+from mpcpack.runtime.processes.worker import STACK_SIGNAL
+from mpcpack.runtime.rank import seeding, uplink
+from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
+from mpcpack.wire import dealer
+from mpcpack.wire.checks import fingerprints
+from mpcpack.wire.communicator import PartyCommunicator
+from mpcpack.wire.mailbox import Mailbox
+from mpcpack.wire.raw_calls import routing_raw_calls
+from mpcpack.wire.sites import tracking_layers
+from mpcpack.wire.steps import OutOfStep, StepOptions, Steps
+from mpcpack.wire.transports.gloo import GlooTransport, patient_threads
+from mpcpack.wire.transports.interface import LinkLost, Transport
+from mpcpack.wire.transports.shm import ShmTransport
+
+# The supervisor keeps time. A gloo timeout would only close the group on a slow peer.
+_GLOO_TIMEOUT = timedelta(days=365)
+_SENT_FRAMES = 100
+
+
+def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *shared: int) -> None:
+    _redirect(stdout, stderr)
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
+    atexit._clear()  # the fork server's handlers are not this process's to run
+    supervisor, prober = (Channel(socket.socket(fileno=end)) for end in (channel, probe))
+    with suppress(EOFError, BrokenPipeError):
+        role, _ = supervisor.receive()
+        if isinstance(role, Introduction):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            store_relay.keep_in_touch(supervisor, role, shared[0] if shared else None)
+            return
+        rank = _Rank(supervisor)
+        threading.Thread(target=rank.answer_probes, args=(prober,), daemon=True).start()
+        rank.live(role, list(shared))
+    # multiprocess ends with os._exit, and a script counts on its handlers and open files.
+    atexit._run_exitfuncs()
+    gc.collect()
+
+
+def _redirect(stdout: int, stderr: int) -> None:
+    for name, number, descriptor in (("stdout", 1, stdout), ("stderr", 2, stderr)):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+        binary = io.BufferedWriter(io.FileIO(number, "w", closefd=False))
+        stream = io.TextIOWrapper(binary, "utf-8", "backslashreplace", line_buffering=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
+def _reset_torch() -> None:
+    torch.set_grad_enabled(True)
+    torch.set_default_dtype(torch.float32)
+    torch.set_anomaly_enabled(False)
+    if torch.get_default_device().type != "cpu":
+        torch.set_default_device(None)
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
+
+
+def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
+    """Gloo's group of all processes, and that of the parties alone."""
+    store = dist.TCPStore(
+        seat.master_addr,
+        seat.master_port,
+        is_master=listener is not None,
+        timeout=timedelta(seconds=seat.join_timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
+    with patient_threads():
+        dist.init_process_group(
+            "gloo",
+            store=dist.PrefixStore(f"{seat.store_prefix}/gloo", store),
+            rank=seat.rank,
+            world_size=seat.processes,
+            timeout=_GLOO_TIMEOUT,
+        )
+        if not seat.has_dealer:
+            return dist.group.WORLD, dist.group.WORLD
+        return dist.group.WORLD, dist.new_group(list(range(seat.world_size)), _GLOO_TIMEOUT)
+
+
+class _Rank:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._patches = ExitStack()
+        self._lineage: ExitStack | None = None
+        self._running: tuple[int, Steps] | None = None
+        self._stage = ""
+        uplink.connect(channel)
+
+    def live(self, seat: Seat, shared: list[int]) -> None:
+        try:
+            self._join(seat, shared)
+        except Exception as error:
+            self._stage = "could not join the others: "
+            self._report(error)
+        else:
+            uplink.send(Ready())
+        while True:
+            job, call = self._channel.receive()
+            pid = os.getpid()
+            try:
+                reply = self._run(job, call)
+            except BaseException as error:
+                if os.getpid() != pid:
+                    raise  # a process that the job forked is exiting
+                # Staying alive keeps the connections open, so that no other rank fails for it.
+                self._report(error)
+            else:
+                uplink.send(*reply)
+                del call, reply
+
+    def answer_probes(self, prober: Channel) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                probe, _ = prober.receive()
+                number, steps = self._running or (None, None)
+                if steps is None or number != probe.job:
+                    prober.send(Answer(probe.job, None))
+                else:
+                    prober.send(
+                        Answer(probe.job, steps.report() if probe.in_detail else steps.progress())
+                    )
+
+    def _join(self, seat: Seat, shared: list[int]) -> None:
+        self._seat = seat
+        os.environ.update(environment.rank_variables(seat))
+        whole, parties = _make_groups(seat, shared.pop() if seat.hosts_store else None)
+        peers = [peer for peer in range(seat.processes) if peer != seat.rank]
+        transport: Transport
+        if seat.transport == "shm":
+            transport = ShmTransport(shared.pop(), seat.rank, peers, seat.processes)
+        else:
+            transport = GlooTransport(whole, peers)
+        self._mailbox = Mailbox(transport, seat.processes)
+        self._communicator = PartyCommunicator(seat.rank, seat.world_size, parties, whole)
+        self._communicator.begin_job(
+            Steps(self._mailbox, seat.rank, seat.world_size, StepOptions())
+        )
+        self._patches.enter_context(communicating_through(self._communicator))
+        self._patches.enter_context(routing_raw_calls(self._communicator))
+        self._patches.enter_context(tracking_layers())
+        become(Party(seat.rank, seat.world_size))
+
+    def _run(self, job: Job, call: Any) -> tuple[Returned, list[Any]]:
+        seat, mailbox = self._seat, self._mailbox
+        settings = StepOptions(job.checks, job.network, job.faults, job.record, job.timeline)
+        steps = Steps(mailbox, seat.rank, seat.world_size, settings)
+        self._running = job.number, steps
+        self._stage, uplink.callers_classes = "could not start the job: ", []
+        self._reset(job, steps)
+        result = None
+        if seat.rank == seat.world_size:
+            self._stage = ""
+            dealer.serve_requests(mailbox, seeding.seed_dealer(mailbox, seat, job.seed))
+        else:
+            self._stage = "could not load the function or its arguments: "
+            (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
+            self._seed(job, steps)  # after the imports that loading did, which may draw numbers
+            self._stage = ""
+            with known_by_name(uplink.callers_classes), registered(entries):
+                result = fn(*args, **kwargs)
+            if steps.out_of_step:
+                raise OutOfStep
+            if seat.has_dealer and seat.rank == 0:
+                dealer.dismiss_dealer(mailbox, seat.world_size)
+
+        self._stage = "could not send its result: "
+        events, values = None, None
+        if steps.transcript is not None:
+            events = [replace(event, value=None) for event in steps.transcript]
+            values = [event.value for event in steps.transcript]
+        body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
+        steps.finished = True
+        faults = steps.pending_faults
+        reusable = dist.is_initialized() and dist.group.WORLD is self._communicator.ttp_group
+        return Returned(
+            steps.progress(), steps.ledger, events, steps.timeline, faults, reusable
+        ), body
+
+    def _reset(self, job: Job, steps: Steps) -> None:
+        environment.adopt(job.environment, self._seat)
+        if torch.get_num_threads() != job.environment.threads:
+            torch.set_num_threads(job.environment.threads)
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        _reset_torch()
+        reset_crypten(job.config)
+        self._communicator.begin_job(steps)
+        crypten.init()  # the last job may have called uninit
+        fingerprints.begin_job()
+        if job.checks and self._lineage is None:
+            self._lineage = ExitStack()
+            self._lineage.enter_context(fingerprints.tracking())
+        elif not job.checks and self._lineage is not None:
+            self._lineage.close()
+            self._lineage = None
+
+    def _seed(self, job: Job, steps: Steps) -> None:
+        with_dealer = seeding.seed_party(self._mailbox, self._seat, job.seed)
+        if with_dealer is None:
+            set_dealer_client(dealer.MissingDealer(self._communicator))
+        else:
+            set_dealer_client(dealer.DealerClient(steps, with_dealer))
+
+    def _report(self, error: BaseException) -> None:
+        now = time.monotonic()
+        sys.settrace(None)  # a debugger that was told to quit would raise again
+        progress = None
+        if self._running is not None:
+            _, steps = self._running
+            progress = steps.progress()._replace(finished=True, waiting=())
+            if steps.out_of_step:
+                uplink.send(Failed("out of step", now, "", [], progress))
+                return
+        walk = traceback.walk_tb(error.__traceback__)
+        frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk]
+        if isinstance(error, LinkLost):
+            summary = f"stopped because {error}"
+            uplink.send(Failed("link lost", now, summary, frames, progress, error.peer))
+            return
+        what = "".join(traceback.format_exception_only(error)).strip()
+        if isinstance(error, SystemExit):
+            summary = f"called sys.exit({'' if error.code is None else repr(error.code)})"
+        else:
+            summary = f"{self._stage or 'raised '}{what}"
+        uplink.send(Failed("raised", now, summary, frames, progress), _packed(error, what))
+
+
+def _packed(error: BaseException, what: str) -> list[Any]:
+    """The exception with its traceback, or a stand-in for one that cannot be pickled."""
+    trace = error.__traceback__
+    while trace and trace.tb_next and trace.tb_frame.f_code.co_filename == __file__:
+        trace = trace.tb_next
+    # Pickling recurses once for each frame, so a RecursionError's would be too many.
+    for _ in list(traceback.walk_tb(trace))[_SENT_FRAMES:]:
+        trace = trace and trace.tb_next
+
+    def pack(candidate: BaseException) -> list[Any]:
+        pickling_support.install(candidate.with_traceback(trace))
+        if type(candidate).__module__ == "builtins":
+            # tblib skips the constructor, which is where SystemExit and others set their fields.
+            copyreg.pickle(
+                type(candidate), partial(pickling_support.pickle_exception, builtin_reducers=())
+            )
+        return pack_reply(candidate, uplink.callers_classes)
+
+    with suppress(Exception):
+        return pack(error)
+    with suppress(Exception):
+        return pack(type(error)(str(error)))
+    return pack(RuntimeError(what))

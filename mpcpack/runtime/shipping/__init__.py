@@ -1,0 +1,1 @@
+"""Functions and objects between a caller and its own ranks."""

@@ -1,0 +1,223 @@
+"""Functions and objects between a caller and its own ranks, which trust each other.
+
+This uses cloudpickle. Functions of one script keep sharing their globals under it, and a script's
+`import package.submodule` is repeated on the rank; dill does neither.
+"""
+
+import io
+import marshal
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from mpcpack.compat.parties import registrations
+from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
+from mpcpack.runtime.shipping.decorators import recipe_for
+from mpcpack.runtime.shipping.importable import travels_by_value
+from mpcpack.runtime.shipping.unpicklable import culprit
+
+
+@dataclass(frozen=True, eq=False)
+class _PerRank:
+    values: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return f"per_rank(<{len(self.values)} values>)"
+
+
+def per_rank(*values: Any) -> Any:
+    """An argument of which rank r gets `values[r]`. The other values never reach that rank."""
+    return _PerRank(values)
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A pickled call, and the classes that travel in it by value."""
+
+    pickled: bytes
+    classes: list[type]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _unpack_tensor(packed: bytes) -> Any:
+    return unpack_values(packed)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
+            return marshal.loads, (marshal.dumps(obj),)
+        if (recipe := recipe_for(obj)) is not None:
+            return recipe
+        refuse_encrypted(obj)
+        torch = sys.modules.get("torch")
+        if torch is not None and type(obj) is torch.Tensor and not (obj.is_meta or obj.is_nested):
+            # torch would pickle the whole storage behind a view: other ranks' rows, perhaps.
+            return _unpack_tensor, (pack_values(obj),), vars(obj) or None
+        return super().reducer_override(obj)
+
+
+class _CallPickler(_Pickler):
+    def __init__(self, file: io.BytesIO, rank: int, world_size: int, cleanup: ExitStack) -> None:
+        super().__init__(file)
+        self._rank, self._world_size, self._cleanup = rank, world_size, cleanup
+        self._seen_modules: set[int] = set()
+        self.depends_on_rank = False
+        self.classes: list[type] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is _PerRank:
+            if len(obj.values) != self._world_size:
+                raise ValueError(
+                    f"per_rank got {len(obj.values)} values for {self._world_size} parties. "
+                    "Give one for each rank, None where a rank has nothing."
+                )
+            self.depends_on_rank = True
+            return _same, (obj.values[self._rank],)
+        if isinstance(obj, FunctionType | type):
+            self._consider(sys.modules.get(obj.__module__))
+        elif isinstance(obj, ModuleType):
+            self._consider(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented:
+            self.classes.append(obj)
+        return reduced
+
+    def _consider(self, module: ModuleType | None) -> None:
+        if module is None or id(module) in self._seen_modules:
+            return
+        self._seen_modules.add(id(module))
+        listed = cloudpickle.list_registry_pickle_by_value
+        if travels_by_value(module) and module.__name__ not in listed():
+            # The list is by name, and in a rank a test's module is not a real one.
+            namesake = ModuleType(module.__name__)
+            cloudpickle.register_pickle_by_value(namesake)
+            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, namesake)
+
+
+def _ship(value: Any, rank: int, world_size: int) -> tuple[Shipment, bool]:
+    file = io.BytesIO()
+    with ExitStack() as cleanup:
+        pickler = _CallPickler(file, rank, world_size, cleanup)
+        pickler.dump(value)
+        pickler.dump(list(pickler.classes))
+    return Shipment(file.getvalue(), pickler.classes), pickler.depends_on_rank
+
+
+def why_it_cannot_travel(value: Any, world_size: int) -> Exception | None:
+    for rank in range(world_size):
+        try:
+            if not _ship(value, rank, world_size)[1]:
+                break
+        except (TypeError, pickle.PicklingError, AttributeError, RuntimeError) as error:
+            return error
+    return None
+
+
+def ship_call(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    ranks: Sequence[int],
+    world_size: int,
+) -> list[Shipment]:
+    """The call as each of `ranks` gets it."""
+    # A registered class that cannot travel need not stop a job that may never use it.
+    entries = [one for one in registrations() if why_it_cannot_travel(one, world_size) is None]
+    call = (fn, args, kwargs, entries)
+    try:
+        first, depends_on_rank = _ship(call, ranks[0], world_size)
+        others = (
+            _ship(call, rank, world_size)[0] if depends_on_rank else first for rank in ranks[1:]
+        )
+        return [first, *others]
+    except (TypeError, pickle.PicklingError, AttributeError, RuntimeError):
+        found = culprit(fn, args, kwargs, lambda part: why_it_cannot_travel(part, world_size))
+        if found is None:
+            raise
+        name, cause = found
+        raise TypeError(
+            f"Could not send {name} to the parties: {str(cause).rstrip('.')}. "
+            "Pass plain values, and make this one inside the function."
+        ) from cause
+
+
+def open_call(pickled: Any) -> tuple[Any, list[type]]:
+    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    return unpickler.load(), unpickler.load()
+
+
+@contextmanager
+def known_by_name(classes: list[type]) -> Iterator[None]:
+    """Lets pickle find the caller's classes in a rank, as `torch.save(model)` needs it to."""
+    stand_ins: dict[str, ModuleType] = {}
+    for cls in classes:
+        if cls.__qualname__.isidentifier() and (
+            cls.__module__ == "__main__"
+            or cls.__module__ in stand_ins
+            or cls.__module__ not in sys.modules
+        ):
+            setattr(
+                stand_ins.setdefault(cls.__module__, _StandIn(cls.__module__)),
+                cls.__qualname__,
+                cls,
+            )
+    main = sys.modules["__main__"]
+    sys.modules.update(stand_ins)
+    try:
+        yield
+    finally:
+        for name, stand_in in stand_ins.items():
+            if sys.modules.get(name) is stand_in:
+                del sys.modules[name]
+        sys.modules["__main__"] = main
+
+
+class _StandIn(ModuleType):
+    """Gives way to the real module as soon as the job wants anything else from it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self.__name__ == "__main__":
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(import_module(self.__name__), name)
+
+
+def pack_reply(value: Any, classes: list[type]) -> list[Any]:
+    """Packs what a rank sends back. The caller's classes go by number, so it gets its own."""
+
+    def dumps(objects: object) -> bytes:
+        numbers = {id(cls): number for number, cls in enumerate(classes)}
+
+        class ReplyPickler(_Pickler):
+            def persistent_id(self, obj: Any) -> int | None:
+                return numbers.get(id(obj))
+
+        file = io.BytesIO()
+        ReplyPickler(file).dump(objects)
+        return file.getvalue()
+
+    # Many jobs return nothing, and a container would be a fifth of a small job's time.
+    return [] if value is None else pack_chunks(value, pickler=dumps)
+
+
+def unpack_reply(body: Any, classes: list[type]) -> Any:
+    def loads(pickled: bytes) -> object:
+        class ReplyUnpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> type:
+                return classes[number]
+
+        return ReplyUnpickler(io.BytesIO(pickled)).load()
+
+    return unpack_buffer(body, unpickler=loads) if len(body) else None

@@ -1,0 +1,1 @@
+"""The plugin's side in pytest's own process."""

@@ -1,0 +1,163 @@
+"""Decides, in the test process, how each fixture and each monkeypatch gets to the ranks."""
+
+import copyreg
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from mpcpack.errors import PartyError
+from mpcpack.runtime.options import Options
+from mpcpack.runtime.processes.failures import Failure
+from mpcpack.runtime.processes.pool import Pool
+from mpcpack.runtime.shipping.calls import ship_call
+from mpcpack.runtime.shipping.importable import home_of
+from mpcpack.testing.plugin.messages import Patch, RankFixture, attributes_of
+from mpcpack.testing.plugin.rank import builtin_fixtures
+
+_TWINS: dict[type, Callable[..., Any]] = {
+    pytest.MonkeyPatch: builtin_fixtures.monkeypatch,
+    pytest.LogCaptureFixture: builtin_fixtures.caplog,
+    pytest.WarningsRecorder: builtin_fixtures.recwarn,
+}
+
+
+class FixtureTransfer:
+    def __init__(self, item: pytest.Function) -> None:
+        self._item = item
+        self._twins: dict[int, RankFixture] = {}
+        self._by_value: dict[str, Any] = {}
+        self.fixtures: list[RankFixture] = []  # those that ask for `party`, in order of set-up
+
+    def add_fixture(self, name: str, function: Callable[..., Any], named: dict[str, Any]) -> Any:
+        self.fixtures.append(RankFixture(name, function, self.prepare(named)))
+        return self.fixtures[-1]
+
+    def prepare(self, named: dict[str, Any]) -> dict[str, Any]:
+        """Replaces pytest's own fixtures, which are tied to this process, by their twins."""
+        return {name: self._prepared(name, value) for name, value in named.items()}
+
+    @contextmanager
+    def with_twins_on_self(self, fn: Callable[..., Any]) -> Iterator[None]:
+        """The same for those that a fixture put on the test's instance: `self.caplog = caplog`."""
+        __tracebackhide__ = True
+        attributes = attributes_of(fn)
+        with pytest.MonkeyPatch.context() as patches:
+            for name, value in list(attributes.items()):
+                if (prepared := self._prepared(f"self.{name}", value)) is not value:
+                    patches.setitem(attributes, name, prepared)
+            yield
+
+    def _prepared(self, name: str, value: Any) -> Any:
+        if isinstance(value, RankFixture):
+            return value
+        if id(value) not in self._twins:
+            if (twin := self._twin(name, value)) is None:
+                self._by_value[name] = value
+                return value
+            self._twins[id(value)] = twin
+        return self._twins[id(value)]
+
+    def _twin(self, name: str, value: Any) -> RankFixture | None:
+        if type(value) in _TWINS:
+            return RankFixture(name, _TWINS[type(value)])
+        if isinstance(value, pytest.CaptureFixture):
+            kinds = (
+                one for one in builtin_fixtures.CAPTURES if self._item.funcargs.get(one) is value
+            )
+            return RankFixture(name, builtin_fixtures.capture, {"name": next(kinds, "capsys")})
+        if isinstance(value, pytest.FixtureRequest):
+            node = builtin_fixtures.Node(name=self._item.name, nodeid=self._item.nodeid)
+            facts = {"node": node, "path": self._item.path, "fixturename": value.fixturename}
+            if hasattr(value, "param"):
+                facts["param"] = self._by_value[f"{value.fixturename}'s parameter"] = value.param
+            return RankFixture(name, builtin_fixtures.request, facts)
+        if name == "record_property" and getattr(value, "__module__", "") == "_pytest.junitxml":
+            return RankFixture(name, builtin_fixtures.record_property)
+        return None
+
+    def patches(self) -> list[Patch]:
+        """What has been changed with the monkeypatch fixture, and does not travel anyway."""
+        monkeypatch = self._item.funcargs.get("monkeypatch")
+        found = []
+        # pytest offers no public list of the changes.
+        for is_item, record in ((False, "_setattr"), (True, "_setitem")):
+            for target, key, _ in getattr(monkeypatch, record, ()):
+                if target is not os.environ and (home := home_of(target)):
+                    value = _present(target, key, is_item)
+                    found.append(Patch(sys.modules[home[0]], home[1:], is_item, key, value))
+        return found
+
+    def why_not_sent(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], world_size: int
+    ) -> str | None:
+        """Names the fixture, patch or part of the call that cannot be pickled."""
+
+        def trouble(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BaseException | None:
+            try:
+                with leaving_marks_behind():
+                    ship_call(fn, args, kwargs, range(world_size), world_size)
+            except Exception as error:
+                return error
+            return None
+
+        for name, value in self._by_value.items():
+            if error := trouble(id, value):
+                return _refusal(name, error.__cause__ or error)
+        for patch in self.patches():
+            if error := trouble(id, patch):
+                target = ".".join([patch.module.__name__, *patch.path, str(patch.key)])
+                return (
+                    f"What monkeypatch put in {target} cannot travel "
+                    f"to the ranks: {str(error.__cause__ or error).rstrip('.')}.\n"
+                    "Give the fixture that patches it a `party` argument, and it runs in each rank."
+                )
+        for fixture in self.fixtures:
+            if error := trouble(fixture.function):
+                return f"In the fixture {fixture.name!r}: {error}"
+        error = trouble(fn, *args, **kwargs)
+        return str(error) if error else None
+
+    def why_not_loaded(
+        self, failures: Sequence[Failure], pool: Pool, options: Options
+    ) -> str | None:
+        """Names the fixture that was pickled, but that the ranks could not unpickle."""
+        if any(failure.report.summary.startswith("could not load") for failure in failures):
+            for name, value in self._by_value.items():
+                try:
+                    pool.run(id, [value], {}, replace(options, faults=()))
+                except PartyError as error:
+                    return _refusal(name, error.__cause__ or error)
+        return None
+
+
+def _refusal(name: str, cause: BaseException) -> str:
+    what = name if name.startswith("self.") else f"The fixture {name!r}"
+    return (
+        f"{what} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
+        "Ask for plain values, or make this one in a fixture that has a `party` argument, "
+        "which runs in each rank."
+    )
+
+
+@contextmanager
+def leaving_marks_behind() -> Iterator[None]:
+    """A function carries its marks, and they hold the parameters of all its tests."""
+    __tracebackhide__ = True
+    reducers: Any = vars(copyreg)["dispatch_table"]
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setitem(reducers, pytest.Mark, lambda mark: (type(None), ()))
+        yield
+
+
+def _present(target: Any, key: Any, is_item: bool) -> tuple[Any, ...]:
+    if is_item:
+        return (target[key],) if key in target else ()
+    if inspect.isclass(target):  # getattr would unwrap a staticmethod
+        return (vars(target)[key],) if key in vars(target) else ()
+    return (getattr(target, key),) if hasattr(target, key) else ()

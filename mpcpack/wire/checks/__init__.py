@@ -1,0 +1,1 @@
+"""Finds and explains the step at which the parties went separate ways."""

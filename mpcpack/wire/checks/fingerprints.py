@@ -1,0 +1,305 @@
+"""Gives each shared tensor a fingerprint of its public history, so that ranks can compare them.
+
+The fingerprint has two numbers. `secrets` follows which sharings went in and through which
+operations; `operands` follows the public values applied on the way. Neither ever reads a share or
+a value that is being encrypted. Both add up as the tensors do, so `a + b` and `b + a` agree.
+
+Only the outermost call counts. What CrypTen does inside it is the same on every rank.
+"""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+from crypten.communicator import DistributedCommunicator
+from crypten.mpc import MPCTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
+
+from mpcpack.compat import intercept
+from mpcpack.wire.checks.digests import (
+    MASK,
+    digest,
+    mix,
+    operand_digest,
+    plain_dims,
+    plain_index,
+    text_digest,
+)
+from mpcpack.wire.checks.status import Operand
+from mpcpack.wire.sites import user_site
+
+Print = tuple[int, int]
+Method = Callable[..., Any]
+
+_PRIMITIVES = (ArithmeticSharedTensor, BinarySharedTensor)
+_UNKNOWN: Print = (0, 0)  # shares that the program put together itself
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_UNTRACKED = _names("__bool__ __len__ __nonzero__ __repr__ dim from_shares nelement new numel size")
+_SAME_SECRET = _names("clone cpu cuda flatten reshape shallow_copy squeeze to unsqueeze view")
+_OPENING = _names("get_plain_text reveal reveal_batch")
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1, 0)}
+_TAKES_OPERANDS = _names(
+    "add and conv1d conv2d conv_transpose1d conv_transpose2d div dot eq ge ger gt le lt matmul mul "
+    "ne or rsub sub truediv where xor"
+)
+# These encrypt a plain last argument as rank 0's secret, so its value must stay out.
+_ENCRYPTS_PLAINTEXT = _names("scatter setitem")
+_DIM_FIRST = _names(
+    "cumsum flip gather index_add index_select mean narrow prod scatter scatter_add sum unbind "
+    "unfold var"
+)
+_ALIASES = {"radd": "add", "rmul": "mul", "rxor": "xor", "rand": "and", "ror": "or"}
+
+
+class _State:
+    def __init__(self) -> None:
+        self.communicator = DistributedCommunicator.instance
+        self.subject: tuple[int, int, int] | None = None  # set during an outermost call
+        self.zero_sharings = 0  # elements drawn, which all ranks must draw alike
+        self.new_secrets = 0
+        self.operand_count = 0
+        self.operands: deque[tuple[Any, ...]] = deque(maxlen=4096)
+
+
+_state = _State()
+
+
+def begin_job() -> None:
+    global _state
+    _state = _State()
+
+
+def subject() -> tuple[int, int, int]:
+    """The secrets, operands and precision behind the message that is being sent."""
+    return _state.subject or (0, 0, 0)
+
+
+def mark_as_new(tensor: Any) -> None:
+    """Tells apart a secret that every rank makes at the same point, without a sharing."""
+    _state.new_secrets += 1
+    _mark(tensor, (mix(_state.new_secrets, -2), 0))
+
+
+def recent_operands() -> tuple[Operand, ...]:
+    return tuple(map(Operand._make, _state.operands.copy()))
+
+
+def _primitive(value: Any) -> Any:
+    if isinstance(value, _PRIMITIVES):
+        return value
+    return object.__getattribute__(value, "_tensor") if isinstance(value, MPCTensor) else None
+
+
+def _print_of(primitive: Any) -> Print:
+    return primitive.__dict__.get("_lineage", _UNKNOWN)
+
+
+def _precision_of(primitive: Any) -> int:
+    return getattr(primitive.__dict__.get("encoder"), "_precision_bits", 0)
+
+
+def _operand(op: str, value: Any) -> int:
+    applied, state = operand_digest(op, value), _state
+    state.operand_count += 1
+    state.operands.append((state.operand_count, op, applied, user_site()))
+    return applied
+
+
+def _linear(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+    own_sign, other_sign = _SIGNS[op]
+    secrets, operands = _print_of(args[0])
+    secrets, operands = own_sign * secrets, own_sign * operands
+    for other in (*args[1:], *kwargs.values()):
+        if (primitive := _primitive(other)) is not None:
+            other_secrets, other_operands = _print_of(primitive)
+        else:
+            other_secrets, other_operands = 0, _operand(op, other)
+        secrets += other_sign * other_secrets
+        operands += other_sign * other_operands
+    return secrets & MASK, operands & MASK, _precision_of(args[0])
+
+
+def _general(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+    secrets, operands, precision = text_digest(op), 0, 0
+    values = [*args, *(kwargs[name] for name in sorted(kwargs))] if kwargs else list(args)
+    if values and isinstance(values[0], list | tuple):
+        values[:1] = values[0]
+    shared = [primitive for primitive in map(_primitive, values) if primitive is not None]
+    for primitive in sorted(shared, key=_print_of) if op == "xor" else shared:
+        other_secrets, other_operands = _print_of(primitive)
+        other_secrets += hash(primitive._tensor.size())  # a reshape keeps the fingerprint
+        secrets, operands = mix(secrets, other_secrets), mix(operands, other_operands)
+        precision = max(precision, _precision_of(primitive))
+    if len(shared) == len(values):
+        return secrets, operands, precision
+    for place, value in enumerate(values):
+        if _primitive(value) is not None:
+            continue
+        if op in _TAKES_OPERANDS:
+            operands = mix(operands, _operand(op, value))
+        elif not _may_be_secret(op, value, is_last=place == len(values) - 1):
+            secrets = mix(secrets, digest(value))
+    return secrets, operands, precision
+
+
+def _may_be_secret(op: str, value: Any, *, is_last: bool) -> bool:
+    if op in ("cat", "stack"):
+        return not isinstance(value, int)
+    return is_last and op in _ENCRYPTS_PLAINTEXT
+
+
+def _indexing(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+    tensor, index, *rest = args
+    return _general(op, (tensor, plain_index(index, tensor._tensor.size()), *rest), kwargs)
+
+
+def _along_dims(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+    count, end = args[0]._tensor.dim(), 2 if op in _DIM_FIRST else len(args)
+    if "dim" in kwargs:
+        kwargs = {**kwargs, "dim": plain_dims(kwargs["dim"], count)}
+    return _general(op, (args[0], *plain_dims(args[1:end], count), *args[end:]), kwargs)
+
+
+def _mark(result: Any, lineage: Print) -> None:
+    if isinstance(result, tuple | list):
+        for place, part in enumerate(result):
+            _mark(part, (mix(lineage[0], place), lineage[1]))
+    elif (primitive := _primitive(result)) is not None:
+        primitive._lineage = lineage
+
+
+def _operation(method: Method, op: str, derive: Callable[..., tuple[int, int, int]]) -> Method:
+    opens = op in _OPENING
+
+    @wraps(method)
+    def tracked(*args: Any, **kwargs: Any) -> Any:
+        state = _state
+        if state.subject is not None:
+            return method(*args, **kwargs)
+        secrets, operands, precision = derive(op, args, kwargs)
+        # Masks come from the zero sharings, so a protocol needs those in step. Opening does not.
+        drift = 0 if opens else state.zero_sharings
+        state.subject = ((secrets + drift) & MASK, operands, precision)
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            state.subject = None
+        if not opens:
+            _mark(args[0] if op == "setitem" else result, (secrets, operands))
+        return result
+
+    return tracked
+
+
+def _opened(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+    if args and isinstance(args[0], _PRIMITIVES):
+        return (*_print_of(args[0]), _precision_of(args[0]))
+    return _general("open", args[:1], {})
+
+
+def _same_secret(method: Method) -> Method:
+    @wraps(method)
+    def tracked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        if _state.subject is None:
+            result._lineage = self.__dict__.get("_lineage", _UNKNOWN)
+        return result
+
+    return tracked
+
+
+def _copying(method: Method) -> Method:
+    @wraps(method)
+    def tracked(self: Any, other: Any) -> Any:
+        self._lineage = _print_of(other)
+        return method(self, other)
+
+    return tracked
+
+
+def _sharing(method: Method) -> Method:
+    source_place = list(inspect.signature(method).parameters).index("src") - 1
+
+    @wraps(method)
+    def tracked(self: Any, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        if _state.subject is None and "_tensor" in self.__dict__:
+            source = args[source_place] if len(args) > source_place else kwargs.get("src", 0)
+            self._lineage = (mix(_state.zero_sharings + hash(self._tensor.size()), source), 0)
+
+    return tracked
+
+
+def _drawing_zeros(method: Method) -> Method:
+    @wraps(method)
+    def tracked(*args: Any, **kwargs: Any) -> Any:
+        result, state = method(*args, **kwargs), _state
+        if DistributedCommunicator.instance is state.communicator:  # not in a simulation
+            state.zero_sharings += result._tensor.numel()
+        if state.subject is None:
+            result._lineage = (mix(state.zero_sharings, -1), 0)
+        return result
+
+    return tracked
+
+
+def _drawing_randomly(method: Method) -> Method:
+    @wraps(method)
+    def tracked(*args: Any, **kwargs: Any) -> Any:
+        result, state = method(*args, **kwargs), _state
+        if state.subject is None and DistributedCommunicator.instance is state.communicator:
+            mark_as_new(result)
+        return result
+
+    return tracked
+
+
+def _wrapper_for(owner: type, name: str) -> Callable[[Method], Method] | None:
+    special = {
+        "__init__": _sharing,
+        "copy_": _copying,
+        "PRZS": _drawing_zeros,
+        "PRSS": _drawing_randomly,
+        "rand": _drawing_randomly,
+    }
+    if name in special:
+        return special[name]
+    if name in _SAME_SECRET:
+        return _same_secret
+    if name in _UNTRACKED or name.startswith("_arithmetic_function"):
+        return None
+    op = name.strip("_")
+    if name.startswith("__i") and op != "invert":
+        op = op[1:]
+    op = _ALIASES.get(op, op)
+    if name in _OPENING:
+        return partial(_operation, op=op, derive=_opened)
+    if op in ("getitem", "setitem"):
+        return partial(_operation, op=op, derive=_indexing)
+    if op in _DIM_FIRST or op in ("permute", "transpose"):
+        return partial(_operation, op=op, derive=_along_dims)
+    linear = op in _SIGNS and owner is ArithmeticSharedTensor
+    return partial(_operation, op=op, derive=_linear if linear else _general)
+
+
+@contextmanager
+def tracking() -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner in _PRIMITIVES:
+            for name, member in list(vars(owner).items()):
+                is_method = inspect.isfunction(member) or isinstance(member, staticmethod)
+                if is_method and (wrap := _wrapper_for(owner, name)):
+                    stack.enter_context(intercept(owner, name, wrap))
+        # These take a tensor's shares apart and share them anew, which would lose its history.
+        for name in ("_ltz", "_eqz_2PC", "_to_ptype"):
+            wrap = partial(_operation, op=name, derive=_general)
+            stack.enter_context(intercept(MPCTensor, name, wrap))
+        yield

@@ -1,0 +1,143 @@
+"""Messages through shared memory, between ranks on one machine.
+
+All ranks hold one anonymous memory file, which the kernel frees when the last of them ends, however
+it ends. Each ordered pair of ranks has a log in it. The writer appends messages, and starts over
+when the reader has taken them all. Two semaphores count messages written and taken; they also
+order the memory accesses, and let a rank sleep while it waits.
+"""
+
+import ctypes
+import mmap
+import os
+import struct
+from collections.abc import Iterable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from mpcpack.wire.transports.interface import Bytes
+
+_CONTROL_BYTES = 256  # two semaphores and the read position, each on a cache line of its own
+_LOG_SPAN = 1 << 38  # only the pages that are written take memory
+_KEPT_BYTES = 32 << 20  # a log longer than this makes the writer wait, and is then given back
+_SPIN_SECONDS = 300e-6
+_LONGEST_PAUSE = 64
+_PREFIX = struct.Struct("<HQ")  # header length, body length
+_PUNCH_HOLE = 0x03
+_MOST_BUFFERS = 512
+
+_blocking = ctypes.CDLL(None, use_errno=True)
+_instant = ctypes.PyDLL(None)  # these calls keep the GIL, which is cheaper
+
+
+def create_memory(processes: int) -> int:
+    """Makes the file that every rank's transport then opens."""
+    descriptor = os.memfd_create("mpcpack")
+    os.ftruncate(descriptor, (processes * processes + 1) * _LOG_SPAN)
+    with mmap.mmap(descriptor, processes * processes * _CONTROL_BYTES) as controls:
+        for pair in range(processes * processes):
+            log = _Log(controls, pair)
+            _instant.sem_init(log.written, 1, 0)
+            _instant.sem_init(log.taken, 1, 0)
+    return descriptor
+
+
+class _Log:
+    def __init__(self, controls: mmap.mmap, pair: int) -> None:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(controls, pair * _CONTROL_BYTES))
+        self.written = ctypes.c_void_p(address)
+        self.taken = ctypes.c_void_p(address + 64)
+        self.read_position = ctypes.c_uint64.from_address(address + 128)
+        self.start = (pair + 1) * _LOG_SPAN
+        # The rest is the writer's alone.
+        self.length = 0
+        self.sent = 0
+        self.untaken = 0
+
+
+def _transfer(move: Any, descriptor: int, buffers: list[Any], offset: int, size: int) -> None:
+    """Calls preadv or pwritev, and again where one call does not move everything."""
+    if len(buffers) <= _MOST_BUFFERS and move(descriptor, buffers, offset) == size:
+        return
+    for buffer in buffers:
+        rest = memoryview(buffer)
+        while len(rest):
+            moved = move(descriptor, [rest], offset)
+            offset, rest = offset + moved, rest[moved:]
+
+
+class ShmTransport:
+    def __init__(self, descriptor: int, rank: int, peers: Iterable[int], processes: int) -> None:
+        self._descriptor = descriptor
+        self._controls = mmap.mmap(descriptor, processes * processes * _CONTROL_BYTES)
+        self._outgoing = {peer: _Log(self._controls, rank * processes + peer) for peer in peers}
+        self._incoming = {peer: _Log(self._controls, peer * processes + rank) for peer in peers}
+        # Spinning takes a core from the very peer that is awaited, unless each rank has its own.
+        self._spins = processes <= len(os.sched_getaffinity(0))
+        self._waits_until_spin = self._pause = 0
+
+    def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
+        log = self._outgoing[peer]
+        while log.untaken and _instant.sem_trywait(log.taken) == 0:
+            log.untaken -= 1
+        if not log.untaken:
+            self._start_over(log)
+        size = sum(map(len, parts))
+        head = _PREFIX.pack(len(header), size) + header
+        size += len(head)
+        _transfer(os.pwritev, self._descriptor, [head, *parts], log.start + log.length, size)
+        log.length += size
+        log.sent += 1
+        log.untaken += 1
+        _instant.sem_post(log.written)
+
+    def receive(self, peer: int) -> tuple[bytes, Bytes]:
+        log = self._incoming[peer]
+        self._acquire(log.written)
+        offset = log.start + log.read_position.value
+        header_size, size = _PREFIX.unpack(os.pread(self._descriptor, _PREFIX.size, offset))
+        header, body = bytearray(header_size), np.empty(size, dtype=np.uint8)
+        size += header_size
+        _transfer(os.preadv, self._descriptor, [header, body], offset + _PREFIX.size, size)
+        log.read_position.value += _PREFIX.size + size
+        _instant.sem_post(log.taken)
+        return bytes(header), body
+
+    def backlog(self, peer: int) -> int:
+        log = self._outgoing[peer]
+        return log.sent if log.length > _KEPT_BYTES else 0
+
+    def settle(self, peer: int) -> None:
+        log = self._outgoing[peer]
+        while log.untaken:
+            self._acquire(log.taken)
+            log.untaken -= 1
+        self._start_over(log)
+
+    def _start_over(self, log: _Log) -> None:
+        if log.length > _KEPT_BYTES:
+            start, size = log.start + _KEPT_BYTES, log.length - _KEPT_BYTES
+            _blocking.fallocate(
+                self._descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size)
+            )
+        log.length = log.read_position.value = 0
+
+    def _acquire(self, semaphore: ctypes.c_void_p) -> None:
+        if self._spins and self._spin_for(semaphore):
+            return
+        while _blocking.sem_wait(semaphore) != 0:
+            pass  # a signal arrived
+
+    def _spin_for(self, semaphore: ctypes.c_void_p) -> bool:
+        """Spins ever more rarely while that fails, as it does when other jobs share the cores."""
+        if self._waits_until_spin:
+            self._waits_until_spin -= 1
+            return False
+        until = perf_counter() + _SPIN_SECONDS
+        while perf_counter() < until:
+            if _instant.sem_trywait(semaphore) == 0:
+                self._pause //= 2
+                return True
+        self._waits_until_spin, self._pause = self._pause, min(2 * self._pause + 1, _LONGEST_PAUSE)
+        return False
