@@ -79,6 +79,13 @@ def _difference(a: Value, b: Value) -> torch.Tensor:
     return neg(b) - neg(a)  # neg makes a public operand finite
 
 
+def when_negative(x: Value, *others: Value) -> tuple[Value, ...]:
+    """The bit `x < 0` of a secret, then x and each other secret times that bit. No gradient."""
+    with crypten.no_grad():
+        bit = less(x, 0)
+        return bit, *(mul(value, bit) for value in (x, *others))
+
+
 def relu(x: Value) -> Value:
     return mul(x, less(0, x)) if is_secret(x) else torch.relu(x)
 
