@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from crypten.mpc.provider.ttp_provider import TTP_FUNCTIONS, TTPServer
 
+from mpcpack.compat.products import PRODUCTS
 from mpcpack.packing import pack_values, unpack_values
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import SERVICE, Mailbox
@@ -13,7 +14,6 @@ from mpcpack.wire.steps import Steps
 from mpcpack.wire.tensors import on_cpu, to_bytes
 
 _FAILED = b"!"  # in place of an answer's shape
-_PRODUCTS = ("mul", "matmul", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 
 
 def _generator(seed: int, device: str) -> torch.Generator | None:
@@ -82,7 +82,7 @@ def serve_requests(mailbox: Mailbox, seeds: list[int]) -> None:
     server = _Dealer(seeds)
     while len(request := mailbox.receive(0, SERVICE)[1]):
         function, server.device, args, kwargs = unpack_values(request.tobytes())
-        if function not in TTP_FUNCTIONS or (function == "additive" and args[2] not in _PRODUCTS):
+        if function not in TTP_FUNCTIONS or (function == "additive" and args[2] not in PRODUCTS):
             raise ValueError(f"Rank 0 asked the dealer for {function}{args}, which it does not do.")
         try:
             answer = on_cpu(getattr(server, function)(*args, **kwargs))

@@ -14,11 +14,11 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, beaver
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.fast.products import product
 from mpcpack.compat.fast.shares import empty, is_first_party, is_ring_tensor, shared
+from mpcpack.compat.products import PRODUCTS
 
 Method = Callable[..., Any]
 
 _SUMS = {"add": torch.add, "sub": torch.sub}
-_PRODUCTS = {"mul", "matmul", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"}
 
 
 def _masked(share: torch.Tensor, mask: Any) -> torch.Tensor:
@@ -75,7 +75,7 @@ def _with_secret(x: Any, y: Any, op: str, options: dict[str, Any]) -> Any:
     scale, other_scale = x.encoder._scale, y.encoder._scale
     if op in _SUMS and scale == other_scale and x._tensor.is_contiguous():
         return shared(ArithmeticSharedTensor, _SUMS[op](x._tensor, y._tensor), x.encoder)
-    if op not in _PRODUCTS or setting("mpc", "protocol") != "beaver":
+    if op not in PRODUCTS or setting("mpc", "protocol") != "beaver":
         return None
     share = getattr(beaver, op)(x, y, **options)._tensor
     result = shared(ArithmeticSharedTensor, share, x.encoder if scale > 1 else y.encoder)
@@ -84,7 +84,7 @@ def _with_secret(x: Any, y: Any, op: str, options: dict[str, Any]) -> Any:
 
 def _with_public(x: Any, y: Any, op: str, options: dict[str, Any]) -> Any:
     share, encoder = x._tensor, x.encoder
-    if op not in _PRODUCTS or (op == "mul" and not share.is_contiguous()):
+    if op not in PRODUCTS or (op == "mul" and not share.is_contiguous()):
         return None
     share = product(op, share, encoder.encode(y, device=share.device), **options)
     result = shared(ArithmeticSharedTensor, share, encoder)

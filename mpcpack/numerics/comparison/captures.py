@@ -9,7 +9,7 @@ from copy import copy as shallow_copy
 from functools import partial
 from typing import Any
 
-from mpcpack.runtime.shipping.calls import _PerRank
+from mpcpack.runtime.shipping.calls import PerRank
 from mpcpack.wire.sites import is_library_file
 
 Swap = Callable[[Any], Any]
@@ -19,7 +19,7 @@ def _fields(record: Any) -> dict[str, Any] | None:
     """What a dataclass or namespace holds. None for other values, a model included."""
     if isinstance(record, types.SimpleNamespace):
         return vars(record)
-    if not dataclasses.is_dataclass(record) or callable(record) or isinstance(record, _PerRank):
+    if not dataclasses.is_dataclass(record) or callable(record) or isinstance(record, PerRank):
         return None
     names = [field.name for field in dataclasses.fields(record)]
     return {name: getattr(record, name) for name in names if hasattr(record, name)}

@@ -21,7 +21,7 @@ from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebin
 from mpcpack.numerics.comparison.floats import Floats, computing_in_floats
 from mpcpack.numerics.settings import Settings, active_settings
 from mpcpack.numerics.simulation.simulator import simulating
-from mpcpack.runtime.shipping.calls import _PerRank
+from mpcpack.runtime.shipping.calls import PerRank
 
 
 class Outcome(NamedTuple):
@@ -120,7 +120,7 @@ def _plain_input(value: Any) -> Any:
             "A torch module cannot be an input. Pass it as the function, or pass "
             "mpcpack.convert(module, dummy_input) as the input."
         )
-    if isinstance(value, _PerRank):
+    if isinstance(value, PerRank):
         raise TypeError("per_rank() has no meaning here: pass each party's tensor as an input.")
     if isinstance(value, numpy.ndarray):
         return torch.tensor(value.copy())

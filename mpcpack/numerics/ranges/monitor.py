@@ -1,4 +1,4 @@
-"""Watches CrypTen's operations, simulated or real, and hands their values to a range_log."""
+"""Watches CrypTen's operations, simulated or real, and hands their values to a range log."""
 
 import os
 import sys
@@ -18,6 +18,7 @@ from crypten.mpc.primitives import ArithmeticSharedTensor
 
 from mpcpack import wire
 from mpcpack.compat import intercept
+from mpcpack.compat.products import PRODUCTS
 from mpcpack.engine.functions.series import Series
 from mpcpack.models.graph import ConvertedModel, Node
 from mpcpack.models.weights import RunningVariance, Weight
@@ -25,7 +26,7 @@ from mpcpack.numerics.ranges.domains import APPROXIMATIONS, IN_01, Probe
 from mpcpack.numerics.ranges.range_log import RangeLog
 from mpcpack.numerics.ranges.records import CallSite
 from mpcpack.numerics.settings import PRECISION, active_settings
-from mpcpack.numerics.simulation.simulator import PRODUCTS, is_simulating, whole_divisor
+from mpcpack.numerics.simulation.simulator import is_simulating, whole_divisor
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
 
 Check = Callable[..., None]

@@ -18,11 +18,10 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, b
 
 from mpcpack import wire
 from mpcpack.compat import intercept
+from mpcpack.compat.products import PRODUCTS
 from mpcpack.errors import MpcpackError
 from mpcpack.numerics.settings import Settings, using_settings
 from mpcpack.runtime import identity
-
-PRODUCTS = ("mul", "matmul", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 
 # These choose how parties cooperate, never what they compute.
 _WITHOUT_PARTIES = {"mpc.provider": "TFP", "mpc.protocol": "beaver", "mpc.active_security": False}

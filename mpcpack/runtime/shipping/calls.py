@@ -25,7 +25,7 @@ from mpcpack.runtime.shipping.unpicklable import culprit
 
 
 @dataclass(frozen=True, eq=False)
-class _PerRank:
+class PerRank:
     values: tuple[Any, ...]
 
     def __repr__(self) -> str:
@@ -34,7 +34,7 @@ class _PerRank:
 
 def per_rank(*values: Any) -> Any:
     """An argument of which rank r gets `values[r]`. The other values never reach that rank."""
-    return _PerRank(values)
+    return PerRank(values)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class _CallPickler(_Pickler):
         self.classes: list[type] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is _PerRank:
+        if type(obj) is PerRank:
             if len(obj.values) != self._world_size:
                 raise ValueError(
                     f"per_rank got {len(obj.values)} values for {self._world_size} parties. "

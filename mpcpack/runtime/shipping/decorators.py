@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
-from mpcpack.runtime.shipping.importable import home_of, travels_by_value
+from mpcpack.runtime.shipping.importable import import_path, travels_by_value
 
 _CACHED_FUNCTION = type(lru_cache(print))
 _GENERATOR_CONTEXT = contextlib._GeneratorContextManager
@@ -73,7 +73,7 @@ def _target_by_name(patch: Any) -> dict[str, Any]:
     if not is_dict and isinstance(patch.getter, partial):
         return {}  # it has a name already
     target = patch.in_dict if is_dict else patch.getter()
-    if isinstance(target, str | type | ModuleType) or (home := home_of(target)) is None:
+    if isinstance(target, str | type | ModuleType) or (path := import_path(target)) is None:
         return {}
-    name = ":".join(home)
+    name = ":".join(path)
     return {"in_dict": name} if is_dict else {"getter": partial(resolve_name, name)}

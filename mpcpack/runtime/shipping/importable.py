@@ -55,10 +55,10 @@ def _holders(target: Any) -> Iterator[tuple[str, ...]]:
                 )
 
 
-def home_of(target: Any) -> tuple[str, ...] | None:
+def import_path(target: Any) -> tuple[str, ...] | None:
     """Where a rank finds its own copy of `target`. None if it only ever gets ours."""
-    for home in _holders(target):
-        module = sys.modules.get(home[0])
-        if module is not None and home[0] != "__main__" and not travels_by_value(module):
-            return home
+    for path in _holders(target):
+        module = sys.modules.get(path[0])
+        if module is not None and path[0] != "__main__" and not travels_by_value(module):
+            return path
     return None

@@ -59,7 +59,7 @@ class Ending(NamedTuple):
     raised: str  # the exception's type
     text: str
     place: SourceLine
-    detail: Any = None  # pytest's picture of the traceback, or the exit code
+    detail: Any = None  # the traceback as pytest formats it, or the exit code
 
 
 class Comparison(NamedTuple):

@@ -54,13 +54,13 @@ def place_of(raised: Raised, fallback: SourceLine) -> SourceLine:
 
 def message_only(raised: Raised, place: SourceLine) -> Any:
     """For a crash, a timeout or a limit: the message has the user's lines, the frames do not."""
-    picture: Any = raised.getrepr(style="value", tbfilter=False, chain=False)
+    longrepr: Any = raised.getrepr(style="value", tbfilter=False, chain=False)
     message = f"{raised.typename}: {raised.value}"
-    picture.reprtraceback.reprentries[-1].lines = [f"E   {line}" for line in message.splitlines()]
-    if picture.reprcrash is not None:
-        picture.reprcrash.path, picture.reprcrash.lineno = place
-        picture.reprcrash.message = message
-    return picture
+    longrepr.reprtraceback.reprentries[-1].lines = [f"E   {line}" for line in message.splitlines()]
+    if longrepr.reprcrash is not None:
+        longrepr.reprcrash.path, longrepr.reprcrash.lineno = place
+        longrepr.reprcrash.message = message
+    return longrepr
 
 
 def draw(raised: Raised, style: Style, place: SourceLine) -> Any:
@@ -75,7 +75,7 @@ def draw(raised: Raised, style: Style, place: SourceLine) -> Any:
     untraced = isinstance(raised.value, pytest.fail.Exception) and not raised.value.pytrace
     if not style.full and (untraced or not _users_entries(raised)):
         return message_only(raised, place)
-    picture = raised.getrepr(
+    longrepr = raised.getrepr(
         style="long" if style.full or style.name == "auto" else style.name,
         tbfilter=False if style.full else shown,
         funcargs=True,
@@ -83,9 +83,9 @@ def draw(raised: Raised, style: Style, place: SourceLine) -> Any:
         truncate_locals=style.truncate_locals,
         abspath=style.abspath,
     )
-    if picture.reprcrash is not None:
-        picture.reprcrash.path, picture.reprcrash.lineno = place
-    return picture
+    if longrepr.reprcrash is not None:
+        longrepr.reprcrash.path, longrepr.reprcrash.lineno = place
+    return longrepr
 
 
 def users_traceback(trace: TracebackType | None) -> TracebackType | None:

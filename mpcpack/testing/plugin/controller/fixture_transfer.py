@@ -16,11 +16,11 @@ from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.failures import Failure
 from mpcpack.runtime.processes.pool import Pool
 from mpcpack.runtime.shipping.calls import ship_call
-from mpcpack.runtime.shipping.importable import home_of
+from mpcpack.runtime.shipping.importable import import_path
 from mpcpack.testing.plugin.messages import Patch, RankFixture, attributes_of
 from mpcpack.testing.plugin.rank import builtin_fixtures
 
-_TWINS: dict[type, Callable[..., Any]] = {
+_BUILTIN_FIXTURES: dict[type, Callable[..., Any]] = {
     pytest.MonkeyPatch: builtin_fixtures.monkeypatch,
     pytest.LogCaptureFixture: builtin_fixtures.caplog,
     pytest.WarningsRecorder: builtin_fixtures.recwarn,
@@ -30,7 +30,7 @@ _TWINS: dict[type, Callable[..., Any]] = {
 class FixtureTransfer:
     def __init__(self, item: pytest.Function) -> None:
         self._item = item
-        self._twins: dict[int, RankFixture] = {}
+        self._rank_fixtures: dict[int, RankFixture] = {}
         self._by_value: dict[str, Any] = {}
         self.fixtures: list[RankFixture] = []  # those that ask for `party`, in order of set-up
 
@@ -39,11 +39,11 @@ class FixtureTransfer:
         return self.fixtures[-1]
 
     def prepare(self, named: dict[str, Any]) -> dict[str, Any]:
-        """Replaces pytest's own fixtures, which are tied to this process, by their twins."""
+        """Replaces pytest's own fixtures, which are tied to this process, by those of the ranks."""
         return {name: self._prepared(name, value) for name, value in named.items()}
 
     @contextmanager
-    def with_twins_on_self(self, fn: Callable[..., Any]) -> Iterator[None]:
+    def with_rank_fixtures_on_self(self, fn: Callable[..., Any]) -> Iterator[None]:
         """The same for those that a fixture put on the test's instance: `self.caplog = caplog`."""
         __tracebackhide__ = True
         attributes = attributes_of(fn)
@@ -56,16 +56,16 @@ class FixtureTransfer:
     def _prepared(self, name: str, value: Any) -> Any:
         if isinstance(value, RankFixture):
             return value
-        if id(value) not in self._twins:
-            if (twin := self._twin(name, value)) is None:
+        if id(value) not in self._rank_fixtures:
+            if (fixture := self._rank_fixture(name, value)) is None:
                 self._by_value[name] = value
                 return value
-            self._twins[id(value)] = twin
-        return self._twins[id(value)]
+            self._rank_fixtures[id(value)] = fixture
+        return self._rank_fixtures[id(value)]
 
-    def _twin(self, name: str, value: Any) -> RankFixture | None:
-        if type(value) in _TWINS:
-            return RankFixture(name, _TWINS[type(value)])
+    def _rank_fixture(self, name: str, value: Any) -> RankFixture | None:
+        if type(value) in _BUILTIN_FIXTURES:
+            return RankFixture(name, _BUILTIN_FIXTURES[type(value)])
         if isinstance(value, pytest.CaptureFixture):
             kinds = (
                 one for one in builtin_fixtures.CAPTURES if self._item.funcargs.get(one) is value
@@ -88,9 +88,9 @@ class FixtureTransfer:
         # pytest offers no public list of the changes.
         for is_item, record in ((False, "_setattr"), (True, "_setitem")):
             for target, key, _ in getattr(monkeypatch, record, ()):
-                if target is not os.environ and (home := home_of(target)):
+                if target is not os.environ and (path := import_path(target)):
                     value = _present(target, key, is_item)
-                    found.append(Patch(sys.modules[home[0]], home[1:], is_item, key, value))
+                    found.append(Patch(sys.modules[path[0]], path[1:], is_item, key, value))
         return found
 
     def why_not_sent(

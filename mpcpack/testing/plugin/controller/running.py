@@ -142,7 +142,7 @@ class Trial:
         listener = Listener(self._item, options.world_size, in_test_process=False)
         harness = Harness(fn, named, self._orders(tracebacks.style_of(self._config)))
         error, results = None, []
-        with self._pool(own_pool) as pool, self._transfer.with_twins_on_self(fn):
+        with self._pool(own_pool) as pool, self._transfer.with_rank_fixtures_on_self(fn):
             try:
                 results = self._run(pool, harness, (), {}, listener).results
             except PartyError as caught:
@@ -261,7 +261,7 @@ class Trial:
             if verdict.place is not None:
                 report.longrepr = (*verdict.place, f"Skipped: {verdict.error}")
             else:
-                report.longrepr = verdict.picture or tracebacks.message_only(raised, self._place)
+                report.longrepr = verdict.longrepr or tracebacks.message_only(raised, self._place)
         if report.failed:
             add = getattr(report.longrepr, "addsection", lambda *both: report.sections.append(both))
             if call.when == "setup" and raised and "Crypten not initialized" in str(raised.value):

@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
 
     error: BaseException
     place: tuple[str, int] | None = None  # of a skip
-    picture: Any = None  # a rank's traceback, with the other ranks' as sections
+    longrepr: Any = None  # a rank's traceback, with the other ranks' as sections
 
 
 def _names(ranks: Sequence[int]) -> str:
@@ -34,8 +34,8 @@ def _grouped(endings: dict[int, list[Ending]]) -> list[dict[int, Ending]]:
     return list(groups.values())
 
 
-def _picture(groups: list[dict[int, Ending]], deaths: list[Failure], world_size: int) -> Any:
-    picture = groups[0][min(groups[0])].detail
+def _longrepr(groups: list[dict[int, Ending]], deaths: list[Failure], world_size: int) -> Any:
+    longrepr = groups[0][min(groups[0])].detail
     for place, group in enumerate(groups):
         shown = group[min(group)]
         lines = [str(shown.detail)] if place else []
@@ -47,11 +47,13 @@ def _picture(groups: list[dict[int, Ending]], deaths: list[Failure], world_size:
             if ending.text != shown.text
         ]
         title = f"{'also ' if place else ''}failed on {_names(list(group))}"
-        picture.addsection(title, "\n".join(lines))
+        longrepr.addsection(title, "\n".join(lines))
     for death in deaths:
         lines = [death.report.summary, *format_frames(death.report.frames)]
-        picture.addsection(f"also failed on {party_name(death.rank, world_size)}", "\n".join(lines))
-    return picture
+        longrepr.addsection(
+            f"also failed on {party_name(death.rank, world_size)}", "\n".join(lines)
+        )
+    return longrepr
 
 
 def _failure(
@@ -69,7 +71,7 @@ def _failure(
             cause = raised[0]
         elif first.raised == pytest.fail.Exception.__name__:
             cause = pytest.fail.Exception(first.text.removeprefix("Failed: "))
-    return Verdict(cause.with_traceback(None), picture=_picture(groups, deaths, world_size))
+    return Verdict(cause.with_traceback(None), longrepr=_longrepr(groups, deaths, world_size))
 
 
 def judge(

@@ -17,7 +17,7 @@ from mpcpack.testing.plugin import tracebacks
 from mpcpack.testing.plugin.messages import Ending, Orders, Patch, RankFixture, attributes_of
 from mpcpack.testing.plugin.namespaces import Namespace
 from mpcpack.testing.plugin.rank import relaying
-from mpcpack.testing.plugin.rank.unraisable import warning_of_stray_exceptions
+from mpcpack.testing.plugin.rank.unraisable import warning_of_uncaught_exceptions
 from mpcpack.wire.steps import OutOfStep, off_the_record
 from mpcpack.wire.transports.interface import LinkLost
 
@@ -108,7 +108,7 @@ class Harness:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with ExitStack() as checks:
-            checks.enter_context(warning_of_stray_exceptions(self._orders.place))
+            checks.enter_context(warning_of_uncaught_exceptions(self._orders.place))
             if self._orders.check_ranges:
                 from mpcpack.numerics import checking_ranges
 
@@ -138,8 +138,8 @@ class Harness:
                 code = getattr(error, "returncode", None)
                 relaying.ask(Ending(kind, raised.typename, str(error), place, code))
                 return
-            self._failure, picture = error, tracebacks.draw(raised, style, place)
-            ending = Ending("failed", raised.typename, raised.exconly(True), place, picture)
+            self._failure, longrepr = error, tracebacks.draw(raised, style, place)
+            ending = Ending("failed", raised.typename, raised.exconly(True), place, longrepr)
             if relaying.ask(ending) and (trace := error.__traceback__):
                 uplink.post_mortem(tracebacks.users_traceback(trace) or trace)
             raise

@@ -12,18 +12,18 @@ import pytest
 
 
 @contextmanager
-def warning_of_stray_exceptions(place: tuple[str, int]) -> Iterator[None]:
+def warning_of_uncaught_exceptions(place: tuple[str, int]) -> Iterator[None]:
     """Warns after the block, in its thread, where a filter of "error" can fail the test."""
     __tracebackhide__ = True
-    strays: list[Warning] = []
+    uncaught: list[Warning] = []
 
     def in_thread(args: Any) -> None:
         text = f"Exception in thread {getattr(args.thread, 'name', '<unknown>')}{_traceback(args)}"
-        strays.append(pytest.PytestUnhandledThreadExceptionWarning(text))
+        uncaught.append(pytest.PytestUnhandledThreadExceptionWarning(text))
 
     def unraisable(args: Any) -> None:
         text = f"{args.err_msg or 'Exception ignored in'}: {args.object!r}{_traceback(args)}"
-        strays.append(pytest.PytestUnraisableExceptionWarning(text))
+        uncaught.append(pytest.PytestUnraisableExceptionWarning(text))
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(threading, "excepthook", in_thread)
@@ -31,11 +31,11 @@ def warning_of_stray_exceptions(place: tuple[str, int]) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            for stray in strays:  # often the cause of the failure, which they must not replace
-                print(stray, file=sys.stderr)
+            for warning in uncaught:  # often the cause of the failure, which they must not replace
+                print(warning, file=sys.stderr)
             raise
-    for stray in strays:
-        warnings.warn_explicit(stray, None, *place)
+    for warning in uncaught:
+        warnings.warn_explicit(warning, None, *place)
 
 
 def _traceback(args: Any) -> str:

@@ -66,7 +66,7 @@ def assert_matches(outputs, case, rtol, atol):
 
 
 def test_the_docs_list_exactly_the_claimed_operators(cases):
-    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "operators.md").read_text()
     table = page.split("## Supported operators")[1].split("\n## ")[0]
     assert sorted(re.findall(r"`([A-Z]\w*)`", table)) == CLAIMED
     untested = {"ConcatFromSequence", "SequenceAt", "SequenceConstruct"}  # onnx ships none alone
