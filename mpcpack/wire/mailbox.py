@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
+from mpcpack.wire.allowance import Allowance
 from mpcpack.wire.checks.status import Need
 from mpcpack.wire.transports.interface import Bytes, Transport
 
@@ -16,8 +17,11 @@ Message = tuple[bytes, Bytes]
 
 
 class Mailbox:
-    def __init__(self, transport: Transport, processes: int) -> None:
+    def __init__(
+        self, transport: Transport, processes: int, allowance: Allowance | None = None
+    ) -> None:
         self._transport = transport
+        self.allowance = allowance or Allowance()  # binds only a transport that was given it too
         self._early: defaultdict[tuple[int, bytes], deque[Message]] = defaultdict(deque)
         self._fetching: dict[int, Future[Message]] = {}
         # Open irecvs by peer. They take their messages while this rank waits for anything else.
@@ -47,16 +51,22 @@ class Mailbox:
                 self._transport.settle(peer)
             self.waiting = ()
 
-    def receive(self, peer: int, lane: bytes) -> Message:
-        if self.expected:
-            self.first_sender([peer], lane)
-        if early := self._early.get((peer, lane)):
-            return early.popleft()
-        while True:
-            message = self._next(peer)
-            if message[0].startswith(lane):
-                return message
-            self._early[peer, message[0][:1]].append(message)
+    def receive(self, peer: int, lane: bytes, size: int | None = None) -> Message:
+        """The peer's next message in the lane. `size` is the most bytes that its body may have."""
+        self.allowance.due = None if size is None else (peer, lane, size)
+        try:
+            if self.expected:
+                self.first_sender([peer], lane)
+            if early := self._early.get((peer, lane)):
+                self.allowance.release(peer, *early[0])
+                return early.popleft()
+            while True:
+                message = self._next(peer)
+                if message[0].startswith(lane):
+                    return message
+                self._keep(peer, message)
+        finally:
+            self.allowance.due = None
 
     def first_sender(self, peers: Sequence[int], lane: bytes) -> int:
         """Waits until one of the peers has a message in the lane."""
@@ -82,8 +92,11 @@ class Mailbox:
         wait([*others, *(self._fetching[peer] for peer in peers)], return_when=FIRST_COMPLETED)
         self.waiting = ()
         for peer in [peer for peer in peers if self._fetching[peer].done()]:
-            message = self._next(peer)
-            self._early[peer, message[0][:1]].append(message)
+            self._keep(peer, self._next(peer))
+
+    def _keep(self, peer: int, message: Message) -> None:
+        self.allowance.hold(peer, *message)
+        self._early[peer, message[0][:1]].append(message)
 
     def _next(self, peer: int) -> Message:
         self.waiting = ((peer, "sent", self.received[peer] + 1),)
