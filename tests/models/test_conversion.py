@@ -280,3 +280,14 @@ def test_costs_are_reported_under_the_torch_layers_names(model_of, parties2, enc
     model = model_of(lambda m, x: m.block(x), block=nn.Sequential(nn.Linear(3, 2), nn.ReLU()))
     encrypted(convert(model, torch.ones(1, 3)), torch.ones(1, 3))
     assert {"block.0.Gemm", "block.1.Relu"} <= set(parties2.cost.by_layer)
+
+
+@pytest.mark.parametrize("function", [torch.rsqrt, lambda x: 1 / x.sqrt()])
+def test_an_inverse_root_is_one_step(function, model_of):
+    x = torch.tensor([[1e-3, 0.5, 4e4]])
+    converted = convert(model_of(lambda _, x: function(x)), x)
+    operators = [step.op for step in converted.program.steps]
+    assert "Pow" in operators
+    assert not {"Sqrt", "Div", "Reciprocal"}.intersection(operators)
+    torch.testing.assert_close(converted(x), x.rsqrt())
+    assert not converted.weights()

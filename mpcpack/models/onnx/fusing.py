@@ -1,4 +1,4 @@
-"""Puts together again the GELUs, normalizations and gradient stops that were exported in pieces.
+"""Puts together again the GELUs, norms, rsqrts and gradient stops that were exported in pieces.
 
 The pieces leave fixed point's range where the whole does not: a cube overflows, and the square of
 a small deviation vanishes.
@@ -15,6 +15,7 @@ from mpcpack.models.program import Operation
 
 _POINTS = torch.linspace(-8, 8, 65, dtype=torch.float64)
 _GELUS = {form: functional.gelu(_POINTS, approximate=form) for form in ("none", "tanh")}
+_MINUS_HALF = "mpcpack.minus_half"
 _CENTRING = ("Sub", "ReduceMean", "Reshape")
 _POINTWISE: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "Add": (2, torch.add),
@@ -108,6 +109,17 @@ def _fuse_rms(graph: _Graph, step: Operation) -> None:
             return
 
 
+def _fuse_rsqrts(graph: _Graph, reading: Reading) -> None:
+    for step in reading.steps:
+        divisor = graph.inverted(step.outputs[0]) if step.outputs else None
+        root = graph.maker(divisor, "Sqrt") if divisor else None
+        # A dividend with axes of its own would broadcast the result.
+        if root and not any(t.dim() for t in map(graph.constant, step.inputs) if t is not None):
+            reading.literals[_MINUS_HALF] = torch.tensor(-0.5)
+            step.op, step.inputs = "Pow", [root.inputs[0], _MINUS_HALF]
+            step.integers = [False, False]
+
+
 def _fuse_gelus(graph: _Graph, steps: list[Operation]) -> None:
     """Finds a GELU by its values, since every library writes it in another order."""
     curves: dict[str, tuple[str | None, torch.Tensor]] = {}  # each value as a function of a root
@@ -149,3 +161,4 @@ def fuse(reading: Reading, named: Container[str]) -> None:
         elif step.op in ("Div", "Mul") and len(step.inputs) == 2 and not step.attributes:
             _fuse_rms(graph, step)
     _fuse_gelus(graph, reading.steps)
+    _fuse_rsqrts(graph, reading)

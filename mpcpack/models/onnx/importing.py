@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from onnx import ModelProto
+from torch import Tensor
 
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx.fusing import fuse
@@ -82,9 +83,16 @@ def import_onnx(
     model: ModelProto,
     names: Mapping[str, str] | None = None,
     roles: Mapping[str, Role] | None = None,
+    held: Mapping[str, Tensor] | None = None,
 ) -> ConvertedModel:
-    """For a model exported just now, `names` maps initializers to torch's names, with `roles`."""
+    """For a model exported just now, `names` maps initializers to torch's names, with `roles`.
+
+    `held` has the weights that were exported as inputs, to spare the copies that ONNX would make.
+    """
     reading = Reading(model)
+    if held:
+        reading.initializers |= {e.name: held[e.name] for e in reading.inputs if e.name in held}
+        reading.inputs = [entry for entry in reading.inputs if entry.name not in held]
     if names is None:
         _untie_equal_weights(reading)
     else:

@@ -14,7 +14,7 @@ from mpcpack.models.onnx.reading import Reading
 from mpcpack.models.operators import OPERATORS
 from mpcpack.models.program import Operation, Problem
 
-Role = Literal["parameter", "buffer", "attribute"]
+Role = Literal["parameter", "buffer", "attribute", "setting"]  # a setting is public
 
 _LAYERS_WITH_WEIGHTS = {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "PRelu", "BatchNormalization"),
@@ -62,7 +62,7 @@ class Secrecy:
         role = (self._roles or {}).get(name)
         if role in ("parameter", "buffer"):
             return True
-        if name in self._demands or tensor.numel() == 0:
+        if role == "setting" or name in self._demands or tensor.numel() == 0:
             return False
         uses = set(self._uses(name))
         if uses and uses <= _SETTINGS:
