@@ -30,9 +30,10 @@ class _RepairingLoader:
             self._loader.exec_module(module)
 
 
-def _names_in(code: "CodeType") -> set[str]:
-    inner = (_names_in(const) for const in code.co_consts if isinstance(const, type(code)))
-    return set(code.co_names).union(*inner)
+def nested_code(code: "CodeType") -> "list[CodeType]":
+    """`code`, and that of every function and class inside it."""
+    inner = (const for const in code.co_consts if isinstance(const, type(code)))
+    return [code, *(each for const in inner for each in nested_code(const))]
 
 
 def _start_fork_server_if_wanted() -> None:
@@ -43,7 +44,7 @@ def _start_fork_server_if_wanted() -> None:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-            names = _names_in(frame.f_code)
+            names = {name for code in nested_code(frame.f_code) for name in code.co_names}
             if "mpcpack" in names and names & _LAUNCHERS and sys.platform == "linux":
                 from mpcpack.runtime.processes.forking import start_fork_server
 

@@ -36,8 +36,7 @@ def command(
     """
     from mpcpack.models.export.sources import find_model
     from mpcpack.models.storage.documents import pack_model, plaintext_model
-    from mpcpack.packing.files import atomic_write
-    from mpcpack.weights.outputs import refuse_replacing_inputs
+    from mpcpack.packing.files import atomic_write, refuse_replacing_inputs
 
     if out is None:
         plaintext_model(*find_model(model, inputs, weights))

@@ -6,7 +6,8 @@ from typing import Any
 from crypten.config import cfg
 
 from mpcpack.compat.parties import config_snapshot
-from mpcpack.runtime.config import flat_overrides, flatten
+from mpcpack.compat.settings import flatten
+from mpcpack.runtime.config import flat_overrides
 
 Settings = dict[str, Any]
 

@@ -2,18 +2,13 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from mpcpack.packing.container import damaged, element_count
-
-if TYPE_CHECKING:
-    from mpcpack.packing.reading import Reader
-    from mpcpack.packing.writing import Writer
-
-Node = Any
+from mpcpack.packing.nodes import Node, NodeReader, NodeWriter
 
 # Bytes that mean the same in any process. NumPy's own grammar also admits pointers.
 _TYPE_STRING = re.compile(r"[<>|][biufcSUVMm]\d{1,10}(\[\w{1,16}\])?")
@@ -44,7 +39,7 @@ def _describe(dtype: np.dtype) -> Any:
     return description if rebuilt == dtype and dtype.metadata is None else None
 
 
-def write(writer: "Writer", value: Any) -> Node:
+def write(writer: NodeWriter, value: Any) -> Node:
     """The node for one of NumPy's values, or None if it has no native form."""
     if type(value) is np.str_:
         return ["numpy.str", writer.node(str.__str__(value))]
@@ -69,12 +64,12 @@ def write(writer: "Writer", value: Any) -> Node:
     return ["numpy.array", writer.node(description), shape, index, fortran]
 
 
-def _read_dtype(reader: "Reader", description: Node) -> np.dtype:
+def _read_dtype(reader: NodeReader, description: Node) -> np.dtype:
     return _dtype_from(reader.value(description))
 
 
 def _read_array(
-    reader: "Reader", description: Node, shape: list[int], index: int, fortran: bool
+    reader: NodeReader, description: Node, shape: list[int], index: int, fortran: bool
 ) -> np.ndarray:
     dtype, data = _read_dtype(reader, description), reader.take(index)
     if len(data) != element_count(shape) * dtype.itemsize:
@@ -87,7 +82,7 @@ def _read_array(
     return array.T if fortran else array
 
 
-def _read_scalar(reader: "Reader", description: Node, data: Node) -> Any:
+def _read_scalar(reader: NodeReader, description: Node, data: Node) -> Any:
     (scalar,) = np.frombuffer(reader.value(data), _read_dtype(reader, description)).copy()
     return scalar
 

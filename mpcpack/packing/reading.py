@@ -8,8 +8,7 @@ from typing import Any
 from mpcpack.errors import PackError
 from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Container, damaged, too_deep
 from mpcpack.packing.model_state import PendingModels
-
-Node = Any
+from mpcpack.packing.nodes import Node
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAX_EQUAL_HASHES = 1000

@@ -24,8 +24,7 @@ from mpcpack.packing.container import (
     too_deep,
 )
 from mpcpack.packing.encrypted import is_crypten_model, refuse_encrypted
-
-Node = Any
+from mpcpack.packing.nodes import Node
 
 _MAX_INLINE_TEXT = 1024
 _MAX_INLINE_BYTES = 32

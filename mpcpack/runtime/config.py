@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from mpcpack.compat.parties import config_snapshot
+from mpcpack.compat.settings import flatten, misspelling, overlaid, settings_in
 
 PROVIDERS = ("TFP", "TTP")
 
@@ -28,22 +29,11 @@ def _current() -> dict[str, Any]:
     return config_snapshot() if "crypten.config" in sys.modules else _defaults()
 
 
-def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _read_file(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+def _read_file(path: str | os.PathLike[str]) -> Any:
     try:
-        config = yaml.safe_load(Path(path).read_bytes())  # from bytes, YAML reads any BOM
+        return yaml.safe_load(Path(path).read_bytes())  # from bytes, YAML reads any BOM
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(config, Mapping | None):
-        raise ValueError(f"{path} must hold CrypTen settings, such as 'encoder.precision_bits: 20'")
-    return config or {}
 
 
 def _checked(key: str, value: Any, known: Mapping[str, Any]) -> Any:
@@ -70,26 +60,25 @@ def _checked(key: str, value: Any, known: Mapping[str, Any]) -> Any:
 
 def flat_overrides(config: Any) -> dict[str, Any]:
     """Checks a dotted or nested mapping, or a YAML file of either, against CrypTen's settings."""
+    source = "config"
     if isinstance(config, str | os.PathLike):
-        config = _read_file(config)
-    if not isinstance(config, Mapping):
+        source, config = str(config), _read_file(config)
+    elif not isinstance(config, Mapping):
         raise TypeError(f"config must be like {{'encoder.precision_bits': 20}}, not {config!r}")
-    known = dict(flatten(_current())) if config else {}
-    sections = {key.rpartition(".")[0] for key in known}
-    return {
-        key: _checked(key, value, known)
-        for key, value in flatten(config)
-        if not (value is None and key in sections)  # a section with every line commented out
-    }
+    current = _current() if config else {}
+    known, overrides = dict(flatten(current)), {}
+    for keys, value in settings_in(config, current, source):
+        key = ".".join(map(str, keys))
+        is_section = isinstance(value, Mapping) and "." not in key
+        if is_section and not misspelling(keys, current):
+            overrides[key] = value  # the program's own, as in a file for `cfg.load_config`
+        else:
+            overrides |= {k: _checked(k, each, known) for k, each in flatten({key: value})}
+    return overrides
 
 
 def job_config(overrides: Mapping[str, Any], provider: str | None) -> dict[str, Any]:
     config = _current()
     for key, value in {**overrides, **({"mpc.provider": provider} if provider else {})}.items():
-        config = _with(config, key.split("."), value)
+        config = overlaid(config, tuple(key.split(".")), value)
     return config
-
-
-def _with(config: dict[str, Any], path: list[str], value: Any) -> dict[str, Any]:
-    key, *rest = path
-    return {**config, key: _with(config.get(key, {}), rest, value) if rest else value}

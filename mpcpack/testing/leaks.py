@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mpcpack.packing.nested import map_leaves
 from mpcpack.runtime import per_rank
 from mpcpack.runtime.options import Options, parse_options
 from mpcpack.runtime.processes.pool import Pool
@@ -121,16 +122,15 @@ def _view(places: list[tuple[Any, ...]], values: np.ndarray) -> View:
 
 
 def _map(convert: Callable[[Any], Any], secret: Any) -> Any:
-    if isinstance(secret, dict):
-        return {key: _map(convert, value) for key, value in secret.items()}
-    if type(secret) in (list, tuple):
-        return type(secret)(_map(convert, value) for value in secret)
-    if not isinstance(secret, torch.Tensor | np.ndarray | np.number | int | float):
-        raise TypeError(
-            "A secret must be a tensor, an array, a number, or a list, tuple or dict of them, "
-            f"not {type(secret).__name__}."
-        )
-    return convert(secret)
+    def checked(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor | np.ndarray | np.number | int | float):
+            raise TypeError(
+                "A secret must be a tensor, an array, a number, or a list, tuple or dict of them, "
+                f"not {type(value).__name__}."
+            )
+        return convert(value)
+
+    return map_leaves(checked, secret, plain=True)
 
 
 def _shape(value: Any) -> tuple[int, ...]:

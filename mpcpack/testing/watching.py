@@ -13,6 +13,7 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.compat import intercept
+from mpcpack.packing.nested import leaves
 from mpcpack.runtime import current_party
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.sites import is_library_file, user_site
@@ -128,12 +129,8 @@ def _innermost(shared: Any) -> Any:
     return _innermost(shared._tensor) if isinstance(shared, _SHARED) else shared
 
 
-def _found_in(value: Any, kinds: Any, depth: int = 3) -> Iterator[Any]:
-    if isinstance(value, kinds):
-        yield value
-    elif depth and isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _found_in(item, kinds, depth - 1)
+def _found_in(value: Any, kinds: Any) -> Iterator[Any]:
+    return (leaf for leaf in leaves(value, depth=3) if isinstance(leaf, kinds))
 
 
 def _as_integers(tensor: torch.Tensor) -> np.ndarray:

@@ -7,13 +7,14 @@ from mpcpack._lazy import lazy_names as _lazy_names
 if _TYPE_CHECKING:
     from mpcpack.weights.averaging import average
     from mpcpack.weights.batches import as_tensors, split_samples
+    from mpcpack.weights.chain import decode
     from mpcpack.weights.ckks import Ckks
     from mpcpack.weights.codec import Codec
     from mpcpack.weights.declassifying import declassify
     from mpcpack.weights.deltas import apply_delta, create_delta
     from mpcpack.weights.lossless import Zstd
     from mpcpack.weights.lossy import BFloat16, Int8, Qsgd
-    from mpcpack.weights.pipeline import Pipeline, decode
+    from mpcpack.weights.pipeline import Pipeline
     from mpcpack.weights.privacy import Gaussian, Laplace, RandomizedResponse
 
 __all__ = [
@@ -41,13 +42,14 @@ __getattr__ = _lazy_names(
     {
         "averaging": "average",
         "batches": "as_tensors split_samples",
+        "chain": "decode",
         "ckks": "Ckks",
         "codec": "Codec",
         "declassifying": "declassify",
         "deltas": "apply_delta create_delta",
         "lossless": "Zstd",
         "lossy": "BFloat16 Int8 Qsgd",
-        "pipeline": "Pipeline decode",
+        "pipeline": "Pipeline",
         "privacy": "Gaussian Laplace RandomizedResponse",
     },
 )

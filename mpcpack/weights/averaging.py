@@ -9,7 +9,7 @@ import torch
 
 from mpcpack.errors import PackError
 from mpcpack.packing import document_kind, pack_document, unpack_document
-from mpcpack.weights import ckks, pipeline
+from mpcpack.weights import chain, ckks
 from mpcpack.weights.lossless import Zstd
 from mpcpack.weights.tree import Position, Tree, dtype_name, is_dense, tensor_view
 
@@ -30,12 +30,12 @@ def average(
     packed = list(packed)
     fractions = _fractions(weights, len(packed))
     kind = document_kind(packed[0])
-    if kind not in ("model", "values", pipeline.KIND):
+    if kind not in ("model", "values", chain.KIND):
         raise PackError(
             f"Cannot average packed {kind[:40]!r}. Pass results of pack_model() or codec.encode()."
         )
     documents = [unpack_document(one, kind) for one in packed]
-    with pipeline.blaming_the_bytes("the parties' weights"):
+    with chain.blaming_the_bytes("the parties' weights"):
         return pack_document(kind, _Averager(fractions, key).merge(documents, Position()))
 
 
@@ -71,11 +71,12 @@ class _Averager:
         if isinstance(first, dict):
             if any(value.keys() != first.keys() for value in values):
                 raise _differ(place, "names")
-            if pipeline.VERSION_KEY in first:
+            if chain.VERSION_KEY in first:
                 return self._merge_encoded(values)
             merged = first.copy()
             for name in first:
-                merged[name] = self.merge([value[name] for value in values], place.inside(name))
+                parts = [value[name] for value in values]
+                merged[name] = self.merge(parts, Position((*place.path, name)))
             if hasattr(first, "_metadata"):
                 vars(merged).update(vars(first))
             return merged
@@ -83,7 +84,9 @@ class _Averager:
             if any(len(value) != len(first) for value in values):
                 raise _differ(place, "length")
             columns = enumerate(zip(*values, strict=True))
-            return type(first)(self.merge(list(parts), place.inside(i)) for i, parts in columns)
+            return type(first)(
+                self.merge(list(parts), Position((*place.path, i))) for i, parts in columns
+            )
         if is_dense(first):
             return self._mean(values, place)
         if isinstance(first, np.ndarray) and tensor_view(first) is not None:
@@ -111,19 +114,19 @@ class _Averager:
     def _merge_encoded(self, chains: list[Any]) -> Any:
         """Undoes every stage after Ckks, or every stage if there is no Ckks, then averages."""
         sealed, opened = [], []
-        for chain in chains:
-            pipeline.check_chain(chain)
-            receiver = pipeline.receiver_for(chain, self._key)
-            names = [name for name, _ in chain["stages"]]
+        for encoded in chains:
+            chain.check_chain(encoded)
+            receiver = chain.receiver_for(encoded, self._key)
+            names = [name for name, _ in encoded["stages"]]
             cut = names.index("ckks") + 1 if "ckks" in names else 0
             if any(name not in (*_LINEAR, "ckks") for name in names[:cut]):
                 raise PackError(
                     "Cannot average through a codec of your own that comes before Ckks, since it "
                     "may not be linear. Put it after Ckks."
                 )
-            sealed.append([stage for stage in chain["stages"][:cut] if stage[0] != "noise"])
+            sealed.append([stage for stage in encoded["stages"][:cut] if stage[0] != "noise"])
             opened.append(
-                pipeline.undo(Tree(chain["data"]), chain["stages"][cut:], receiver).build()
+                chain.undo(Tree(encoded["data"]), encoded["stages"][cut:], receiver).build()
             )
 
         stages = sealed[0]
@@ -135,6 +138,6 @@ class _Averager:
         tree = Tree(self.merge(opened, Position()))
         # Only the lossless stage is applied again: rounding the average would add to its error.
         if "zstd" in names:
-            tree, records = pipeline.apply(tree, [Zstd()])
+            tree, records = chain.apply(tree, [Zstd()])
             stages = [*stages, *records]
         return {**chains[0], "stages": stages, "data": tree.build()}

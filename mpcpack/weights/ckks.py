@@ -11,7 +11,8 @@ import torch
 from mpcpack.errors import PackError
 from mpcpack.packing.container import element_count
 from mpcpack.weights.batches import as_tensors
-from mpcpack.weights.codec import Codec, Receiver
+from mpcpack.weights.chain import Receiver
+from mpcpack.weights.codec import Codec
 from mpcpack.weights.tree import FLOATS, Tree, dtype_name
 
 # 128-bit security by the HomomorphicEncryption.org tables, and room to average twice.

@@ -4,28 +4,14 @@ import inspect
 import math
 import numbers
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from mpcpack.errors import PackError
+from mpcpack.packing import pack_document
+from mpcpack.weights.chain import KIND, Receiver, decode, encode_stages
 from mpcpack.weights.tree import FLOATS, Tree, dtype_name, map_values
-
-
-@dataclass(frozen=True)
-class Receiver:
-    """What the decoding side brings."""
-
-    keys: list[Any]
-    max_bytes: int
-
-    def admit(self, size: int) -> None:
-        if size > self.max_bytes:
-            raise PackError(
-                f"These bytes would decode to {size:,} bytes or more, over the limit of "
-                f"{self.max_bytes:,}. If that is expected, raise it: pass key=Zstd(max_bytes=...)."
-            )
 
 
 class Codec:
@@ -41,14 +27,10 @@ class Codec:
 
     def encode(self, data: Any) -> Any:
         """Packed bytes that hold the encoded data and say how to decode it."""
-        from mpcpack.weights.pipeline import encode_stages
-
-        return encode_stages(self._stages(), data)
+        return pack_document(KIND, encode_stages(self._stages(), data))
 
     def decode(self, encoded: Any, *, key: Any = None) -> Any:
         """The data, in the structure and dtypes that it had. This codec supplies its own key."""
-        from mpcpack.weights.pipeline import decode
-
         return decode(encoded, key=[key, self])
 
     def encode_tensor(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,8 @@ import zstandard
 
 from mpcpack.packing.container import element_count
 from mpcpack.packing.tensors import bytes_of
-from mpcpack.weights.codec import Codec, Receiver, whole_number
+from mpcpack.weights.chain import Receiver
+from mpcpack.weights.codec import Codec, whole_number
 from mpcpack.weights.tree import Tree, dtype_name
 
 _BLOCK_ELEMENTS = 1 << 20

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from mpcpack.weights.codec import Codec, Receiver, positive_number, whole_number
+from mpcpack.weights.chain import Receiver
+from mpcpack.weights.codec import Codec, positive_number, whole_number
 from mpcpack.weights.randomness import Entropy
 from mpcpack.weights.tree import FLOATS, Tree, dtype_name
 

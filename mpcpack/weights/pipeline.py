@@ -1,35 +1,11 @@
-"""Chains of codecs, and the record of a chain that travels with the data."""
+"""Codecs applied one after another."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
 from itertools import combinations
 from typing import Any
 
-from mpcpack.errors import MpcpackError, PackError
-from mpcpack.packing import pack_document, unpack_document
-from mpcpack.weights.codec import Codec, OwnStage, Receiver, stages_of
-from mpcpack.weights.tree import Tree, from_plain_tensors, size_of, to_plain_tensors
+from mpcpack.weights.chain import MAX_STAGES, encode_stages
+from mpcpack.weights.codec import Codec, stages_of
 
-KIND = "encoded"
-VERSION_KEY = "codec_chain"
-VERSION = 1
-
-_MAX_STAGES = 32
-_MIN_DECODE_LIMIT = 1 << 30
-_MAX_EXPANSION = 64
-
-# Each stage's name in packed bytes, and the module and class that undo it.
-_DECODERS = {
-    "own": ("codec", "OwnStage"),
-    "noise": ("privacy", "Noise"),
-    "ckks": ("ckks", "Ckks"),
-    "bfloat16": ("lossy", "BFloat16"),
-    "int8": ("lossy", "Int8"),
-    "qsgd": ("lossy", "Qsgd"),
-    "zstd": ("lossless", "Zstd"),
-}
 # What a stage hides from the stages after it, which would then quietly do nothing.
 _NEEDS_FLOATS = {"noise", "ckks", "bfloat16", "int8", "qsgd"}
 _HIDES_FROM = {
@@ -38,8 +14,6 @@ _HIDES_FROM = {
     "qsgd": _NEEDS_FLOATS,
     "zstd": _NEEDS_FLOATS,
 }
-
-_log = logging.getLogger("mpcpack.weights")
 
 
 class Pipeline(Codec):
@@ -50,8 +24,8 @@ class Pipeline(Codec):
             codecs = tuple(codecs[0])
         self.codecs = codecs
         stages = self._stages()
-        if len(stages) > _MAX_STAGES:
-            raise ValueError(f"A pipeline has at most {_MAX_STAGES} stages, not {len(stages)}.")
+        if len(stages) > MAX_STAGES:
+            raise ValueError(f"A pipeline has at most {MAX_STAGES} stages, not {len(stages)}.")
         for first, second in combinations(stages, 2):
             if second._stage in _HIDES_FROM.get(first._stage, ()):
                 raise ValueError(
@@ -62,101 +36,15 @@ class Pipeline(Codec):
     def __repr__(self) -> str:
         return f"Pipeline({', '.join(map(repr, self.codecs))})"
 
+    @property
+    def _members(self) -> tuple[Any, ...]:
+        """As a key, a pipeline stands for these."""
+        return self.codecs
+
     def _stages(self) -> list[Codec]:
         return [stage for codec in self.codecs for stage in stages_of(codec)]
 
 
-def decode(encoded: bytes, *, key: Any = None) -> Any:
-    """Undoes any codec's `encode`, from the chain recorded in the bytes.
-
-    `key` is the secret key for `Ckks`. It may also be a codec, or a list of keys and codecs.
-    """
-    return decode_from_values(unpack_document(encoded, KIND), key=key)
-
-
-def encode_stages(stages: list[Codec], data: Any) -> bytes:
-    return pack_document(KIND, _encode(stages, data))
-
-
 def encode_to_values(codec: Any, data: Any) -> dict[str, Any]:
     """Plain values that hold the encoded data and its chain, for another document to embed."""
-    return _encode(Pipeline(codec)._stages(), data)
-
-
-def decode_from_values(values: Any, *, key: Any = None) -> Any:
-    check_chain(values)
-    tree = undo(Tree(values["data"]), values["stages"], receiver_for(values, key))
-    with blaming_the_bytes("the list of tensors"):
-        return from_plain_tensors(tree, values["forms"])
-
-
-def _encode(stages: list[Codec], data: Any) -> dict[str, Any]:
-    tree, forms = to_plain_tensors(data)
-    tree, records = apply(tree, stages)
-    return {VERSION_KEY: VERSION, "stages": records, "forms": forms, "data": tree.build()}
-
-
-def apply(tree: Tree, stages: list[Codec]) -> tuple[Tree, list[tuple[str, Any]]]:
-    records: list[tuple[str, Any]] = []
-    size = tree.size()
-    for stage in stages:
-        tree, notes = stage._encode(tree)
-        records.append((stage._stage, notes))
-        before, size = size, tree.size() + size_of(records)
-        _log.info("%r: %d -> %d bytes (%.2fx)", stage, before, size, before / max(size, 1))
-    return tree, records
-
-
-def undo(tree: Tree, records: list[tuple[str, Any]], receiver: Receiver) -> Tree:
-    size = tree.size()
-    for name, notes in reversed(records):
-        receiver.admit(size)
-        module, cls = _DECODERS[name]
-        decoder = getattr(import_module(f"mpcpack.weights.{module}"), cls)
-        with blaming_the_bytes(f"the {name} stage"):
-            tree = decoder._decode(tree, notes, receiver)
-        before, size = size, tree.size()
-        _log.debug("undoing %s: %d -> %d bytes", name, before + size_of(notes), size)
-    return tree
-
-
-def check_chain(values: Any) -> None:
-    with blaming_the_bytes("the chain of codecs"):
-        version, stages = values[VERSION_KEY], values["stages"]
-        if version != VERSION:
-            raise PackError(
-                f"These bytes have codec chain version {version!r:.20}, and this mpcpack reads "
-                f"version {VERSION}. Upgrade mpcpack."
-            )
-        if type(stages) is not list or len(stages) > _MAX_STAGES or {"data", "forms"} - set(values):
-            raise ValueError("it is incomplete or too long")
-        for name, _ in stages:
-            if name not in _DECODERS:
-                raise PackError(f"These bytes use the unknown codec {name!r:.40}. Upgrade mpcpack.")
-
-
-def receiver_for(values: Any, key: Any) -> Receiver:
-    keys = list(_flat_keys(key))
-    limits = [key.max_bytes for key in keys if getattr(key, "_stage", "") == "zstd"]
-    default = max(_MIN_DECODE_LIMIT, _MAX_EXPANSION * size_of(values, set()))
-    return Receiver(keys, next((limit for limit in limits if limit is not None), default))
-
-
-def _flat_keys(key: Any) -> Iterator[Any]:
-    if isinstance(key, list | tuple | Pipeline):
-        for part in key.codecs if isinstance(key, Pipeline) else key:
-            yield from _flat_keys(part)
-    elif key is not None:
-        yield key.codec if isinstance(key, OwnStage) else key
-
-
-@contextmanager
-def blaming_the_bytes(part: str) -> Iterator[None]:
-    """Notes come from outside, so whatever goes wrong in using them is a PackError."""
-    try:
-        yield
-    except (MpcpackError, ImportError, MemoryError):
-        raise
-    except Exception as error:
-        detail = str(error).partition("\n")[0][:200]
-        raise PackError(f"Cannot decode {part} ({type(error).__name__}: {detail}).") from error
+    return encode_stages(Pipeline(codec)._stages(), data)

@@ -8,7 +8,8 @@ import torch
 from scipy.special import log_ndtr
 
 from mpcpack.weights.batches import as_tensors
-from mpcpack.weights.codec import Codec, Receiver, positive_number, whole_number
+from mpcpack.weights.chain import Receiver
+from mpcpack.weights.codec import Codec, positive_number, whole_number
 from mpcpack.weights.lossy import saturate, stable_norm
 from mpcpack.weights.randomness import Entropy
 from mpcpack.weights.tree import Tree

@@ -1,7 +1,6 @@
 """The tensors inside nested data, and the part that each one plays."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,8 @@ import numpy as np
 import torch
 
 from mpcpack.packing import refuse_encrypted
-from mpcpack.packing.container import MAX_DEPTH, too_deep
 from mpcpack.packing.encrypted import is_crypten_model
+from mpcpack.packing.nested import leaves, map_leaves, map_located
 
 FLOATS = {
     "float16": torch.float16,
@@ -37,31 +36,17 @@ class Position:
     def __str__(self) -> str:
         return repr(self.name) if self.path else "the tensor"
 
-    def inside(self, key: object) -> "Position":
-        return Position((*self.path, key), self.pair, self.batched, self.is_label, self.listed)
+    def inside(self, container: Any, key: object) -> "Position":
+        path = (*self.path, key)
+        if self.pair is None and isinstance(container, list | tuple) and is_pair(container):
+            batched, listed = batch_size(container) is not None, isinstance(container, list)
+            return Position(path, self.path, batched, key == 1, listed)
+        return Position(path, self.pair, self.batched, self.is_label, self.listed)
 
 
-def map_values(fn: Callable[[Any, Position], Any], data: Any, place: Position | None = None) -> Any:
+def map_values(fn: Callable[[Any, Position], Any], data: Any) -> Any:
     """Rebuilds `data` with `fn(value, place)` for each value that is not a container."""
-    place = place or Position()
-    if len(place.path) > MAX_DEPTH:
-        raise too_deep()
-    if isinstance(data, Mapping):
-        items = {key: map_values(fn, value, place.inside(key)) for key, value in data.items()}
-        if not isinstance(data, OrderedDict):
-            return items
-        ordered = OrderedDict(items)
-        vars(ordered).update(vars(data))
-        return ordered
-    if not isinstance(data, list | tuple) or isinstance(data, torch.Size):
-        return fn(data, place)
-    if place.pair is None and is_pair(data):
-        batched, listed = batch_size(data) is not None, isinstance(data, list)
-        places = [Position((*place.path, i), place.path, batched, i == 1, listed) for i in (0, 1)]
-    else:
-        places = [place.inside(index) for index in range(len(data))]
-    values = [map_values(fn, value, at) for value, at in zip(data, places, strict=True)]
-    return values if isinstance(data, list) else tuple(values)
+    return map_located(fn, data, Position(), Position.inside, plain=True)
 
 
 def _is_array(value: object) -> bool:
@@ -132,9 +117,10 @@ class Tree:
         return _Slot(len(self.tensors) - 1)
 
     def build(self) -> Any:
-        return map_values(
-            lambda value, _: self.tensors[value.index] if type(value) is _Slot else value,
+        return map_leaves(
+            lambda value: self.tensors[value.index] if type(value) is _Slot else value,
             self._skeleton,
+            plain=True,
         )
 
     def weights(self) -> list[int]:
@@ -194,15 +180,13 @@ class _Slot:
     index: int
 
 
-def size_of(value: Any, seen: set[int] | None = None) -> int:
-    """The bytes in tensors, arrays and byte strings. With `seen`, repeats count once."""
-    if isinstance(value, dict | list | tuple):
-        items: Iterable[Any] = value.values() if isinstance(value, dict) else value
-        return sum(size_of(item, seen) for item in items)
-    if seen is not None:
-        if id(value) in seen:
-            return 0
-        seen.add(id(value))
+def size_of(data: Any, *, repeats: bool = True) -> int:
+    """The bytes in tensors, arrays and byte strings."""
+    values = list(leaves(data))
+    return sum(map(_size, values if repeats else {id(each): each for each in values}.values()))
+
+
+def _size(value: Any) -> int:
     if is_dense(value) or isinstance(value, np.ndarray):
         return int(value.nbytes)
     return len(value) if isinstance(value, bytes | bytearray) else 0

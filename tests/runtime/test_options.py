@@ -1,3 +1,4 @@
+import crypten
 import pytest
 
 import mpcpack
@@ -59,3 +60,15 @@ def test_a_file_that_is_no_config_is_named(tmp_path, text):
     path.write_bytes(text.encode("latin-1"))
     with pytest.raises(ValueError, match=r"bad\.yaml"):
         flat_overrides(path)
+
+
+def test_a_programs_own_section_reaches_the_ranks_and_a_misspelt_one_is_refused(tmp_path, warm):
+    def epochs():
+        return crypten.cfg.training.epochs
+
+    path = tmp_path / "own.yaml"
+    path.write_text("training: {epochs: 3}")
+    assert warm(config=flat_overrides(path)).run(epochs) == [3, 3]
+    assert mpcpack.simulate(epochs, config=path) == 3
+    with pytest.raises(ValueError, match=r"Did you mean 'encoder\.precision_bits'"):
+        flat_overrides({"encodr": {"precision_bits": 20}})

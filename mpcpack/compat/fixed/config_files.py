@@ -1,6 +1,5 @@
 """CrypTen's config: YAML files as people save them, and `cfg` as a function's global."""
 
-import difflib
 import os
 import pkgutil
 import warnings
@@ -12,24 +11,7 @@ import yaml
 from crypten.config import cfg
 from omegaconf import OmegaConf
 
-
-def _overlay(settings: dict[Any, Any], changes: Any, file: str, section: str = "") -> None:
-    if changes is None:  # empty, or commented out
-        return
-    if not isinstance(changes, dict):
-        place = f"{section[:-1]!r} in {file}" if section else file
-        example = next(iter(settings))
-        raise ValueError(f"{place} must hold settings such as '{example}: ...', not {changes!r}")
-    for key, value in changes.items():
-        name, dot, rest = str(key).partition(".")
-        if isinstance(settings.get(name), dict):
-            _overlay(settings[name], {rest: value} if dot else value, file, f"{section}{name}.")
-            continue
-        if key not in settings:
-            for meant in difflib.get_close_matches(name, map(str, settings), n=1, cutoff=0.85):
-                message = f"{file} sets {section}{name}, which CrypTen does not read."
-                warnings.warn(f"{message} Did you mean {section}{meant}?", stacklevel=1)
-        settings[key] = value
+from mpcpack.compat.settings import misspelling, overlaid, settings_in
 
 
 def load_config(original: Callable[..., None]) -> Callable[..., None]:
@@ -42,7 +24,12 @@ def load_config(original: Callable[..., None]) -> Callable[..., None]:
         with open(config_file, "rb") as stream:
             changes = yaml.safe_load(stream)
         settings: Any = OmegaConf.to_container(type(self)().config)
-        _overlay(settings, changes, os.fsdecode(config_file))
+        file = os.fsdecode(config_file)
+        for keys, value in settings_in(changes, settings, file):
+            if meant := misspelling(keys, settings):
+                message = f"{file} sets {'.'.join(map(str, keys))}, which CrypTen does not read."
+                warnings.warn(f"{message} Did you mean {meant}?", stacklevel=1)
+            settings = overlaid(settings, keys, value)
         self.config = OmegaConf.create(settings)
 
     return load

@@ -21,7 +21,7 @@ from mpcpack.errors import MpcpackError, PackError
 from mpcpack.models.shares.agreement import on_every_party
 from mpcpack.models.shares.contents import Restorer, describe, fingerprint
 from mpcpack.packing import pack_document, unpack_document
-from mpcpack.packing.files import atomic_write
+from mpcpack.packing.files import atomic_write, sync
 
 _KIND = "shares"
 _VERSION = 1
@@ -43,25 +43,15 @@ class _Files:
         self.pending.mkdir(mode=0o700, exist_ok=True)
         with atomic_write(self.pending / save, mode=0o600) as stream:
             stream.write(packed)
-        _sync(self.pending)
-        _sync(self.folder)
+        sync(self.folder)
 
     def commit(self, save: str) -> None:
         os.replace(self.pending / save, self.current)
-        _sync(self.folder)
+        sync(self.folder)
         shutil.rmtree(self.pending)
 
     def pending_saves(self) -> list[str]:
         return [path.name for path in self.pending.glob("*") if _SAVE_ID.fullmatch(path.name)]
-
-
-def _sync(folder: Path) -> None:
-    """Makes a new name survive a power cut before the other parties are told of it."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _this_party(caller: str) -> dict[str, int]:

@@ -48,7 +48,7 @@ def unpack_model(packed: bytes, *, key: Any = None) -> crypten.nn.Module:
     with blaming_the_bytes():
         weights = document["weights"]
         if document["encoded"]:
-            from mpcpack.weights.pipeline import decode_from_values
+            from mpcpack.weights.chain import decode_from_values
 
             weights = decode_from_values(weights, key=key)
         return build(document["structure"], weights)

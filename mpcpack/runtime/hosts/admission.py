@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
+from mpcpack.compat.settings import flatten
 from mpcpack.errors import PartyError, PartyTimeout
-from mpcpack.runtime.config import flatten
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.options import Options
 

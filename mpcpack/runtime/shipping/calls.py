@@ -24,9 +24,9 @@ from mpcpack.runtime.shipping.importable import travels_by_value
 from mpcpack.runtime.shipping.unpicklable import culprit
 
 
-@dataclass(frozen=True, eq=False)
 class PerRank:
-    values: tuple[Any, ...]
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values = values
 
     def __repr__(self) -> str:
         return f"per_rank(<{len(self.values)} values>)"

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType
+from dis import get_instructions
+from types import FunctionType, MethodType
 from typing import Any
+
+from _mpcpack_hook import nested_code
 
 Part = tuple[str, Any]
 
@@ -64,16 +67,14 @@ def _attributes(instance: Any) -> Iterator[Part]:
 
 
 def _used_by(function: FunctionType) -> Iterator[Part]:
-    for name in _names_in(function.__code__):
-        if name in function.__globals__:
-            yield name, function.__globals__[name]
+    yield from globals_of(function).items()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield name, cell.cell_contents
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def globals_of(function: FunctionType) -> dict[str, Any]:
+    """The global variables that a function, or any code inside it, reads."""
+    steps = (step for code in nested_code(function.__code__) for step in get_instructions(code))
+    names = (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from mpcpack.runtime.config import flat_overrides, flatten
+from mpcpack.compat.settings import flatten
+from mpcpack.runtime.config import flat_overrides
 from mpcpack.runtime.options import OPTION_NAMES, Options, parse_options, refuse_unknown
 from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.wire.conditions import is_number

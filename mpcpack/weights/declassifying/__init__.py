@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from mpcpack.errors import PackError
-from mpcpack.packing.files import refuse_existing
+from mpcpack.packing.files import refuse_existing, refuse_replacing_inputs
 from mpcpack.weights.declassifying.onnx_models import declassify_onnx
 from mpcpack.weights.declassifying.packed_models import declassify_packed, is_packed
 from mpcpack.weights.declassifying.scrubbing import DeclassifyReport, Scrubber
 from mpcpack.weights.declassifying.tensor_data import Layout
-from mpcpack.weights.outputs import refuse_replacing_inputs
 
 __all__ = ["declassify"]
 

@@ -1,6 +1,5 @@
 """Declassifies an ONNX model."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,13 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, helper
 
 from mpcpack.errors import PackError
-from mpcpack.packing.files import atomic_write, refuse_existing
+from mpcpack.packing.files import (
+    atomic_write,
+    refuse_existing,
+    refuse_replacing_inputs,
+    scratch_folder,
+    sync,
+)
 from mpcpack.weights.declassifying.flow import Flow, Stored
 from mpcpack.weights.declassifying.randomising import is_integer
 from mpcpack.weights.declassifying.scrubbing import Scrubber
@@ -22,7 +27,6 @@ from mpcpack.weights.declassifying.tensor_data import (
     read_tensor,
 )
 from mpcpack.weights.declassifying.uses import find_uses
-from mpcpack.weights.outputs import refuse_replacing_inputs, scratch_folder
 
 _PROVENANCE = ("training_info", "producer_name", "producer_version", "domain", "model_version")
 _ATTRIBUTE_FIELDS = {
@@ -139,8 +143,7 @@ def declassify_onnx(
             refuse_replacing_inputs(out.with_name(name), [path, *data_files])
             if not overwrite or out.with_name(name).is_dir():
                 refuse_existing(out.with_name(name))
-            with (scratch / name).open("rb") as data:
-                os.fsync(data.fileno())
+            sync(scratch / name)
         if writer.files and overwrite:
             out.unlink(missing_ok=True)  # an old model must never be found beside new data
         for name in writer.files:

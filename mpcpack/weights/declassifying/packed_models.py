@@ -50,7 +50,7 @@ def _read(packed: bytes, key: Any) -> tuple[_Record, dict[str, Any]]:
         raise PackError("It is a packed model of another version. Upgrade mpcpack.")
     weights = document["weights"]
     if document["encoded"]:
-        from mpcpack.weights.pipeline import decode_from_values
+        from mpcpack.weights.chain import decode_from_values
 
         weights = decode_from_values(weights, key=key)
     return document["structure"], weights

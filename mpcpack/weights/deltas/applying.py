@@ -7,11 +7,15 @@ from typing import BinaryIO
 import xxhash
 
 from mpcpack.errors import PackError
-from mpcpack.packing.files import atomic_write, refuse_existing
+from mpcpack.packing.files import (
+    atomic_output,
+    check_output,
+    create_file,
+    refuse_replacing_inputs,
+)
 from mpcpack.weights.deltas.container import Reader, xor
 from mpcpack.weights.deltas.manifest import Entry, Manifest, from_json
 from mpcpack.weights.deltas.trees import BLOCK_BYTES, Meter, Progress, regular_file
-from mpcpack.weights.outputs import atomic_folder, check_folder_output, refuse_replacing_inputs
 
 
 def apply_delta(
@@ -43,27 +47,18 @@ def apply_delta(
     reader.verify(meter)
     _check_base_sizes(base, manifest)
     refuse_replacing_inputs(out, [base, delta_file.path, *(f.path for f in manifest.base_digests)])
-    if manifest.is_folder:
-        check_folder_output(out, overwrite=overwrite)
-    elif not overwrite:
-        refuse_existing(out)
+    check_output(out, is_folder=manifest.is_folder, overwrite=overwrite)
     for file, digest in manifest.base_digests.items():
         if file.digest(meter) != digest:
             raise _wrong_base(f"{file.path} has other contents than the original {file.name!r}")
 
-    def write(entry: Entry, path: Path) -> None:
-        mode = 0o777 if entry.executable else 0o666
-        with atomic_write(path, overwrite=overwrite, mode=mode) as stream:
-            _rebuild(entry, reader, stream, meter)
-
-    if not manifest.is_folder:
-        write(manifest.entries[0], out)
-        return
-    with atomic_folder(out, overwrite=overwrite) as folder:
+    with atomic_output(out, is_folder=manifest.is_folder, overwrite=overwrite) as new:
         for name in sorted(manifest.folders):
-            (folder / name).mkdir()
+            (new / name).mkdir()
         for entry in manifest.entries:
-            write(entry, folder / entry.name)
+            path = new / entry.name if manifest.is_folder else new
+            with create_file(path, 0o777 if entry.executable else 0o666) as stream:
+                _rebuild(entry, reader, stream, meter)
 
 
 def _wrong_base(why: str) -> PackError:

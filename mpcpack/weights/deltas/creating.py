@@ -7,12 +7,11 @@ from pathlib import Path
 
 import xxhash
 
-from mpcpack.packing.files import atomic_write
+from mpcpack.packing.files import atomic_write, refuse_replacing_inputs
 from mpcpack.weights.deltas.container import Writer, xor
 from mpcpack.weights.deltas.manifest import Entry, Manifest, to_json
 from mpcpack.weights.deltas.planning import Span, plan_spans
 from mpcpack.weights.deltas.trees import BLOCK_BYTES, File, Meter, Progress, list_tree
-from mpcpack.weights.outputs import refuse_replacing_inputs
 
 
 @dataclass(frozen=True)

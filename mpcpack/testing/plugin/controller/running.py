@@ -107,10 +107,15 @@ class Trial:
         if self._item.cls is not None:
             from mpcpack.testing.plugin.controller.cases import take_over
 
-            take_over(self._item, self)
+            take_over(self._item, lambda: self.marked, self._run_case)
         yield
         if self._has_parties:
             self._check_cost()
+
+    def _run_case(self, test: Callable[..., Any], given: dict[str, Any], pool: Pool) -> None:
+        __tracebackhide__ = True
+        self.plan = marker.plan_for(self._item, given)
+        self.run_body(test, {}, pool)
 
     def run_if_for_ranks(self) -> bool:
         __tracebackhide__ = True
