@@ -171,10 +171,10 @@ def test_a_kill_at_any_step_leaves_a_whole_save(warm, tmp_path, victim):
             outcomes += set(warm(2).run(load, folder))
         else:
             break
-    # The first four steps write the pending file. A kill at the rename may fall either way.
-    assert outcomes[:4] == [1] * 4
-    assert outcomes[4] in (1, 2)
-    assert outcomes[5:] == [2, 2]
+    # The first five steps write the pending file. A kill at the rename may fall either way.
+    assert outcomes[:5] == [1] * 5
+    assert outcomes[5] in (1, 2)
+    assert outcomes[6:] == [2, 2]
 
 
 def test_a_half_committed_save_outlives_the_crash_of_the_next(warm, tmp_path):
