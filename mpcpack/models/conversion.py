@@ -17,7 +17,7 @@ from mpcpack.models.export.modes import copy_modes
 from mpcpack.models.export.probing import check_faithful, pin_baked_sizes
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.graph import ConvertedModel, copy_module
-from mpcpack.models.onnx import portable, reading
+from mpcpack.models.onnx import files, portable
 from mpcpack.models.onnx.importing import import_onnx
 from mpcpack.models.program import Input
 
@@ -54,9 +54,10 @@ def from_onnx(source: Any) -> ConvertedModel:
             f"Cannot convert a {type(source).__name__}. "
             "Pass a torch.nn.Module, ONNX bytes or the path of an ONNX file."
         )
-    model = reading.load(source)
-    converted = import_onnx(model)
-    portable.apply_notes(model, converted)
+    model = files.load(source)
+    with files.blaming_the_file():
+        converted = import_onnx(model)
+        portable.apply_notes(model, converted)
     return converted
 
 

@@ -1,6 +1,5 @@
 """Reads ONNX into a flat list of steps."""
 
-import os
 import re
 from ast import literal_eval
 from collections import ChainMap
@@ -8,72 +7,15 @@ from typing import Any
 
 import numpy
 import onnx
-import onnx.inliner
 import torch
-from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from mpcpack.errors import ConversionError
-from mpcpack.models.operators.elementwise import DTYPES
+from mpcpack.models.onnx.upgrading import ONNX_DOMAINS, ONNX_ERRORS, opset_of, upgraded
+from mpcpack.models.operators.integers import DTYPES, as_type, finishing
 from mpcpack.models.program import Input, Operation, Problem
 
 ROOT = "mpcpack_root"  # the attribute under which a torch model is exported
-_OLDEST_OPSET = 13
-_ONNX_DOMAINS = ("", "ai.onnx")
-_ONNX_ERRORS = (
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-    RuntimeError,
-    ValueError,
-)
-
-
-def load(source: Any) -> ModelProto:
-    """A model from a path, bytes, an open file or a ModelProto, with its external data."""
-    path = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
-    try:
-        if isinstance(source, ModelProto):
-            model = source
-        elif isinstance(source, str | os.PathLike):
-            model = onnx.load(source, format="protobuf", load_external_data=False)
-        else:
-            if hasattr(source, "seek") and source.seekable():
-                source.seek(0)
-            model = onnx.load_from_string(
-                bytes(source.read() if hasattr(source, "read") else source)
-            )
-    except DecodeError:
-        model = ModelProto()
-    if not model.graph.output:
-        raise ConversionError(
-            f"{path or 'The data'} is not an ONNX model, or is damaged. A packed model is read "
-            "with unpack_model(); a torch checkpoint must be loaded into its module first."
-        )
-    if isinstance(path, str | os.PathLike):
-        try:
-            onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
-        except (*_ONNX_ERRORS, OSError) as error:
-            raise ConversionError(f"Cannot read the external data of {path}: {error}") from error
-    return model
-
-
-def _opset(model: ModelProto) -> int:
-    return max((e.version for e in model.opset_import if e.domain in _ONNX_DOMAINS), default=0)
-
-
-def _modernized(model: ModelProto) -> ModelProto:
-    opset = _opset(model)
-    try:
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        if 0 < opset < _OLDEST_OPSET:
-            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    except (*_ONNX_ERRORS, onnx.version_converter.ConvertError) as error:
-        raise ConversionError(
-            f"Cannot bring this opset {opset} model up to date: {error}\n"
-            f"Export it again at opset {_OLDEST_OPSET} or later."
-        ) from error
-    return model
 
 
 def _layer_of(node: NodeProto) -> str:
@@ -95,7 +37,8 @@ def to_torch(tensor: TensorProto) -> torch.Tensor:
     if onnx.external_data_helper.uses_external_data(tensor):
         raise ValueError("it is kept in another file. Pass the model's path, not its bytes.")
     dtype = str(DTYPES[tensor.data_type]).removeprefix("torch.")
-    return torch.from_numpy(numpy.array(onnx.numpy_helper.to_array(tensor), dtype=dtype))
+    values = torch.from_numpy(numpy.array(onnx.numpy_helper.to_array(tensor), dtype=dtype))
+    return as_type(values, tensor.data_type) if tensor.data_type == TensorProto.UINT64 else values
 
 
 def setting_of(attribute: AttributeProto) -> Any:
@@ -109,7 +52,7 @@ def setting_of(attribute: AttributeProto) -> Any:
 
 def operator_of(node: NodeProto) -> str:
     domain = node.domain.removeprefix("org.pytorch.")
-    return node.op_type if domain in _ONNX_DOMAINS else f"{domain}::{node.op_type}"
+    return node.op_type if domain in ONNX_DOMAINS else f"{domain}::{node.op_type}"
 
 
 def unused_name(name: str, taken: set[str]) -> str:
@@ -126,8 +69,8 @@ class Reading:
     """An ONNX model's parts. Both branches of an If become steps, guarded by its condition."""
 
     def __init__(self, model: ModelProto) -> None:
-        model = _modernized(model)
-        self.opset = _opset(model)
+        model = upgraded(model)
+        self.opset = opset_of(model)
         self.steps: list[Operation] = []
         self.initializers: dict[str, torch.Tensor] = {}
         self.literals: dict[str, torch.Tensor] = {}  # from Constant nodes
@@ -161,7 +104,7 @@ class Reading:
         light.graph.input.extend(stored)
         try:
             return onnx.shape_inference.infer_shapes(light).graph
-        except _ONNX_ERRORS:  # a malformed node; it is reported with the others
+        except ONNX_ERRORS:  # a malformed node; it is reported with the others
             return light.graph
 
     def _input(self, entry: onnx.ValueInfoProto) -> Input:
@@ -232,8 +175,20 @@ class Reading:
                 inputs.pop()
             integers = [self.holds_integers(name) for name in inputs]
             name = unused_name(name, self._names)
+            self._add(Operation(name, layer, op, inputs, outputs, attributes, integers, guards))
+
+    def _add(self, step: Operation) -> None:
+        self.steps.append(step)
+        result = step.outputs[0] if step.outputs else ""
+        if not self.holds_integers(result):
+            return
+        if settings := finishing(step.op, step.attributes, self._types[result]):
+            name, raw = unused_name(f"{step.name}.Integer", self._names), f"{result}:unfinished"
+            step.outputs[0] = raw
             self.steps.append(
-                Operation(name, layer, op, inputs, outputs, attributes, integers, guards)
+                Operation(
+                    name, step.layer, "mpcpack::Integer", [raw], [result], settings, [], step.guards
+                )
             )
 
     def _read_literal(self, name: str, attributes: dict[str, Any]) -> bool:

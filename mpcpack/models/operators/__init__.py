@@ -5,6 +5,7 @@ from mpcpack.models.operators import (  # noqa: F401
     convolution,
     elementwise,
     indexing,
+    integers,
     linear,
     normalization,
     pooling,

@@ -1,7 +1,6 @@
 """Arithmetic, logic and casts."""
 
 from functools import reduce
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,31 +16,13 @@ from mpcpack.engine.functions.comparisons import (
     maximum,
     minimum,
     negation,
-    polarity,
     select,
     truth,
 )
 from mpcpack.engine.functions.values import INFINITY, Value, differentiable, is_secret, is_whole
+from mpcpack.models.operators import integers
+from mpcpack.models.operators.integers import DTYPES, TypeCode
 from mpcpack.models.operators.registry import Context, Flag, operator
-
-# By ONNX's type codes. Half floats widen to float32, and what torch cannot compute in to int64.
-DTYPES = {
-    1: torch.float32,
-    2: torch.uint8,
-    3: torch.int8,
-    4: torch.int64,
-    5: torch.int16,
-    6: torch.int32,
-    7: torch.int64,
-    9: torch.bool,
-    10: torch.float32,
-    11: torch.float64,
-    12: torch.int64,
-    13: torch.int64,
-    16: torch.float32,
-}
-_HALVES = {10: torch.float16, 16: torch.bfloat16}
-TypeCode = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16]
 
 for _name, _function in {
     "Abs": absolute,
@@ -74,26 +55,17 @@ for _name, _function in {
     operator(_name)(_function)  # type: ignore[type-var]
 
 
-def _signed(x: Value) -> Value:
-    return polarity(x) if is_secret(x) else torch.where(x < 0, -1, 1)
-
-
-def _truncated_quotient(a: Value, b: Value) -> Value:
-    sign_a, sign_b = _signed(a), _signed(b)
-    return mul(powers.whole_quotient(mul(a, sign_a), mul(b, sign_b)), mul(sign_a, sign_b))
-
-
 @operator("Mul")
 def multiply(a: Value, b: Value, *, context: Context) -> Value:
     product = mul(a, b)
     truncated = all(is_secret(x) and not is_whole(x) for x in (a, b))
-    return floor(add(product, 0.5)) if truncated and all(context.integers) else product
+    return integers.nearest(product) if truncated and all(context.integers) else product
 
 
 @operator("Div")
 def div(a: Value, b: Value, *, context: Context) -> Value:
     if is_secret(a, b):
-        return _truncated_quotient(a, b) if all(context.integers) else powers.divide(a, b)
+        return integers.truncated_quotient(a, b) if all(context.integers) else powers.divide(a, b)
     floating = a.is_floating_point() or b.is_floating_point()
     return torch.div(a, b, rounding_mode=None if floating else "trunc")
 
@@ -102,14 +74,19 @@ def div(a: Value, b: Value, *, context: Context) -> Value:
 def mod(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
     if not is_secret(a, b):
         return torch.fmod(a, b) if fmod else torch.remainder(a, b)
-    rest = sub(a, mul(_truncated_quotient(a, b), b))
-    return rest if fmod else add(rest, mul(less(mul(rest, _signed(b)), 0), b))
+    rest = sub(a, mul(integers.truncated_quotient(a, b), b))
+    return rest if fmod else add(rest, mul(less(mul(rest, integers.sign_of(b)), 0), b))
 
 
 @operator("Pow")
 def power(x: Value, exponent: Value, *, context: Context) -> Value:
+    if not is_secret(x, exponent):
+        widen = exponent.is_floating_point() and not x.is_floating_point()
+        return torch.pow(x.double() if widen else x, exponent).to(x.dtype)
+    if all(context.integers):
+        return integers.integer_power(x, exponent)
     result = powers.power(x, exponent)
-    return floor(add(result, 0.5)) if is_secret(result) and all(context.integers) else result
+    return integers.toward_zero(result, integers.SLACK) if context.integers[0] else result
 
 
 @operator("Sign")
@@ -163,13 +140,12 @@ def cast(
     """`saturate` and `round_mode` apply only to 8-bit floats, which `to` excludes."""
     dtype = DTYPES[to]
     if not is_secret(x):
-        return x.to(_HALVES.get(to, dtype)).to(dtype)
+        return integers.as_type(x, to)
     if dtype is torch.bool:
         return negation(equal(x, 0))
     if dtype.is_floating_point or context.integers[0]:
         return x
-    direction = polarity(x)
-    return mul(floor(mul(x, direction)), direction)
+    return integers.toward_zero(x)
 
 
 @operator("CastLike")

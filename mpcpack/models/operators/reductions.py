@@ -11,11 +11,18 @@ from mpcpack.engine.functions.arithmetic import dot, mean, mul, sub
 from mpcpack.engine.functions.comparisons import absolute, fold, label_of_largest, largest
 from mpcpack.engine.functions.norms import length
 from mpcpack.engine.functions.values import Value, is_secret
-from mpcpack.models.operators.registry import Flag, Ints, operator
+from mpcpack.models.operators.integers import integer_length, truncated_quotient
+from mpcpack.models.operators.registry import Context, Flag, Ints, operator
+
+Reducer = Callable[[Value], Value]
 
 
 def _sum(rows: Value) -> Value:
     return layout.total(rows, [-1])
+
+
+def _log_sum(rows: Value) -> Value:
+    return powers.log(_sum(rows))
 
 
 def _smallest(rows: Value) -> Value:
@@ -31,7 +38,18 @@ def _of_nothing(result: float, like: Value) -> float:
     return torch.iinfo(like.dtype).max if result > 0 else torch.iinfo(like.dtype).min
 
 
-def _register(name: str, reduce_rows: Callable[[Value], Value], of_nothing: float) -> None:
+def _integer_mean(rows: Value) -> Value:
+    return truncated_quotient(_sum(rows), torch.tensor(rows.shape[-1]))
+
+
+def _real(reduce_rows: Reducer) -> Reducer:
+    """For public integers, of which torch would take a logarithm in float32."""
+    return lambda rows: reduce_rows(rows if is_secret(rows) else rows.double())
+
+
+def _register(
+    name: str, of_reals: Reducer, of_nothing: float, of_integers: Reducer | None = None
+) -> None:
     @operator(name)
     def reduce(
         x: Value,
@@ -40,7 +58,9 @@ def _register(name: str, reduce_rows: Callable[[Value], Value], of_nothing: floa
         axes: Ints = None,  # an attribute until opset 18
         keepdims: Flag = 1,
         noop_with_empty_axes: Flag = 0,
+        context: Context,
     ) -> Value:
+        reduce_rows = of_integers if of_integers and context.integers[0] else of_reals
         named = axes or ([] if given_axes is None else given_axes.reshape(-1).tolist())
         if not named and not noop_with_empty_axes:
             named = list(range(x.dim()))
@@ -55,15 +75,15 @@ def _register(name: str, reduce_rows: Callable[[Value], Value], of_nothing: floa
 
 
 _register("ReduceSum", _sum, 0)
-_register("ReduceMean", lambda rows: mean(rows, [-1]), math.nan)
+_register("ReduceMean", lambda rows: mean(rows, [-1]), math.nan, _integer_mean)
 _register("ReduceMax", largest, -math.inf)
 _register("ReduceMin", _smallest, math.inf)
 _register("ReduceProd", lambda rows: fold(rows, mul), 1)
 _register("ReduceL1", lambda rows: _sum(absolute(rows)), 0)
-_register("ReduceL2", length, 0)
+_register("ReduceL2", length, 0, integer_length)
 _register("ReduceSumSquare", lambda rows: dot(rows, rows), 0)
-_register("ReduceLogSum", lambda rows: powers.log(_sum(rows)), -math.inf)
-_register("ReduceLogSumExp", powers.log_sum_exp, -math.inf)
+_register("ReduceLogSum", _log_sum, -math.inf, _real(_log_sum))
+_register("ReduceLogSumExp", powers.log_sum_exp, -math.inf, _real(powers.log_sum_exp))
 
 
 @operator("ArgMax")
@@ -76,7 +96,7 @@ def argmax(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Fl
 
 @operator("ArgMin")
 def argmin(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
-    flipped = -x if is_secret(x) else -x.double()
+    flipped = -x if is_secret(x) or x.is_floating_point() else ~x
     return argmax(flipped, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
 
 

@@ -61,17 +61,18 @@ class Operator:
             if name not in self.attributes:
                 yield f"the attribute {name} is not supported"
             elif not _allows(self.attributes[name].annotation, setting):
-                yield f"{name}={setting!r} is not supported"
+                yield f"{name}={setting!r:.60} is not supported"
 
 
 def _allows(annotation: Any, setting: Any) -> bool:
     if get_origin(annotation) is Literal:
-        return setting in get_args(annotation)
+        return isinstance(setting, int | str) and setting in get_args(annotation)
     if get_origin(annotation) is list:
         (item,) = get_args(annotation)
         return isinstance(setting, list) and all(_allows(item, entry) for entry in setting)
-    options = [option for option in get_args(annotation) if option is not type(None)]
-    return not options or any(_allows(option, setting) for option in options)
+    if options := get_args(annotation):
+        return any(_allows(option, setting) for option in options if option is not type(None))
+    return isinstance(setting, int | float if annotation is float else annotation)
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -19,8 +19,10 @@ Transformation = Literal[
     "align_corners",
     "asymmetric",
     "tf_crop_and_resize",
+    "half_pixel_for_nn",  # tf_half_pixel_for_nn, which opset 13 dropped
 ]
-Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+# The last is not ONNX's. Before opset 11, an axis that shrinks rounds up and any other down.
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "by_direction"]
 
 _ROUND = {
     "round_prefer_floor": lambda places: (places - 0.5).ceil(),
@@ -35,6 +37,8 @@ def _places(how: Transformation, size: int, count: int, scale: float, crop: list
     steps = torch.arange(count, dtype=torch.float64)
     if how == "asymmetric":
         return steps / scale
+    if how == "half_pixel_for_nn":
+        return (steps + 0.5) / scale
     if how == "align_corners":
         return steps * (size - 1) / max(count - 1, 1)
     if how == "tf_crop_and_resize":
@@ -103,7 +107,9 @@ def resize(
         if coordinate_transformation_mode == "tf_crop_and_resize":
             outside = outside | ((places < 0) | (places > size - 1)).reshape(-1, *trailing)
         if mode == "nearest":
-            x = layout.take(x, axis, _ROUND[nearest_mode](places).long().clamp(0, size - 1))
+            rounding = _ROUND.get(nearest_mode, torch.ceil if scale < 1 else torch.floor)
+            # In float32 again: 6 / 1.2 must be 5.
+            x = layout.take(x, axis, rounding(places.float()).long().clamp(0, size - 1))
             continue
         stretch = max(1 / scale, 1) if antialias else 1
         index, weights = _taps(places, cubic_coeff_a if mode == "cubic" else None, stretch)

@@ -9,7 +9,7 @@ from torch import Tensor
 from mpcpack.engine.functions import layout
 from mpcpack.engine.functions.arithmetic import mul
 from mpcpack.engine.functions.values import Value, is_secret
-from mpcpack.models.operators.elementwise import DTYPES, TypeCode
+from mpcpack.models.operators.integers import DTYPES, TypeCode
 from mpcpack.models.operators.registry import Context, Flag, Ints, operator
 
 
@@ -32,7 +32,8 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
 @operator("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     """`stash_type` widens half floats, which are always widened here."""
-    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    span, stride = limit.item() - start.item(), delta.item()
+    count = max(math.ceil(span / stride) if start.is_floating_point() else -(-span // stride), 0)
     return (start.reshape(()) + torch.arange(count) * delta.reshape(())).to(start.dtype)
 
 

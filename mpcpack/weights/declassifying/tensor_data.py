@@ -1,10 +1,11 @@
 """Reads and writes the numbers of ONNX tensors, one at a time, inside the model or beside it."""
 
+import math
 from pathlib import Path, PurePath
 from typing import Literal
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from mpcpack.errors import PackError
 
@@ -39,7 +40,7 @@ def data_file(tensor: TensorProto, folder: Path) -> Path:
 def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
     try:
         if is_external(tensor):
-            data = _read_external(tensor, folder)
+            data = read_external(tensor, folder)
             # A message of its own, because protobuf frees nothing that was once in the model.
             return numpy_helper.to_array(
                 TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
@@ -56,12 +57,18 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
         ) from error
 
 
-def _read_external(tensor: TensorProto, folder: Path | None) -> bytes:
+def _byte_count(tensor: TensorProto) -> int:
+    """Narrow types are packed, so eight elements tell how many bits one takes."""
+    eight = np.zeros(8, helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    return -(-math.prod(tensor.dims) * len(numpy_helper.from_array(eight).raw_data) // 8)
+
+
+def read_external(tensor: TensorProto, folder: Path | None) -> bytes:
     if folder is None:
         raise PackError(f"The tensor {tensor.name!r} of a packed model refers to a file.")
     path, entries = data_file(tensor, folder), _entries(tensor)
     size, offset = path.stat().st_size, int(entries.get("offset") or 0)
-    length = int(entries.get("length") or 0) or size - offset
+    length = int(entries.get("length") or 0) or _byte_count(tensor)
     if min(offset, length) < 0 or offset + length > size:
         raise PackError(f"{path} is truncated: {tensor.name!r} lies past its end. Fetch it again.")
     with path.open("rb") as stream:
