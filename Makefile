@@ -23,7 +23,8 @@ lint: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow
 
-# Parties in three network namespaces. Needs root and iproute2, and skips without them.
+# Parties in three network namespaces. Needs root and iproute2, and skips without them,
+# except as root with CI set.
 test-hosts: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow -rs tests/hosts
 

@@ -1,9 +1,7 @@
 """Runs CrypTen's own tests, from its installed wheel, on mpcpack's MultiProcessTestCase.
 
 Each result is appended to a file as it comes, so a run can be resumed or split into shards.
-The tests draw random data, and CrypTen's arithmetic is wrong with a small probability. So a test
-that fails an assertion runs again with two more seeds, and is "unlucky" if it passes both times.
-The exit code is 1 if any other test fails.
+The exit code is 1 if any test fails, other than in a way that exceptions.toml allows.
 """
 
 import argparse
@@ -14,6 +12,7 @@ import random
 import sys
 import tempfile
 import time
+import tomllib
 import unittest
 import warnings
 from collections import Counter
@@ -25,6 +24,7 @@ from io import StringIO
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+EXCEPTIONS = tomllib.loads((HERE / "exceptions.toml").read_text())
 LEFT_OUT = {
     "test_cuda": "needs a GPU",
     "test_models": "needs torchvision, and downloads its weights",
@@ -40,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("patterns", nargs="*", help="run only tests whose name matches, such as 'test_nn.*TFP*'")
     add("--slice", action="store_true", help="run the two-minute selection in slice.txt")
+    add("--engine", choices=list(EXCEPTIONS), help="default: that of a launch, crypten")
     add("--transport", choices=["gloo", "shm"], default="gloo")
     add("--seed", type=int, default=0, help="of every test's random data and shares (default: 0)")
     add("--timeout", type=float, default=1800, help="seconds for one test (default: 1800)")
@@ -54,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--shard must be like 1/4, not {arguments.shard!r}")
     arguments.shard = slice(int(shard) - 1, None, int(shards))
     part = "-slice" * arguments.slice + f"-{shard}of{shards}" * (shards != "1")
+    part += f"-{arguments.engine}" if arguments.engine else ""
     default = HERE.parent / "build" / f"conformance-{arguments.transport}{part}.jsonl"
     arguments.results = (arguments.results or default).resolve()
     return arguments
@@ -110,21 +112,28 @@ def attempt(test: unittest.TestCase, seed: int) -> tuple[unittest.TestResult, st
     return result, output.getvalue()
 
 
-def run_test(test: unittest.TestCase, seed: int) -> dict:
-    started = time.perf_counter()
+def cause_of(test: str, listed: dict[str, str]) -> str | None:
+    return next((cause for pattern, cause in listed.items() if fnmatchcase(test, pattern)), None)
+
+
+def run_test(test: unittest.TestCase, seed: int, exceptions: dict[str, dict[str, str]]) -> dict:
+    name, started = name_of(test), time.perf_counter()
+    if cause := cause_of(name, exceptions["inapplicable"]):
+        return {"test": name, "outcome": "inapplicable", "cause": cause, "seconds": 0}
     result, output = attempt(test, seed)
-    record = {"test": name_of(test), "outcome": "skipped" if result.skipped else "passed"}
+    record = {"test": name, "outcome": "skipped" if result.skipped else "passed"}
     if not result.wasSuccessful():
-        retries = (attempt(test, seed + step)[0].wasSuccessful() for step in (1, 2))
-        record["outcome"] = "unlucky" if not result.errors and all(retries) else "failed"
         problems = "\n".join(text for _, text in result.errors + result.failures)
-        record.update(error=problems[-6000:], output=output[-2000:])
+        record.update(outcome="failed", error=problems[-6000:], output=output[-2000:])
+        retries = (attempt(test, seed + step)[0].wasSuccessful() for step in (1, 2))
+        if (cause := cause_of(name, exceptions["unlucky"])) and not result.errors and all(retries):
+            record.update(outcome="unlucky", cause=cause)
     return {**record, "seconds": round(time.perf_counter() - started, 3)}
 
 
 def run_tests(tests: list[unittest.TestCase], arguments: argparse.Namespace) -> None:
     for place, test in enumerate(tests, start=1):
-        record = run_test(test, arguments.seed)
+        record = run_test(test, arguments.seed, EXCEPTIONS[arguments.engine or "crypten"])
         if place == len(tests) or type(tests[place]) is not type(test):
             test.doClassCleanups()
         with arguments.results.open("a") as file:
@@ -137,13 +146,13 @@ def run_tests(tests: list[unittest.TestCase], arguments: argparse.Namespace) -> 
 def report(records: list[dict]) -> bool:
     """Prints the count, and returns whether there are tests and none has failed."""
     for record in records:
-        if "error" in record:
-            print(f"\n{record['outcome'].upper()} {record['test']}\n{record['error']}")
+        if details := [record[key] for key in ("cause", "error") if key in record]:
+            print(f"\n{record['outcome'].upper()} {record['test']}", *details, sep="\n")
     counts = Counter(record["outcome"] for record in records)
     print(
         f"\n{len(records)} tests in {sum(record['seconds'] for record in records):.0f} s: "
         f"{counts['passed']} passed, {counts['unlucky']} unlucky, {counts['failed']} failed, "
-        f"{counts['skipped']} skipped by CrypTen"
+        f"{counts['inapplicable']} inapplicable, {counts['skipped']} skipped by CrypTen"
     )
     return bool(records) and not counts["failed"]
 
@@ -160,8 +169,8 @@ def main() -> int:
     start_fork_server()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # for the tests that start their own parties
     warnings.simplefilter("ignore")
-    options = {name: getattr(arguments, name) for name in ("transport", "timeout")}
-    MultiProcessTestCase.MPC_OPTIONS = options
+    options = {name: getattr(arguments, name) for name in ("engine", "transport", "timeout")}
+    MultiProcessTestCase.MPC_OPTIONS = {name: value for name, value in options.items() if value}
     patterns = arguments.patterns or (slice_patterns() if arguments.slice else ["*"])
     tests = load_tests(patterns)[arguments.shard]
 
