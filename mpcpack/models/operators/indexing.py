@@ -1,4 +1,4 @@
-"""Slices, gathers and scatters. A secret index is never opened: it becomes a one-hot product."""
+"""Slices, gathers and scatters."""
 
 import math
 from typing import Literal
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import add, dot, matmul, mul, sub
+from mpcpack.engine.functions.arithmetic import add, mul, sub
 from mpcpack.engine.functions.comparisons import floor, less, maximum, minimum, one_hot, select
+from mpcpack.engine.functions.indexing import from_start, gather, gather_elements, scatter
 from mpcpack.engine.functions.powers import divide
 from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.elementwise import mod
@@ -17,14 +18,6 @@ from mpcpack.models.operators.registry import Context, operator
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE = {"none": lambda _, new: new, "add": add, "mul": mul, "max": maximum, "min": minimum}
 _COMBINE["mean"] = add
-_ONE_HOT_ELEMENTS = 2**24  # bounds the memory of a secret look-up in a large table
-
-
-def _from_start(index: Tensor, size: int | Tensor) -> Tensor:
-    index = index.long()
-    if ((index < -size) | (index >= size)).any():
-        raise IndexError(f"an index is out of range for size {torch.as_tensor(size).tolist()}")
-    return torch.where(index < 0, index + size, index)
 
 
 @operator("Slice")
@@ -41,31 +34,8 @@ def slice_(
     return x
 
 
-@operator("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis %= x.dim()
-    size = x.shape[axis]
-    if not is_secret(indices):
-        return layout.take(x, axis, _from_start(indices, size))
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    table = layout.move_axis(x, axis, 0).reshape(size, -1)
-    flat = indices.reshape(-1)
-    groups = torch.arange(len(flat)).split(max(_ONE_HOT_ELEMENTS // size, 1))
-    found = [matmul(one_hot(layout.take(flat, 0, group), size), table) for group in groups]
-    rows = layout.reshape(layout.concat(found, 0), (len(flat), *before, *after))
-    return layout.reshape(layout.move_axis(rows, 0, axis), (*before, *indices.shape, *after))
-
-
-@operator("GatherElements")
-def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis %= x.dim()
-    size = x.shape[axis]
-    if not is_secret(indices):
-        return layout.rearrange(x, lambda all_: all_.gather(axis, _from_start(indices, size)))
-    reach = tuple(slice(None if a == axis else n) for a, n in enumerate(indices.shape))
-    rows = layout.move_axis(layout.rearrange(x, lambda all_: all_[reach]), axis, -1)
-    picked = dot(one_hot(indices, size), rows.unsqueeze(axis))
-    return layout.reshape(picked, indices.shape)
+operator("Gather")(gather)
+operator("GatherElements")(gather_elements)
 
 
 @operator("GatherND")
@@ -78,7 +48,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if is_secret(indices):
         indices = add(indices, mul(less(indices, -0.5), sizes))
     else:
-        indices = _from_start(indices, sizes)
+        indices = from_start(indices, sizes)
     offsets = layout.total(mul(indices, strides), [-1]).reshape(batches, -1)
     rows = add(offsets, torch.arange(batches)[:, None] * count)
     found = gather(layout.reshape(x, (batches * count, *rest)), rows)
@@ -88,19 +58,9 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def _scatter(
     x: Value, targets: Tensor, updates: Value, reduction: Reduction, context: Context
 ) -> Value:
-    """Writes `updates` at flat positions, in as many passes as one position is named."""
-    flat, targets, updates = x.reshape(-1), targets.reshape(-1), updates.reshape(-1)
-    order = targets.argsort(stable=True)
-    repeats = torch.arange(len(order)) - torch.searchsorted(targets[order], targets[order])
-    for repeat in repeats.unique():
-        chosen = order[repeats == repeat]
-        places = targets[chosen]
-        new = _COMBINE[reduction](layout.take(flat, 0, places), layout.take(updates, 0, chosen))
-        sources = torch.arange(len(flat))
-        sources[places] = len(flat) + torch.arange(len(places))
-        flat = layout.take(layout.concat([flat, new], 0), 0, sources)
+    flat = scatter(x, targets, updates, _COMBINE[reduction])
     if reduction == "mean":
-        counts = 1 + torch.bincount(targets, minlength=len(flat))
+        counts = 1 + torch.bincount(targets.reshape(-1), minlength=len(flat))
         flat = divide(sub(flat, mod(flat, counts)) if context.integers[0] else flat, counts)
     return layout.reshape(flat if is_secret(flat) else flat.to(x.dtype), x.shape)
 
@@ -115,7 +75,7 @@ def scatter_elements(
     reduction: Reduction = "none",
     context: Context,
 ) -> Value:
-    targets = layout.positions(x.shape).gather(axis, _from_start(indices, x.shape[axis]))
+    targets = layout.positions(x.shape).gather(axis, from_start(indices, x.shape[axis]))
     used = tuple(map(slice, indices.shape))  # torch allows more updates than indices
     return _scatter(
         x, targets, layout.rearrange(updates, lambda all_: all_[used]), reduction, context

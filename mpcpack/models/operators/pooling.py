@@ -9,24 +9,16 @@ from mpcpack.engine.functions import layout, powers
 from mpcpack.engine.functions.arithmetic import mean
 from mpcpack.engine.functions.comparisons import absolute, label_of_largest, largest
 from mpcpack.engine.functions.values import Value
+from mpcpack.engine.functions.windows import (
+    OVERHANG,
+    AutoPad,
+    Windows,
+    adaptive_index,
+    planes,
+    window_sums,
+    without_padding,
+)
 from mpcpack.models.operators.registry import Context, Flag, Ints, operator
-from mpcpack.models.operators.windows import OVERHANG, PADDING, AutoPad, Windows
-
-
-def _planes(x: Value) -> Value:
-    return layout.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
-
-
-def _window_sums(x: Value, axis: int, index: Tensor) -> Value:
-    taps = layout.take_or_fill(x, axis, index)
-    last = axis + index.dim() - 1
-    return layout.reshape(layout.total(taps, [last]), (*taps.shape[:last], *taps.shape[last + 1 :]))
-
-
-def _without_padding(index: Tensor) -> Tensor:
-    """Repeating a real element leaves a maximum alone, and needs no minus infinity."""
-    first = index.gather(-1, (index >= 0).byte().argmax(-1, keepdim=True)).clamp(min=0)
-    return torch.where(index >= 0, index, first)
 
 
 @operator("MaxPool", outputs=2)
@@ -44,8 +36,8 @@ def max_pool(
 ) -> tuple[Value, ...]:
     shape = x.shape[2:]
     windows = Windows(shape, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    index = _without_padding(windows.index())
-    taps = layout.take(_planes(x), 2, index)
+    index = without_padding(windows.index())
+    taps = layout.take(planes(x), 2, index)
     if context.outputs == 1:
         return (largest(taps),)
     if storage_order:
@@ -72,7 +64,7 @@ def average_pool(
     if count_include_pad and max(windows.dilations) > 1:
         counted = OVERHANG  # torch has no dilated average; ONNX's own cases count the overhang
     counts = (index >= counted).sum(-1)
-    return powers.divide(_window_sums(_planes(x), 2, index), counts.clamp(min=1))
+    return powers.divide(window_sums(planes(x), 2, index), counts.clamp(min=1))
 
 
 @operator("LpPool")
@@ -89,7 +81,7 @@ def lp_pool(
 ) -> Value:
     windows = Windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     raised = powers.power(absolute(x) if p % 2 else x, torch.tensor(p))
-    return powers.power(_window_sums(_planes(raised), 2, windows.index()), torch.tensor(1 / p))
+    return powers.power(window_sums(planes(raised), 2, windows.index()), torch.tensor(1 / p))
 
 
 @operator("GlobalAveragePool")
@@ -102,25 +94,18 @@ def global_max_pool(x: Value) -> Value:
     return largest(layout.gather_axes(x, range(2, x.dim())))
 
 
-def _adaptive_index(size: int, count: int) -> Tensor:
-    starts = torch.arange(count) * size // count
-    ends = -(-torch.arange(1, count + 1) * size // count)
-    index = starts[:, None] + torch.arange(int((ends - starts).max()))
-    return index.masked_fill(index >= ends[:, None], PADDING)
-
-
 # ONNX has no adaptive pools, so torch's TorchScript exporter passes on its own.
 def adaptive_average_pool(x: Value, sizes: Tensor) -> Value:
     for axis, count in enumerate(sizes.tolist(), start=x.dim() - len(sizes)):
-        index = _adaptive_index(x.shape[axis], count)
+        index = adaptive_index(x.shape[axis], count)
         counts = (index >= 0).sum(-1).reshape(-1, *[1] * (x.dim() - axis - 1))
-        x = powers.divide(_window_sums(x, axis, index), counts)
+        x = powers.divide(window_sums(x, axis, index), counts)
     return x
 
 
 def adaptive_max_pool(x: Value, sizes: Tensor) -> Value:
     for axis, count in reversed(list(enumerate(sizes.tolist(), start=x.dim() - len(sizes)))):
-        taps = layout.take(x, axis, _without_padding(_adaptive_index(x.shape[axis], count)))
+        taps = layout.take(x, axis, without_padding(adaptive_index(x.shape[axis], count)))
         x = largest(layout.move_axis(taps, axis + 1, -1))
     return x
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mpcpack.engine.functions.layout import positions
-from mpcpack.models.operators.registry import Ints
+from mpcpack.engine.functions.layout import positions, reshape, take_or_fill, total
+from mpcpack.engine.functions.values import Value
 
+Ints = list[int] | None
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
 PADDING = -1
@@ -70,3 +71,26 @@ class Windows:
             grid = grid.unfold(axis, self.spans[axis], self.strides[axis])
             grid = grid[..., :: self.dilations[axis]]
         return torch.flatten(grid, len(axes))
+
+
+def planes(x: Value) -> Value:
+    return reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
+
+
+def window_sums(x: Value, axis: int, index: Tensor) -> Value:
+    taps = take_or_fill(x, axis, index)
+    last = axis + index.dim() - 1
+    return reshape(total(taps, [last]), (*taps.shape[:last], *taps.shape[last + 1 :]))
+
+
+def without_padding(index: Tensor) -> Tensor:
+    """Repeating a real element leaves a maximum alone, and needs no minus infinity."""
+    first = index.gather(-1, (index >= 0).byte().argmax(-1, keepdim=True)).clamp(min=0)
+    return torch.where(index >= 0, index, first)
+
+
+def adaptive_index(size: int, count: int) -> Tensor:
+    starts = torch.arange(count) * size // count
+    ends = -(-torch.arange(1, count + 1) * size // count)
+    index = starts[:, None] + torch.arange(int((ends - starts).max()))
+    return index.masked_fill(index >= ends[:, None], PADDING)
