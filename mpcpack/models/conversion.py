@@ -13,13 +13,15 @@ from onnx import ModelProto
 from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
 from mpcpack.models.export import exporters
+from mpcpack.models.export.language_models import TraceableLanguageModel, wants_cache
 from mpcpack.models.export.modes import copy_modes
 from mpcpack.models.export.probing import check_faithful, pin_baked_sizes
 from mpcpack.models.export.tracing import Traceable
-from mpcpack.models.graph import ConvertedModel, copy_module
+from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx import files, portable
 from mpcpack.models.onnx.importing import import_onnx
 from mpcpack.models.program import Input
+from mpcpack.models.torch_copies import copy_module
 
 Exporter = Callable[[Traceable, int | None], ModelProto]
 
@@ -38,8 +40,9 @@ def convert(model: Any, dummy_input: Any = None) -> crypten.nn.Module:
     """Makes a CrypTen model, not yet encrypted, from a torch module, ONNX bytes or an ONNX path.
 
     A torch module is traced on `dummy_input`: a tensor, a tuple of arguments or a dict of keyword
-    arguments. The module itself is left as it was, and the result is in the same mode. A CrypTen
-    model is returned as it is. ConversionError lists all that is not supported.
+    arguments. A transformers causal language model needs none. The module itself is left as it
+    was, and the result is in the same mode. A CrypTen model is returned as it is. ConversionError
+    lists all that is not supported.
     """
     if isinstance(model, crypten.nn.Module):
         return model
@@ -63,7 +66,8 @@ def from_onnx(source: Any) -> ConvertedModel:
 
 def from_pytorch(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
     converted = trace(model, dummy_input)
-    converted.pytorch_model = copy_module(model)
+    weights = {name: weight.data for name, weight in converted.weights().items()}
+    converted.pytorch_model = copy_module(model, weights)
     return converted
 
 
@@ -85,6 +89,7 @@ def to_onnx(model: torch.nn.Module, dummy_input: Any) -> bytes:
     """Prefers an export that any ONNX runtime can run to one with torch's own operators."""
     with _own_state():
         traceable = _prepare(model, dummy_input)
+        traceable.exports_weights = True
         conversions = _conversions(model, traceable)
         first = next(conversions)
         standard = (pair for pair in chain([first], conversions) if portable.is_standard(pair[0]))
@@ -95,7 +100,8 @@ def to_onnx(model: torch.nn.Module, dummy_input: Any) -> bytes:
 def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
     if not isinstance(model, torch.nn.Module):
         raise ConversionError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
-    if dummy_input is None:
+    with_cache = wants_cache(model, dummy_input)
+    if dummy_input is None and not with_cache:
         raise ConversionError(
             "A torch model is converted by tracing it, so it needs an example input: "
             "pass dummy_input=torch.zeros(1, ...) in the shape that the model takes."
@@ -104,7 +110,7 @@ def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
         raise ConversionError("The model has lazy layers with no weights yet. Call it once first.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ConversionError("The model is on the meta device, so it has no weights. Load them.")
-    traceable = Traceable(model, dummy_input)
+    traceable = TraceableLanguageModel(model) if with_cache else Traceable(model, dummy_input)
     _rehearse(traceable)
     return traceable
 
@@ -138,13 +144,15 @@ def _conversions(
             failures.append(error)
             continue
         try:
-            converted = import_onnx(exported, traceable.exported_names, traceable.roles)
+            names, roles = traceable.exported_names, traceable.roles
+            converted = import_onnx(exported, names, roles, traceable.weights())
             _restore_signature(traceable, converted)
             check_faithful(traceable, converted.eval())
         except ConversionError as refusal:
             refusals.append(refusal)
             continue
-        pin_baked_sizes(traceable, converted)
+        if not isinstance(traceable, TraceableLanguageModel):
+            pin_baked_sizes(traceable, converted)
         copy_modes(model, traceable, converted)
         yield exported, converted
     if len(refusals) + len(failures) < len(_ROUTES):

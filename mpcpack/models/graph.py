@@ -1,6 +1,5 @@
 """The CrypTen module that runs a Program."""
 
-import copy
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,10 +10,11 @@ from torch.nn.utils import parametrize
 
 from mpcpack.engine.functions.values import Value, is_secret, lift, widened
 from mpcpack.errors import ConversionError, MpcpackError
-from mpcpack.models import signatures
+from mpcpack.models import language, signatures
 from mpcpack.models.onnx.attention_masks import applies_mask, feeding_softmax, softened
 from mpcpack.models.operators import OPERATORS, Context
 from mpcpack.models.program import Input, Operation, Program
+from mpcpack.models.torch_copies import copy_module, named_tensors
 from mpcpack.models.weights import RunningVariance, Weight
 
 
@@ -105,8 +105,13 @@ class ConvertedModel(crypten.nn.Graph):
         return {name: child for name, child in self._modules.items() if isinstance(child, Weight)}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if language.is_language_model(self.program):
+            args, kwargs = (), language.full_call(self.program, *args, **kwargs)
+        return self.run(signatures.bind(self.program.arguments, self.input_names, args, kwargs))
+
+    def run(self, inputs: dict[str, Value]) -> Any:
+        """Runs the steps on all of the graph's inputs, by name."""
         program = self.program
-        inputs = signatures.bind(program.arguments, self.input_names, args, kwargs)
         self._check(inputs)
         given = {name: weight.data for name, weight in self.weights().items()} | inputs
         values = program.constants | {name: widened(value) for name, value in given.items()}
@@ -175,9 +180,9 @@ class ConvertedModel(crypten.nn.Graph):
                     "This model came from ONNX or from packed bytes, so it does not know its torch "
                     "class. Pass an instance to fill in: model.to_pytorch(MyModel())."
                 )
-            model = copy_module(self.pytorch_model)
-        named = [*model.named_parameters(), *model.named_buffers()]
-        targets: dict[str, torch.Tensor] = dict(named)
+            values = {name: weight.data.clone() for name, weight in self.weights().items()}
+            model = copy_module(self.pytorch_model, values)
+        targets = named_tensors(model)
         pairs = []
         for name, weight in self.weights().items():
             if name in targets and targets[name].shape == weight.data.shape:
@@ -195,18 +200,3 @@ class ConvertedModel(crypten.nn.Graph):
 
 def _refuses_pickle(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) or parametrize.is_parametrized(module)
-
-
-def copy_module(model: torch.nn.Module) -> torch.nn.Module:
-    """A deep copy, even of a module that keeps computed tensors, as weight_norm does."""
-    kept = (
-        value
-        for module in model.modules()
-        for value in [*vars(module).values(), *module._buffers.values()]
-    )
-    computed = [value for value in kept if torch.is_tensor(value) and not value.is_leaf]
-    with torch.no_grad():  # or a ScriptModule's parameters are copied as computed tensors
-        copied = copy.deepcopy(model, {id(value): value.clone() for value in computed})
-    for own, original in zip(copied.parameters(), model.parameters(), strict=True):
-        own.requires_grad_(original.requires_grad)
-    return copied

@@ -9,8 +9,9 @@ import torch
 
 from mpcpack.engine.functions.values import is_secret
 from mpcpack.errors import MpcpackError
-from mpcpack.models.graph import ConvertedModel, copy_module
+from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.storage import documents
+from mpcpack.models.torch_copies import copy_module
 from mpcpack.models.weights import Weight
 from mpcpack.packing import pack_document
 
@@ -46,15 +47,16 @@ def share_model(model: Any, dummy_input: Any = None, *, src: int) -> crypten.nn.
     received = documents.read(comm.get().broadcast_obj(announcement, src), _STRUCTURE)
     with documents.blaming_the_bytes():
         shared = documents.build(received["structure"], weights)
+    del weights  # so that each plaintext tensor is freed as soon as it is shared
     shared.encrypt(src=src)
     for module in shared.modules():
         if vars(module).get("inv_var") is not None:  # CrypTen's BatchNorm leaves it in the clear
             module.inv_var = crypten.cryptensor(module.inv_var, src=src)
-    if weights is not None and isinstance(shared, ConvertedModel):
-        if isinstance(model, torch.nn.Module):
-            shared.pytorch_model = copy_module(model)
-        elif hasattr(model, "pytorch_model"):
-            shared.pytorch_model = model.pytorch_model
+    is_torch = isinstance(model, torch.nn.Module)
+    original = model if is_torch else getattr(model, "pytorch_model", None)
+    if announcement and original is not None and isinstance(shared, ConvertedModel):
+        hollow = dict.fromkeys(shared.weights(), torch.empty(0))  # to_pytorch() fills it in
+        shared.pytorch_model = copy_module(original, hollow)
     return shared
 
 

@@ -42,7 +42,7 @@ def describe(value: Any, name: str, tensors: dict[str, Value]) -> Nesting:
     if isinstance(value, tuple | list):
         items = [describe(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
         return ["list" if isinstance(value, list) else "tuple", items]
-    is_record = dataclasses.is_dataclass(value)
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, Record)
     if is_record or isinstance(value, Mapping):
         fields = value if isinstance(value, Mapping) else vars(value)
         entries = {key: describe(item, f"{name}.{key}", tensors) for key, item in fields.items()}

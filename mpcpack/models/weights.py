@@ -7,8 +7,18 @@ import torch
 
 from mpcpack.engine.functions.arithmetic import add
 from mpcpack.engine.functions.powers import rsqrt
-from mpcpack.engine.functions.values import Value, is_secret, precision, representable
+from mpcpack.engine.functions.values import INFINITY, Value, is_secret, precision, representable
 from mpcpack.models.onnx.attention_masks import softened
+
+
+def _rounded(tensor: torch.Tensor) -> torch.Tensor:
+    """CrypTen's encoder rounds toward zero, which shrinks each layer's output a little."""
+    ordinary = tensor.dtype is torch.float32 and tensor.numel() > 0
+    # Scaling by a power of two is exact in float32, and a large table has no room for float64.
+    if not ordinary or not all(abs(extreme) < INFINITY for extreme in tensor.aminmax()):
+        tensor = representable(tensor)
+    scale = 2 ** precision()
+    return (tensor.contiguous() * scale).round_().div_(scale)
 
 
 class Weight(crypten.nn.Parameter):
@@ -46,9 +56,7 @@ class Weight(crypten.nn.Parameter):
             self.update(self.data)
             if self.may_be_mask:
                 self._replace_each(softened)
-            # CrypTen's encoder rounds toward zero, which shrinks each layer's output a little.
-            scale = 2 ** precision()
-            self._replace_each(lambda tensor: (representable(tensor) * scale).round_().div_(scale))
+            self._replace_each(_rounded)
             super().encrypt(mode, src)
         elif not mode and self.encrypted:
             super().encrypt(mode, src)

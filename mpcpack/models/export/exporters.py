@@ -4,7 +4,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 import onnx
@@ -77,8 +77,16 @@ def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
     return tuple(tensor.clone() for tensor in model.inputs.values())
 
 
-def _names(model: Traceable) -> dict[str, Any]:
-    return {"input_names": list(model.inputs), "output_names": model.output_names}
+@contextmanager
+def _weights_as_inputs(model: Traceable) -> Iterator[dict[str, torch.Tensor]]:
+    """Hides the weights from the exporter, which would keep a transposed copy of each.
+
+    It finds them through the state dict. Its tracer knows the same tensors again as inputs.
+    """
+    state = model.state_dict(keep_vars=True)
+    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    with model.register_state_dict_post_hook(lambda _, state, *__: state.clear()):
+        yield {name: x for name, x in state.items() if first_names[id(x)] == name}
 
 
 def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
@@ -87,12 +95,13 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
     # Wrapped, not rewritten, since attention calls it where no rewrite reaches.
     free_unflatten = intercept(torch.Tensor, "unflatten", lambda _: _unflatten)
-    with _exporting(model), _without_graph_dumps(model), free_unflatten:
-        # The exporter's own tracer cannot enter a module that is already compiled.
-        compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
+    # The exporter's own tracer cannot enter a module that is already compiled.
+    compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
+    apart = nullcontext({}) if compiled or model.exports_weights else _weights_as_inputs(model)
+    with _exporting(model), _without_graph_dumps(model), free_unflatten, apart as weights:
         torch.onnx.export(
             torch.jit.trace(model, _examples(model), check_trace=False) if compiled else model,
-            _examples(model),
+            (*_examples(model), *weights.values()),
             file,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=_OPSET,
@@ -101,7 +110,8 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
             training=torch.onnx.TrainingMode.PRESERVE,
             # What it cannot translate stays in the graph, so that all of it can be reported.
             operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
-            **_names(model),
+            input_names=[*model.inputs, *weights],
+            output_names=model.output_names,
         )
     return onnx.load_from_string(file.getvalue())
 
@@ -120,7 +130,12 @@ def with_dynamo(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
             dynamic_shapes=(axes,),
             optimize=False,  # which would fold weights together, and drop Dropout
             verbose=False,
-            **_names(model),
+            input_names=list(model.inputs),
+            output_names=model.output_names,
         )
     assert exported is not None
+    graph = exported.model.graph
+    for name in [] if model.exports_weights else model.weights():
+        if name in graph.initializers:
+            graph.inputs.append(graph.initializers.pop(name))
     return exported.model_proto

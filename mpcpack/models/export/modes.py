@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from mpcpack.models.export.exporters import quietly
 from mpcpack.models.export.tracing import Traceable
-from mpcpack.models.graph import ConvertedModel, copy_module
+from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx.reading import ROOT
+from mpcpack.models.torch_copies import copy_module
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)

@@ -45,7 +45,8 @@ def _agrees(original: Traceable, converted: ConvertedModel, inputs: list[Tensor]
             return None
         found: dict[str, Tensor] = {}
         with suppress(ValueError, IndexError, RuntimeError):
-            signatures.describe(converted(*inputs), "output", found)
+            named = dict(zip(converted.input_names, inputs, strict=True))
+            signatures.describe(converted.run(named), "output", found)
     return len(found) == len(expected) and all(map(_close, found.values(), expected))
 
 
@@ -64,6 +65,10 @@ def check_faithful(original: Traceable, converted: ConvertedModel) -> None:
             "Either a layer has a setting that the exporter drops, such as AvgPool2d's "
             "divisor_override with ceil_mode, or the model changes its own state when it is "
             "called. Convert its layers one by one to find which."
+        )
+    if not all(_agrees(original, converted, other) for other in original.other_inputs()):
+        raise ConversionError(
+            "Torch's ONNX export of this model is right only for the sizes that it was traced with."
         )
 
 

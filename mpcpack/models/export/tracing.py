@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,9 @@ from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
 from mpcpack.models.export.detaching import Stops
 from mpcpack.models.export.rewrites import REWRITES
-from mpcpack.models.graph import copy_module
 from mpcpack.models.onnx.reading import ROOT
 from mpcpack.models.onnx.secrecy import Role
+from mpcpack.models.torch_copies import copy_module
 from mpcpack.wire.sites import user_site
 
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
@@ -125,20 +126,10 @@ class Traceable(nn.Module):
 
     def __init__(self, model: nn.Module, dummy_input: Any) -> None:
         super().__init__()
-        arguments, self._positional = _split_arguments(model, dummy_input)
-        found: dict[str, Tensor] = {}
-        # Inputs and weights are named side by side, and `mask` may be both.
-        self.arguments = {
-            n: signatures.describe(value, f"{n}_input" if hasattr(model, n) else n, found)
-            for n, value in arguments.items()
-        }
-        if not found or not all(map(torch.is_tensor, found.values())):
-            raise ConversionError("dummy_input must hold torch tensors, and no encrypted ones.")
-        # Copies, since a model may write to its input or test `query is key`.
-        self.inputs = {name: widened(x.detach().cpu().clone()) for name, x in found.items()}
         self.result: signatures.Nesting = []
         self.output_names: list[str] = []
         self.watched = False
+        self.exports_weights = False  # otherwise they are inputs of the exported graph
 
         root = copy_module(model).cpu()._apply(widened)
         self.add_module(ROOT, root)
@@ -157,6 +148,31 @@ class Traceable(nn.Module):
             self.exported_names[f"{ROOT}.{name}"] = first_names.setdefault(id(tensor), name)
             self.roles.setdefault(name, "parameter" if tensor.requires_grad else "buffer")
 
+        arguments, self._positional = self._dummy_arguments(dummy_input)
+        found: dict[str, Tensor] = {}
+        # Inputs and weights are named side by side, and `mask` may be both.
+        self.arguments = {
+            n: signatures.describe(value, f"{n}_input" if hasattr(model, n) else n, found)
+            for n, value in arguments.items()
+        }
+        if not found or not all(map(torch.is_tensor, found.values())):
+            raise ConversionError("dummy_input must hold torch tensors, and no encrypted ones.")
+        # Copies, since a model may write to its input or test `query is key`.
+        self.inputs = {name: widened(x.detach().cpu().clone()) for name, x in found.items()}
+
+    def _dummy_arguments(self, dummy_input: Any) -> tuple[dict[str, Any], int]:
+        return _split_arguments(getattr(self, ROOT), dummy_input)
+
+    def other_inputs(self) -> list[list[Tensor]]:
+        """Inputs of other sizes that an export must get right too."""
+        return []
+
+    def weights(self) -> dict[str, Tensor]:
+        """The copy's own tensors, under the names that an exporter gives them."""
+        parameters = self.named_parameters(remove_duplicate=False)
+        named = [*parameters, *self.named_buffers(remove_duplicate=False)]
+        return {name: tensor.detach().contiguous() for name, tensor in named}
+
     def for_export(self, exporting: bool) -> None:
         """While exporting, dropout is on, so that it is traced. Attention has its own inside."""
         self.watched = exporting
@@ -164,18 +180,16 @@ class Traceable(nn.Module):
             if isinstance(module, nn.MultiheadAttention):
                 module.training = exporting
 
-    def _call(self, tensors: tuple[Tensor, ...]) -> Any:
+    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return getattr(self, ROOT)(*args, **kwargs)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        tensors = tensors[: len(self.inputs)]  # an exporter may pass the weights after them
         named = dict(zip(self.inputs, tensors, strict=True))
         values = [(n, signatures.assemble(nesting, named)) for n, nesting in self.arguments.items()]
         args = [value for _, value in values[: self._positional]]
-        return getattr(self, ROOT)(*args, **dict(values[self._positional :]))
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if self.watched:
-            with _Watching(tensors):
-                returned = self._call(tensors)
-        else:
-            returned = self._call(tensors)
+        with _Watching(tensors) if self.watched else nullcontext():
+            returned = self._call(args, dict(values[self._positional :]))
         outputs: dict[str, Tensor] = {}
         result = signatures.describe(returned, "output", outputs)
         if not self.result:

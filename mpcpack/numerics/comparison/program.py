@@ -16,7 +16,7 @@ import torch
 
 from mpcpack.compat import intercept
 from mpcpack.models.conversion import trace
-from mpcpack.models.graph import copy_module
+from mpcpack.models.torch_copies import copy_module
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebind
 from mpcpack.numerics.comparison.floats import Floats, computing_in_floats
 from mpcpack.numerics.settings import Settings, active_settings

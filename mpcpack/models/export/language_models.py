@@ -1,0 +1,125 @@
+"""Traces a transformers causal language model with its cache as plain tensors."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpcpack.errors import ConversionError
+from mpcpack.models import language, signatures
+from mpcpack.models.export.exporters import quietly
+from mpcpack.models.export.tracing import Traceable
+from mpcpack.models.onnx.reading import ROOT
+
+# Each is a batch size, a number of new tokens, and a number of cached ones.
+_TRACED = (2, 3, 4)
+_OTHER_SIZES = [(1, 1, 6), (3, 5, 0)]
+_USUAL_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "use_cache"}
+
+
+def _cache_argument(model: nn.Module) -> str | None:
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in parameters), None)
+
+
+def wants_cache(model: Any, dummy_input: Any) -> bool:
+    """Whether this is a causal language model, and would return its cache for such an input."""
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+        return False
+    if not model.can_generate() or model.config.is_encoder_decoder or not _cache_argument(model):
+        return False
+    if dummy_input is None:
+        return True
+    named = dummy_input if isinstance(dummy_input, Mapping) else {}
+    only_ids = not isinstance(dummy_input, tuple | list) or len(dummy_input) == 1
+    uses_cache = named.get("use_cache", getattr(model.config, "use_cache", True))
+    return bool(uses_cache) and only_ids and set(named) <= _USUAL_ARGUMENTS
+
+
+class TraceableLanguageModel(Traceable):
+    """Eager attention is traced, which neither branches on the mask nor rescales the cache."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, None)
+        for name in self.roles:
+            # Rotary frequencies follow from the configuration, and need more digits than 16 bits.
+            if name.endswith("inv_freq") and self.roles[name] == "buffer":
+                self.roles[name] = "setting"
+
+    def _dummy_arguments(self, dummy_input: None) -> tuple[dict[str, Any], int]:
+        root = getattr(self, ROOT)
+        config = root.config.get_text_config()
+        self._vocabulary = root.get_input_embeddings().weight.shape[0]
+        self._cache_argument = _cache_argument(root)
+        try:
+            with torch.no_grad(), quietly():
+                root.set_attn_implementation("eager")
+                first = self._step(torch.zeros(1, 1, dtype=torch.int64), past_key_values=())
+                self._cache_shapes = [[x.shape for x in pair] for pair in first.past_key_values]
+                skips_padding = self._skips_padding()
+                arguments = self._example(*_TRACED)
+        except Exception as error:  # the model's own code, which may fail in any way
+            raise ConversionError(
+                f"{type(root).__name__} does not run on token ids and a cache of keys and values "
+                f"({type(error).__name__}: {error}). To convert it for single calls, pass a "
+                "dummy_input such as {'input_ids': ids, 'use_cache': False}."
+            ) from error
+        longest = getattr(config, "max_position_embeddings", None)
+        return arguments | {language.LONGEST: longest, language.SKIPS_PADDING: skips_padding}, 0
+
+    def _example(self, batch: int, count: int, cached: int) -> dict[str, Any]:
+        mask = torch.ones(batch, cached + count, dtype=torch.int64)
+        mask[-1, :2] = 0
+        return {
+            "input_ids": torch.randint(self._vocabulary, (batch, count)),
+            "attention_mask": mask,
+            "position_ids": language.positions_without_padding(mask, count),
+            "past_key_values": tuple(
+                tuple(torch.rand(batch, heads, cached, width) for _, heads, _, width in pair)
+                for pair in self._cache_shapes
+            ),
+            "logits_to_keep": torch.arange(count)[1 - count :],
+        }
+
+    def _skips_padding(self) -> bool:
+        """How the model numbers its tokens when it is given no positions."""
+        example = self._example(1, 5, 0)
+        given = {name: example[name] for name in ("input_ids", "attention_mask")}
+        own = getattr(self, ROOT)(**given, use_cache=False).logits[:, -1]
+        errors = [
+            (self._step(**given, position_ids=ids, past_key_values=()).logits[:, -1] - own).norm()
+            for ids in (torch.arange(5)[None], example["position_ids"])
+        ]
+        if not min(errors) <= 1e-4 * own.norm():
+            raise ValueError("its positions do not count from zero")
+        return bool(errors[1] < errors[0])
+
+    def _step(self, input_ids: Tensor, past_key_values: Any, **others: Any) -> Any:
+        # Made without the configuration, it keeps every token, and the mask slides any window.
+        cache = sys.modules["transformers"].DynamicCache()
+        for index, (keys, values) in enumerate(past_key_values):
+            cache.update(keys, values, index)
+            cache.layers[index].keys, cache.layers[index].values = keys, values  # not its copies
+        others[self._cache_argument or ""] = cache
+        logits = getattr(self, ROOT)(input_ids=input_ids, use_cache=True, **others).logits
+        if not cache.layers:
+            raise ValueError("it left the cache empty")
+        pairs = tuple((layer.keys, layer.values) for layer in cache.layers)
+        return signatures.Record(logits=logits, past_key_values=pairs)
+
+    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        del kwargs[language.LONGEST], kwargs[language.SKIPS_PADDING]
+        return self._step(**kwargs)
+
+    def other_inputs(self) -> list[list[Tensor]]:
+        """Generation needs every size to be free, and they cannot be varied one axis at a time."""
+        trials = []
+        for sizes in _OTHER_SIZES:
+            tensors: dict[str, Tensor] = {}
+            signatures.describe(self._example(*sizes), "", tensors)
+            trials.append(list(tensors.values()))
+        return trials
