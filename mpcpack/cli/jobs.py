@@ -10,7 +10,7 @@ import click
 from mpcpack.errors import PartyError
 from mpcpack.packing.files import atomic_write
 from mpcpack.runtime.identity import party_name
-from mpcpack.runtime.options import Options
+from mpcpack.runtime.options import ENGINES, Options
 from mpcpack.runtime.processes.console import Console, Stream
 from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
 from mpcpack.runtime.scripts import exit_code
@@ -21,6 +21,11 @@ SCRIPT_COMMAND = {"allow_interspersed_args": False}
 
 _SHARED_OPTIONS = [
     click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m."),
+    click.option(
+        "--engine",
+        type=click.Choice(ENGINES),
+        help="Whose protocols compute: CrypTen's, or mpcpack's own.",
+    ),
     click.option(
         "--provider",
         type=click.Choice(["TFP", "TTP"], case_sensitive=False),

@@ -6,11 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from mpcpack.errors import MpcpackError
 
 Apply = Callable[[], None]
+Method = Callable[..., Any]
+Wrap = Callable[[Any], Any]  # from what stands there now to what takes its place
+Stage = Literal["speed-up", "under the repairs", "repair", "over the repairs"]
 
 TESTED_CRYPTEN = "0.4.1"
 TESTED_TORCH = ("2.9", "2.13", "2.14")
@@ -23,9 +26,13 @@ class RepairError(MpcpackError, ImportError):
 @dataclass(frozen=True)
 class Patch:
     name: str
-    kind: Literal["repair", "speed-up"]
+    stage: Stage
     reason: str
     apply: Apply
+
+    @property
+    def kind(self) -> str:
+        return "speed-up" if self.stage == "speed-up" else "repair"
 
 
 _registered: list[Patch] = []
@@ -35,9 +42,9 @@ _replaced: list[tuple[Any, str, Any]] = []
 _INHERITED = object()
 
 
-def _register(kind: Literal["repair", "speed-up"], apply: Apply) -> Apply:
+def _register(stage: Stage, apply: Apply) -> Apply:
     reason = (apply.__doc__ or "").strip().split("\n")[0]
-    _registered.append(Patch(apply.__name__.replace("_", "-"), kind, reason, apply))
+    _registered.append(Patch(apply.__name__.replace("_", "-"), stage, reason, apply))
     return apply
 
 
@@ -51,12 +58,17 @@ def speed_up(apply: Apply) -> Apply:
     return _register("speed-up", apply)
 
 
-def replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+def seam(stage: Stage) -> Callable[[Apply], Apply]:
+    """Registers a repair that must go in before all the others, or after them."""
+    return lambda apply: _register(stage, apply)
+
+
+def replace(owner: Any, name: str, wrap: Wrap) -> None:
     """Replaces a module's function or a class's method with `wrap(original)`, for good."""
     _replaced.append((owner, name, _install(owner, name, wrap)))
 
 
-def _install(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Any:
+def _install(owner: Any, name: str, wrap: Wrap) -> Any:
     previous = vars(owner).get(name, _INHERITED)
     original = inspect.getattr_static(owner, name)
     if isinstance(original, staticmethod | classmethod):
@@ -104,7 +116,7 @@ def apply_patches() -> None:
     _active.clear()
     _skipped.clear()
     skip_speed_ups = os.environ.get("MPCPACK_NO_SPEEDUPS", "") not in ("", "0")
-    for patch in sorted(_registered, key=lambda patch: patch.kind == "repair"):
+    for patch in sorted(_registered, key=lambda patch: get_args(Stage).index(patch.stage)):
         if patch.kind == "repair" or not skip_speed_ups:
             _apply(patch)
 
@@ -119,7 +131,7 @@ def skipped_patches() -> tuple[tuple[Patch, str], ...]:
 
 
 @contextmanager
-def intercept(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def intercept(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
     """Replaces a module's function or a class's method with `wrap(original)` inside the block."""
     previous = _install(owner, name, wrap)
     try:

@@ -1,5 +1,7 @@
 """Which party this process is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -25,6 +27,16 @@ def current_party() -> Party:
 def become(party: Party) -> None:
     global _party
     _party = party
+
+
+@contextmanager
+def posing_as(party: Party) -> Iterator[None]:
+    global _party
+    before, _party = _party, party
+    try:
+        yield
+    finally:
+        _party = before
 
 
 def party_name(rank: int, world_size: int) -> str:

@@ -54,6 +54,7 @@ class Job(NamedTuple):
 
     number: int
     seed: int | None
+    engine: str
     config: dict[str, Any]
     environment: Environment
     checks: bool

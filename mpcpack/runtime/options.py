@@ -11,6 +11,7 @@ from mpcpack.runtime.config import PROVIDERS, flat_overrides
 from mpcpack.wire.conditions import Fault, Network, as_faults, as_network, is_number
 
 MAX_WORLD_SIZE = 16
+ENGINES = ("crypten", "native")
 TRANSPORTS = ("gloo", "shm")
 
 
@@ -20,6 +21,7 @@ class Options:
     timeout: float | None = None
     seed: int | None = None
     provider: str | None = None
+    engine: str = "crypten"
     config: Mapping[str, Any] = field(default_factory=dict)
     transport: str = "gloo"
     checks: bool = True
@@ -61,7 +63,7 @@ def parse_options(world_size: int, given: Mapping[str, Any]) -> Options:
         if not _is_integer(values["seed"]):
             raise TypeError(f"seed must be an integer or None, not {values['seed']!r}")
         values["seed"] = int(values["seed"])
-    for name, allowed in (("provider", PROVIDERS), ("transport", TRANSPORTS)):
+    for name, allowed in (("provider", PROVIDERS), ("engine", ENGINES), ("transport", TRANSPORTS)):
         if name in values and values[name] not in allowed:
             raise ValueError(
                 f"{name} must be {' or '.join(map(repr, allowed))}, not {values[name]!r}"

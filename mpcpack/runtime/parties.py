@@ -26,8 +26,9 @@ def _require_callable(fn: object) -> None:
 class Parties:
     """Warm processes that run one job after another. Use it as a context manager.
 
-    Options: `timeout` in seconds, `seed`, `provider` ("TFP" or "TTP"), `config`, `transport`
-    ("gloo" or "shm"), `checks`, `network`, `faults` and `record`. Each applies to every job.
+    Options: `timeout` in seconds, `seed`, `engine` ("crypten" or "native"), `provider` ("TFP" or
+    "TTP"), `config`, `transport` ("gloo" or "shm"), `checks`, `network`, `faults` and `record`.
+    Each applies to every job.
     """
 
     def __init__(self, world_size: int = 2, **options: Any) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,30 +12,19 @@ import torch
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
-from mpcpack.compat import intercept
+from mpcpack.compat.patching import Method
+from mpcpack.compat.stubs import Hook, observing
 from mpcpack.packing.nested import leaves
 from mpcpack.runtime import current_party
-from mpcpack.wire.communicator import PartyCommunicator
+from mpcpack.wire.communicator import RECEIVING, PartyCommunicator
 from mpcpack.wire.sites import is_library_file, user_site
 from mpcpack.wire.steps import Steps, current_steps
 from mpcpack.wire.tensors import describe
 
-Method = Callable[..., Any]
-
 _FLOAT_SCALE = 2.0**16
 _SHARED = (MPCTensor, ArithmeticSharedTensor, BinarySharedTensor)
 # The frames between a line that reads an attribute of a CrypTensor and the property.
-_LOOK_UPS = ("__getattribute__", "getattribute", "look_up", "validate_attribute")
-_RECEIVING = (
-    "recv",
-    "irecv",
-    "broadcast",
-    "scatter",
-    "gather",
-    "all_gather",
-    "recv_obj",
-    "broadcast_obj",
-)
+_LOOK_UPS = ("__getattribute__", "getattribute", "look_up", "validate_attribute", "observed")
 
 
 @contextmanager
@@ -68,8 +57,7 @@ def watch(fn: Callable[[Any], object], secret: Any, owner: int) -> Any:
     return places, np.concatenate([np.empty(0, dtype=np.int64), *values])
 
 
-@contextmanager
-def _noting_more(steps: Steps) -> Iterator[None]:
+def _noting_more(steps: Steps) -> AbstractContextManager[None]:
     """Adds what a party can make of its messages. A share is random until it meets the others."""
 
     def note_held(shared: Any) -> None:
@@ -84,13 +72,13 @@ def _noting_more(steps: Steps) -> Iterator[None]:
 
         return noted
 
-    def on_reading(share: Any) -> property:
+    def on_reading(share: Method) -> Method:
         def noted(self: Any) -> Any:
             if _called_by_user():
                 note_held(self)
-            return share.fget(self)
+            return share(self)
 
-        return share.getter(noted)
+        return noted
 
     def on_receiving(receive: Method, name: str) -> Method:
         def noted(*args: Any, **kwargs: Any) -> Any:
@@ -100,22 +88,17 @@ def _noting_more(steps: Steps) -> Iterator[None]:
             elif name.endswith("_obj"):
                 for tensor in _found_in(result, torch.Tensor):
                     steps.note("opened", name, None, tensor)
-            if not is_library_file((caller := sys._getframe(1)).f_code.co_filename):
+            if not is_library_file((caller := sys._getframe(2)).f_code.co_filename):
                 for shared in _found_in(dict(caller.f_locals), _SHARED):
                     note_held(shared)
             return result
 
         return noted
 
-    with ExitStack() as stack:
-        stack.enter_context(intercept(MPCTensor, "__init__", on_sharing))
-        for owner in _SHARED:
-            stack.enter_context(intercept(owner, "share", on_reading))
-        for name in _RECEIVING:
-            stack.enter_context(
-                intercept(PartyCommunicator, name, partial(on_receiving, name=name))
-            )
-        yield
+    hooks: list[Hook] = [(MPCTensor, "__init__", on_sharing)]
+    hooks += [(owner, "share", on_reading) for owner in _SHARED]
+    hooks += [(PartyCommunicator, name, partial(on_receiving, name=name)) for name in RECEIVING]
+    return observing("leaks", hooks)
 
 
 def _called_by_user() -> bool:

@@ -13,6 +13,7 @@ from crypten.communicator import DistributedCommunicator
 from crypten.communicator.communicator import _logging as crypten_statistics
 from torch.distributed import ReduceOp
 
+from mpcpack.compat.stubs import observable
 from mpcpack.wire.steps import Steps, off_the_record
 from mpcpack.wire.tensors import describe, describe_one, from_bytes, on_cpu, placed_like, to_bytes
 from mpcpack.wire.transports.interface import Bytes
@@ -309,3 +310,11 @@ class PartyCommunicator(DistributedCommunicator):
         if rank == self.rank:
             raise ValueError(f"Rank {rank} cannot send a message to itself or receive one.")
         return self._party(rank)
+
+
+# The calls through which a party is given something that is not a sum of shares.
+RECEIVING = (
+    *("recv", "irecv", "recv_obj", "broadcast", "broadcast_obj"),
+    *("scatter", "gather", "all_gather"),
+)
+observable(PartyCommunicator, *RECEIVING)

@@ -5,19 +5,18 @@ A program may pair `dist.isend(..., group=comm.get().main_group)` on one rank wi
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import Any
 
 import torch.distributed as dist
 
-from mpcpack.compat import intercept
+from mpcpack.compat.standing_in import wrapping_distributed
 from mpcpack.wire.communicator import PartyCommunicator, Request
 
 
-@contextmanager
-def routing_raw_calls(communicator: PartyCommunicator) -> Iterator[None]:
+def routing_raw_calls(communicator: PartyCommunicator) -> AbstractContextManager[None]:
     def recv(tensor: Any, src: int | None = None) -> int:
         communicator.irecv(tensor, src).wait()
         return communicator.last_sender
@@ -51,7 +50,4 @@ def routing_raw_calls(communicator: PartyCommunicator) -> Iterator[None]:
         "all_reduce": all_reduce,
     }
     calls.update({name: getattr(communicator, name) for name in ("send", "isend", "irecv")})
-    with ExitStack() as stack:
-        for name, ours in calls.items():
-            stack.enter_context(intercept(dist, name, partial(route, ours)))
-        yield
+    return wrapping_distributed({name: partial(route, ours) for name, ours in calls.items()})

@@ -4,14 +4,14 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib.util import find_spec
 from types import FrameType
 from typing import Any, NamedTuple
 
-from mpcpack.compat import intercept
+from mpcpack.compat.stubs import observing
 
 
 class Site(NamedTuple):
@@ -89,9 +89,7 @@ def _track(call: Callable[..., Any]) -> Callable[..., Any]:
     return tracked_call
 
 
-@contextmanager
-def tracking_layers() -> Iterator[None]:
+def tracking_layers() -> AbstractContextManager[None]:
     import crypten
 
-    with intercept(crypten.nn.Module, "__call__", _track):
-        yield
+    return observing("layers", [(crypten.nn.Module, "__call__", _track)])

@@ -65,7 +65,7 @@ def getattribute(original: Method) -> Method:
     return look_up
 
 
-def _wrapped(inner: Any, ptype: Any) -> Any:
+def wrapped(inner: Any, ptype: Any) -> Any:
     """CrypTen gets a blank MPCTensor by encoding and sharing an empty list."""
     result = object.__new__(MPCTensor)
     _attribute(result, "__dict__").update(
@@ -84,12 +84,12 @@ def _wrapped(inner: Any, ptype: Any) -> Any:
 
 def clone(self: Any) -> Any:
     """Returns a copy with a share of its own."""
-    return _wrapped(self._tensor.clone(), self.ptype)
+    return wrapped(self._tensor.clone(), self.ptype)
 
 
 def shallow_copy(self: Any) -> Any:
     """Returns a copy that uses the same share."""
-    return _wrapped(self._tensor, self.ptype)
+    return wrapped(self._tensor, self.ptype)
 
 
 def encoder_init(original: Method) -> Method:

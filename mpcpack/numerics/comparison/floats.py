@@ -13,9 +13,9 @@ from crypten.mpc import MPCTensor
 from torch.nn import functional
 
 from mpcpack.compat import intercept
+from mpcpack.compat.standing_in import instead
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.numerics.comparison.captures import map_leaves
-from mpcpack.numerics.simulation.simulator import instead
 
 
 def _comparison(name: str) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -17,16 +17,17 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
 
 from mpcpack import wire
-from mpcpack.compat import intercept
 from mpcpack.compat.products import PRODUCTS
+from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.engine.functions.series import Series
+from mpcpack.engine.simulated import whole_divisor
 from mpcpack.models.graph import ConvertedModel, Node
 from mpcpack.models.weights import RunningVariance, Weight
 from mpcpack.numerics.ranges.domains import APPROXIMATIONS, IN_01, Probe
 from mpcpack.numerics.ranges.range_log import RangeLog
 from mpcpack.numerics.ranges.records import CallSite
 from mpcpack.numerics.settings import PRECISION, active_settings
-from mpcpack.numerics.simulation.simulator import is_simulating, whole_divisor
+from mpcpack.numerics.simulation.simulator import is_simulating
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
 
 Check = Callable[..., None]
@@ -43,6 +44,10 @@ _LAYER_FOLDERS = tuple(
     os.path.join(*parts, "")
     for parts in [("crypten", "nn"), ("crypten", "optim"), ("mpcpack", "models")]
 )
+
+observable(ConvertedModel, "encrypt")
+observable(Node, "forward")
+observable(Series, "__call__")
 
 
 def _called_by_user() -> bool:
@@ -369,7 +374,7 @@ def monitoring() -> Iterator[RangeLog]:
         ([name for name in APPROXIMATIONS if hasattr(MPCTensor, name)], monitor.approximation),
         (["softmax", "log_softmax"], monitor.softmax),
     ]
-    wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
+    wrappers: list[Hook] = [
         *(
             (MPCTensor, name, monitor.watch(name, check))
             for names, check in checks
@@ -385,10 +390,7 @@ def monitoring() -> Iterator[RangeLog]:
     ]
     for name in ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits"):
         wrappers.append((get_grad_fn(name), "forward", partial(monitor.loss, "binary" in name)))
-    with ExitStack() as stack:
-        stack.enter_context(tracking_layers())
-        for owner, name, wrap in wrappers:
-            stack.enter_context(intercept(owner, name, wrap))
+    with tracking_layers(), observing("ranges", wrappers):
         yield monitor.range_log
 
 

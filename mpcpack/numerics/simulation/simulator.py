@@ -4,21 +4,21 @@ A share is then the value itself. CrypTen's own encoder, approximations, layers 
 unchanged; only the protocols underneath give way to the integer arithmetic that they stand for.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import crypten
-import numpy
-import torch
-from crypten.communicator import Communicator, DistributedCommunicator, InProcessCommunicator
-from crypten.encoder import FixedPointEncoder
+from crypten.communicator import Communicator
 from crypten.mpc import MPCTensor
-from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver
+from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack import wire
-from mpcpack.compat import intercept
-from mpcpack.compat.products import PRODUCTS
+from mpcpack.compat.standing_in import instead, standing_alone
+from mpcpack.compat.stubs import Hook, observing
+from mpcpack.engine import using
+from mpcpack.engine.simulated import SimulatedEngine
 from mpcpack.errors import MpcpackError
 from mpcpack.numerics.settings import Settings, using_settings
 from mpcpack.runtime import identity
@@ -76,95 +76,12 @@ def is_simulating() -> bool:
     return isinstance(crypten.communicator.get(), _LoneCommunicator)
 
 
-def _holding(values: torch.Tensor, precision: int = 0) -> Any:
-    return ArithmeticSharedTensor.from_shares(values, precision=precision)
-
-
-def _bits_like(tensor: Any, bits: torch.Tensor) -> Any:
-    result = tensor.shallow_copy()
-    result._tensor = _holding(bits.long())
-    result.ptype = crypten.mpc.arithmetic
-    return result
-
-
-def _zeros(size: Any, device: Any = None) -> Any:
-    return _holding(torch.zeros(size, dtype=torch.long, device=device))
-
-
-def _product(name: str) -> Callable[..., Any]:
-    multiply = getattr(torch, name)
-    return lambda x, y, **options: _holding(multiply(x.share, y.share, **options))
-
-
-def _converting(to_ptype: Callable[..., Any]) -> Callable[..., Any]:
-    def convert(tensor: Any, ptype: Any, **options: Any) -> Any:
-        if ptype != crypten.mpc.binary or tensor.ptype == ptype:
-            return to_ptype(tensor, ptype, **options)
-        result = tensor.shallow_copy()
-        result._tensor = BinarySharedTensor.from_shares(tensor.share.clone())
-        result.encoder = FixedPointEncoder(tensor.encoder._precision_bits)
-        result.ptype = ptype
-        return result
-
-    return convert
-
-
 def _sharing(world_size: int) -> Callable[[Any], Any]:
     def wrap(share: Callable[..., None]) -> Callable[..., None]:
         def share_as_rank_0(self: Any, *args: Any, src: Any = 0, **kwargs: Any) -> None:
             share(self, *args, src=0 if src in range(world_size) else src, **kwargs)
 
         return share_as_rank_0
-
-    return wrap
-
-
-def whole_divisor(divisor: Any) -> Any:
-    """The divisor as integers if CrypTen divides each share by it, and otherwise None."""
-    if torch.is_tensor(divisor):
-        fractional = divisor.is_floating_point() and bool(divisor.frac().ne(0).any())
-        return None if fractional else divisor.long()
-    return int(divisor) if isinstance(divisor, int | float) and divisor % 1 == 0 else None
-
-
-def _floor_divide(values: torch.Tensor, divisor: Any) -> torch.Tensor:
-    if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
-        return values >> (divisor.bit_length() - 1)  # several times faster than a division
-    return values.div(divisor, rounding_mode="floor")
-
-
-def _remainder(values: torch.Tensor, divisor: Any) -> torch.Tensor:
-    return values - _floor_divide(values, divisor) * divisor
-
-
-def _dividing(world_size: int, seed: int) -> Callable[[Any], Any]:
-    """Every party rounds its own share, which rounds the value at random and without bias."""
-    noise = numpy.random.SFC64(seed)
-
-    def draw(like: torch.Tensor) -> torch.Tensor:
-        words = noise.random_raw(like.numel()).view(numpy.int64)
-        return torch.from_numpy(words).view(like.shape).to(like.device)
-
-    def wrap(divide: Callable[..., Any]) -> Callable[..., Any]:
-        def divide_with_noise(tensor: Any, divisor: Any) -> Any:
-            whole = whole_divisor(divisor)
-            if whole is None or world_size == 1:
-                return divide(tensor, divisor)
-            values = tensor.share
-            if world_size == 2:  # the shares have opposite signs: one rounds up, one down
-                values.copy_(_floor_divide(values + _remainder(draw(values), whole), whole))
-                return tensor
-            remainders = [_remainder(draw(values), whole) for _ in range(world_size - 1)]
-            rest = values - sum(remainders)
-            values.copy_(_floor_divide(rest, whole))
-            for remainder in [
-                *remainders,
-                _remainder(rest, whole),
-            ]:  # a negative share is rounded up
-                values += draw(values) & (remainder != 0)
-            return tensor
-
-        return divide_with_noise
 
     return wrap
 
@@ -182,64 +99,35 @@ def _explaining(dispatch: Callable[..., Any]) -> Callable[..., Any]:
     return dispatch_or_explain
 
 
-def _init(config_file: Any = None, *args: Any, **kwargs: Any) -> None:
-    if config_file is not None:
-        crypten.cfg.load_config(config_file)
-
-
 def _describe(tensor: Any) -> str:
     return f"MPCTensor(simulated, {tensor.get_plain_text()})"
 
 
-@contextmanager
-def _own_generators(seed: int) -> Iterator[None]:
-    before = dict(crypten.generators)
-    # Equal "prev" and "next" streams make every sharing of zero cancel out on this one party.
-    for name, offset in {"prev": 1, "next": 1, "local": 2, "global": 3}.items():
-        generator = torch.Generator().manual_seed(seed + offset)
-        crypten.generators[name] = {torch.device("cpu"): generator}
-    try:
-        yield
-    finally:
-        crypten.generators.update(before)
-
-
-def instead(replacement: Any) -> Callable[[Any], Any]:
-    return lambda original: replacement
+_one_at_a_time = threading.RLock()
 
 
 @contextmanager
 def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[None]:
     """Inside the block CrypTen needs no parties. Its state is put back afterwards."""
-    alone = _LoneCommunicator(world_size)
     seed %= 2**62
-    wrappers = [
+    hooks: list[Hook] = [
         (ArithmeticSharedTensor, "__init__", _sharing(world_size)),
         (BinarySharedTensor, "__init__", _sharing(world_size)),
-        (ArithmeticSharedTensor, "PRZS", instead(_zeros)),
-        (ArithmeticSharedTensor, "div_", _dividing(world_size, seed)),
-        (MPCTensor, "_ltz", instead(lambda x: _bits_like(x, x.share < 0))),
-        (MPCTensor, "_eqz_2PC", instead(lambda x: _bits_like(x, x.share == 0))),
-        (MPCTensor, "_to_ptype", _converting),
-        (DistributedCommunicator, "instance", instead(alone)),
-        (identity, "_party", instead(identity.Party(0, world_size))),
-        (crypten, "init", instead(_init)),
         (MPCTensor, "__torch_function__", _explaining),
         (MPCTensor, "__repr__", instead(_describe)),
-        (beaver, "square", instead(lambda x: _holding(x.share * x.share))),
-        *((beaver, name, instead(_product(name))) for name in PRODUCTS),
     ]
-    for communicator in (DistributedCommunicator, InProcessCommunicator):
-        wrappers += [
-            (communicator, "get", instead(lambda cls: alone)),
-            (communicator, "is_initialized", instead(lambda cls: True)),
-            (communicator, "shutdown", instead(lambda cls: None)),
-        ]
     with ExitStack() as stack:
+        if not _one_at_a_time.acquire(blocking=False):
+            raise MpcpackError(
+                "Another thread is in a simulation, and CrypTen has one state for the whole "
+                "process. Run simulate() and compare() one after another, or in separate processes."
+            )
+        stack.callback(_one_at_a_time.release)
         stack.enter_context(wire.off_the_record())
         stack.enter_context(using_settings(settings | _WITHOUT_PARTIES))
-        stack.enter_context(_own_generators(seed))
+        stack.enter_context(standing_alone(_LoneCommunicator(world_size), seed))
+        stack.enter_context(identity.posing_as(identity.Party(0, world_size)))
+        stack.enter_context(using(SimulatedEngine(world_size, seed)))
         stack.enter_context(crypten.enable_grad())
-        for owner, name, wrap in wrappers:
-            stack.enter_context(intercept(owner, name, wrap))
+        stack.enter_context(observing("simulation", hooks))
         yield

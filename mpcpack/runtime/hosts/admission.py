@@ -24,6 +24,7 @@ def agreed_facts(options: Options, config: dict[str, Any]) -> dict[str, Any]:
         "torch version": version("torch").partition("+")[0],
         "world size": options.world_size,
         "provider": settings.pop("mpc.provider"),
+        "engine": options.engine,
         "checks": options.checks,
         **{f"config {key}": value for key, value in settings.items()},
     }

@@ -166,7 +166,7 @@ class Pool:
         around = environment.capture(max(1, len(shipments)))
         wire = options.checks, options.network, options.faults, options.record, timeline
         seed = secrets.randbits(128) if options.seed is None and hosts is None else options.seed
-        job = Job(next(self._jobs), seed, config, around, *wire)
+        job = Job(next(self._jobs), seed, options.engine, config, around, *wire)
         classes = {rank: shipment.classes for rank, shipment in shipments.items()}
         try:
             supervisor.begin(job.number, console or Console(), classes)

@@ -9,8 +9,8 @@ Only the outermost call counts. What CrypTen does inside it is the same on every
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import Any
 
@@ -18,7 +18,8 @@ from crypten.communicator import DistributedCommunicator
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
-from mpcpack.compat import intercept
+from mpcpack.compat.patching import Method
+from mpcpack.compat.stubs import Hook, Protocols, observable_names, observing
 from mpcpack.wire.checks.digests import (
     MASK,
     digest,
@@ -32,7 +33,6 @@ from mpcpack.wire.checks.status import Operand
 from mpcpack.wire.sites import user_site
 
 Print = tuple[int, int]
-Method = Callable[..., Any]
 
 _PRIMITIVES = (ArithmeticSharedTensor, BinarySharedTensor)
 _UNKNOWN: Print = (0, 0)  # shares that the program put together itself
@@ -42,7 +42,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_UNTRACKED = _names("__bool__ __len__ __nonzero__ __repr__ dim from_shares nelement new numel size")
+_UNTRACKED = _names("__bool__ __nonzero__ __repr__ from_shares new share")
 _SAME_SECRET = _names("clone cpu cuda flatten reshape shallow_copy squeeze to unsqueeze view")
 _OPENING = _names("get_plain_text reveal reveal_batch")
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1, 0)}
@@ -274,7 +274,7 @@ def _wrapper_for(owner: type, name: str) -> Callable[[Method], Method] | None:
         return special[name]
     if name in _SAME_SECRET:
         return _same_secret
-    if name in _UNTRACKED or name.startswith("_arithmetic_function"):
+    if name in _UNTRACKED:
         return None
     op = name.strip("_")
     if name.startswith("__i") and op != "invert":
@@ -290,16 +290,19 @@ def _wrapper_for(owner: type, name: str) -> Callable[[Method], Method] | None:
     return partial(_operation, op=op, derive=_linear if linear else _general)
 
 
-@contextmanager
-def tracking() -> Iterator[None]:
-    with ExitStack() as stack:
-        for owner in _PRIMITIVES:
-            for name, member in list(vars(owner).items()):
-                is_method = inspect.isfunction(member) or isinstance(member, staticmethod)
-                if is_method and (wrap := _wrapper_for(owner, name)):
-                    stack.enter_context(intercept(owner, name, wrap))
-        # These take a tensor's shares apart and share them anew, which would lose its history.
-        for name in ("_ltz", "_eqz_2PC", "_to_ptype"):
-            wrap = partial(_operation, op=name, derive=_general)
-            stack.enter_context(intercept(MPCTensor, name, wrap))
-        yield
+def _protocol(run: Method) -> Method:
+    def tracked(name: str, protocol: Method, *operands: Any) -> Any:
+        return _operation(partial(run, name, protocol), name, _general)(*operands)
+
+    return tracked
+
+
+def tracking() -> AbstractContextManager[None]:
+    hooks: list[Hook] = [(Protocols, "run", _protocol)]
+    for owner in _PRIMITIVES:
+        wraps_by_name = {name: _wrapper_for(owner, name) for name in observable_names(owner)}
+        hooks += [(owner, name, wrap) for name, wrap in wraps_by_name.items() if wrap]
+    # These take a tensor's shares apart and share them anew, which would lose its history.
+    for name in ("_ltz", "_eqz_2PC", "_to_ptype"):
+        hooks.append((MPCTensor, name, partial(_operation, op=name, derive=_general)))
+    return observing("fingerprints", hooks)

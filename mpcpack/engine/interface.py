@@ -1,0 +1,79 @@
+"""What a protocol must provide, and which one is in force."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from crypten.mpc import MPCTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor as Shared
+from crypten.mpc.primitives import BinarySharedTensor as SharedBits
+
+from mpcpack.compat.stubs import Hook, Protocols, observing
+
+Public = torch.Tensor | float
+
+
+class Engine(ABC):
+    """The primitives from which every operation on a secret is built.
+
+    A method whose name ends in an underscore changes its first operand. An engine gets its
+    correlated randomness for itself, through `mpcpack.engine.dealer` if the job has a dealer.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def zero_sharing(self, *size: Any, device: Any = None) -> Shared:
+        """This party's share of zeros, which masks an input."""
+
+    @abstractmethod
+    def ring_product(self, op: str, x: Shared, y: Shared, **options: Any) -> Shared:
+        """`torch.<op>` of two secrets, modulo 2^64."""
+
+    @abstractmethod
+    def multiply(
+        self, x: Shared, y: Shared | Public, op: str, inplace: bool = False, **options: Any
+    ) -> Shared:
+        """`torch.<op>` in fixed point: a ring product, then a truncation by the scale of x."""
+
+    @abstractmethod
+    def square_(self, x: Shared) -> Shared:
+        """x * x in fixed point."""
+
+    @abstractmethod
+    def divide_(self, x: Shared, y: Public) -> Shared:
+        """x / y, which for a whole y is a truncation."""
+
+    @abstractmethod
+    def is_negative(self, x: MPCTensor) -> MPCTensor:
+        """Ones and zeros, with no fractional bits."""
+
+    @abstractmethod
+    def is_zero(self, x: MPCTensor) -> MPCTensor:
+        """Likewise. CrypTen calls it among two parties, and `is_negative` twice among more."""
+
+    @abstractmethod
+    def to_binary(self, x: Shared) -> SharedBits:
+        """The same ring elements, shared by xor."""
+
+    @abstractmethod
+    def to_arithmetic(
+        self, x: SharedBits, precision: int | None = None, bits: int | None = None
+    ) -> Shared:
+        """The lowest `bits` of x, shared by sum."""
+
+    def hooks(self) -> Sequence[Hook]:
+        """The methods of CrypTen's tensors and layers that this engine has a better way for."""
+        return ()
+
+
+@contextmanager
+def using(engine: Engine) -> Iterator[None]:
+    before, Protocols.engine = Protocols.engine, engine
+    try:
+        with observing("engine", engine.hooks()):
+            yield
+    finally:
+        Protocols.engine = before
