@@ -18,6 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/lint_patches.py mpcpack
 
 # Everything that is marked slow, the next two included.
 test-slow: $(VENV)/.dev

@@ -1,7 +1,5 @@
 """The speed-ups. Each leaves every share, message and generator state as CrypTen would."""
 
-from functools import partial
-
 from mpcpack.compat.patching import replace, speed_up
 
 
@@ -33,26 +31,10 @@ def tensor_overhead() -> None:
 
 
 @speed_up
-def mask_generation() -> None:
-    """torch.randint divides once for every mask, and each mask gets a buffer of its own."""
-    from crypten.common import rng
-    from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, arithmetic
-    from crypten.mpc.provider import tfp_provider, ttp_provider
-
-    from mpcpack.compat.fast import masks
-
-    for module in (rng, arithmetic, tfp_provider, ttp_provider):
-        replace(module, "generate_random_ring_element", masks.random_ring_element)
-    for kind, binary in ((ArithmeticSharedTensor, False), (BinarySharedTensor, True)):
-        replace(kind, "PRZS", partial(masks.zero_sharing, kind, binary=binary))
-
-
-@speed_up
 def compiled_loops() -> None:
-    """torch draws masks one at a time, and its int64 matrix product keeps no sums in registers."""
-    from mpcpack.compat.fast import kernels, masks
+    """torch's int64 matrix product keeps no sums in registers."""
+    from mpcpack.compat.fast import kernels
 
-    replace(masks, "mix", lambda _: masks.checked(masks.native_mixer()))
     kernels.challengers[kernels.native_kernel()] = 4
 
 

@@ -18,6 +18,8 @@ def standing_alone(communicator: Any, seed: int) -> Iterator[None]:
     import torch
     from crypten.communicator import DistributedCommunicator, InProcessCommunicator
 
+    from mpcpack.compat.keystreams import Keys, key_from_seed
+
     def init(config_file: Any = None, *args: Any, **kwargs: Any) -> None:
         if config_file is not None:
             crypten.cfg.load_config(config_file)
@@ -31,7 +33,10 @@ def standing_alone(communicator: Any, seed: int) -> Iterator[None]:
         ]
     with ExitStack() as stack:
         stack.callback(crypten.generators.update, dict(crypten.generators))
-        # Equal "prev" and "next" streams make every sharing of zero cancel out on this one party.
+        # The keys of a lone party make every sharing of zero cancel out.
+        stack.enter_context(
+            intercept(Keys, "current", instead(Keys(0, 1, key_from_seed(seed), {})))
+        )
         for name, offset in {"prev": 1, "next": 1, "local": 2, "global": 3}.items():
             generator = torch.Generator().manual_seed(seed + offset)
             crypten.generators[name] = {torch.device("cpu"): generator}

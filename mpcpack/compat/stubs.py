@@ -8,7 +8,7 @@ Both kinds of stub are installed once. What changes from job to job is only what
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 from mpcpack.compat.patching import Method, Wrap, replace, seam
@@ -141,6 +141,29 @@ def _products_only(original: Method) -> Method:
         return engine.multiply(self, y, op, *args, **kwargs)
 
     return apply
+
+
+@seam("under the repairs")
+def keyed_masks() -> None:
+    """Masks came from a Mersenne Twister, whose 32-bit seed a peer can search."""
+    import crypten
+    from crypten.common import rng
+    from crypten.mpc.primitives import arithmetic, binary
+    from crypten.mpc.provider import tfp_provider, ttp_provider
+
+    from mpcpack.compat.fixed import masks
+
+    for module in (rng, arithmetic, tfp_provider, ttp_provider):
+        replace(module, "generate_random_ring_element", masks.random_ring_element)
+    for module in (rng, binary, tfp_provider, ttp_provider):
+        replace(module, "generate_kbit_random_tensor", masks.random_bits)
+    for kind, xor in (arithmetic.ArithmeticSharedTensor, False), (binary.BinarySharedTensor, True):
+        replace(kind, "PRZS", partial(masks.zero_sharing, kind, binary=xor))
+    replace(crypten, "_setup_prng", masks.keys_from_the_system)
+    replace(crypten, "manual_seed", masks.keys_from_seeds)
+    client = ttp_provider.TTPClient._TTPClient__TTPClient
+    replace(client, "_setup_generators", lambda _: masks.receive_dealer_key)
+    replace(ttp_provider.TTPServer, "_setup_generators", lambda _: masks.send_dealer_keys)
 
 
 @seam("under the repairs")

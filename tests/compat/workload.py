@@ -14,7 +14,7 @@ import torch
 from crypten.config import cfg
 from crypten.mpc.context import run_multiprocess
 
-from mpcpack.compat import active_patches
+from mpcpack.compat import active_patches, keystreams
 
 SETTINGS = {
     "1 party": (1, {}),
@@ -132,9 +132,9 @@ def party(operations):
     rank = communicator.get_rank()
     with cfg.temp_override({"debug.debug_mode": True}):
         crypten.manual_seed(10 + rank, 20 + rank, 30)
-    generators = [devices[torch.device("cpu")] for devices in crypten.generators.values()]
+    streams = list(keystreams.Keys.current.streams.values())
     if crypten.mpc.ttp_required():
-        generators.append(crypten.mpc.provider.ttp_provider.TTPClient.get().generator)
+        streams.append(crypten.mpc.provider.ttp_provider.TTPClient.get().generator)
     report, messages = {}, []
     log_messages(communicator, messages)
     for name, operation in operations.items():
@@ -143,7 +143,7 @@ def party(operations):
         report[name] = {
             "shares": digest(*(result.share for result in results)),
             "scales": [result.encoder.scale for result in results],
-            "generators": digest(*(generator.get_state() for generator in generators)),
+            "streams": [stream.position for stream in streams],
             "messages": hashlib.sha256(repr(messages).encode()).hexdigest()[:16],
         }
     return report
@@ -151,12 +151,14 @@ def party(operations):
 
 def main():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # The dealer takes no seed, so its keys are made to follow torch's.
+    keystreams.new_key = lambda: torch.randint(256, (16,), dtype=torch.uint8).numpy().tobytes()
     reports = {}
     for name, (world_size, settings) in SETTINGS.items():
         operations = OPERATIONS | (TWO_PARTY_OPERATIONS if name == "2 parties" else {})
         if world_size == 3 and "--full" not in sys.argv:
             operations = {key: operations[key] for key in THREE_PARTY_SAMPLE}
-        torch.manual_seed(0)  # forked ranks draw their inputs from this, and the dealer its seeds
+        torch.manual_seed(0)  # forked ranks draw their inputs from this
         with cfg.temp_override(settings):
             reports[name] = run_multiprocess(world_size)(party)(operations)[:world_size]
     speed_ups = [patch.name for patch in active_patches() if patch.kind == "speed-up"]

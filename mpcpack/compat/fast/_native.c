@@ -1,7 +1,7 @@
-/* Two loops that torch runs slowly: drawing masks, and multiplying matrices modulo 2^64.
+/* Multiplies matrices modulo 2^64, which torch does slowly.
  *
- * The module is optional. masks.py and kernels.py get the same bits from torch without it, and
- * compare it with torch before they use it. */
+ * The module is optional. kernels.py gets the same bits from torch without it, and compares it with
+ * torch before using it. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -16,83 +16,7 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
-/* ---- Masks: torch.randint(-2**63, 2**63 - 1) on a CPU generator, which is MT19937 ---- */
-
-enum { WORDS = 624, LAG = 397 };
-enum { SET, ADD, SUB, XOR, SKIP }; /* as in masks.Op */
-
-/* The start of what torch.Generator.get_state() returns. */
-typedef struct {
-    uint64_t seed;
-    int32_t left; /* one more than the number of unread words */
-    int32_t seeded;
-    uint64_t next;
-    uint64_t words[WORDS];
-} TorchState;
-
-INLINE uint32_t twisted(uint32_t upper, uint32_t lower, uint32_t lagged) {
-    uint32_t joined = (upper & 0x80000000u) | (lower & 0x7fffffffu);
-    return lagged ^ (joined >> 1) ^ (-(joined & 1u) & 0x9908b0dfu);
-}
-
-#define TWICE(half) (UINT64_C(0x100000001) * (half))
-
-/* Tempers two words at once. The first is the mask's upper half; this assumes little-endian. */
-INLINE uint64_t mask_from(const uint32_t *pair) {
-    uint64_t bits;
-    memcpy(&bits, pair, sizeof bits);
-    bits = bits << 32 | bits >> 32;
-    bits ^= (bits >> 11) & TWICE(UINT32_MAX >> 11);
-    bits ^= (bits << 7) & TWICE(0x9d2c5680u);
-    bits ^= (bits << 15) & TWICE(0xefc60000u);
-    bits ^= (bits >> 18) & TWICE(UINT32_MAX >> 18);
-    return (bits == UINT64_MAX ? 0 : bits) ^ (UINT64_C(1) << 63); /* bits % (2^64 - 1) - 2^63 */
-}
-
-/* The sequence is laid out in a line, the last block and then the new one, so that the twist is
- * one loop and a mask that straddles two blocks needs no special case. */
-WIDEST static void mix_masks(TorchState *state, int op, uint64_t *restrict out, size_t count) {
-    uint32_t line[2 * WORDS] __attribute__((aligned(64)));
-    uint32_t *block = line + WORDS;
-    size_t unread = (size_t)state->left - 1;
-
-    for (int i = 0; i < WORDS; i++) block[i] = (uint32_t)state->words[i];
-    while (count > 0) {
-        if (unread < 2) {
-            memcpy(line, block, WORDS * sizeof *block);
-            for (int i = 0; i < WORDS; i++) block[i] = twisted(line[i], line[i + 1], line[i + LAG]);
-            unread += WORDS;
-        }
-        size_t masks = unread / 2 < count ? unread / 2 : count;
-        const uint32_t *words = block + WORDS - unread;
-        if (op == SET) for (size_t i = 0; i < masks; i++) out[i] = mask_from(words + 2 * i);
-        if (op == ADD) for (size_t i = 0; i < masks; i++) out[i] += mask_from(words + 2 * i);
-        if (op == SUB) for (size_t i = 0; i < masks; i++) out[i] -= mask_from(words + 2 * i);
-        if (op == XOR) for (size_t i = 0; i < masks; i++) out[i] ^= mask_from(words + 2 * i);
-        out += masks;
-        unread -= 2 * masks;
-        count -= masks;
-        state->left = (int32_t)unread + 1;
-        state->next = WORDS - unread;
-    }
-    for (int i = 0; i < WORDS; i++) state->words[i] = block[i];
-}
-
 static int is_aligned(const Py_buffer *buffer) { return (uintptr_t)buffer->buf % 8 == 0; }
-
-static PyObject *mix(PyObject *module, PyObject *args) {
-    Py_buffer state, out;
-    int op;
-    if (!PyArg_ParseTuple(args, "w*iw*", &state, &op, &out)) return NULL;
-    TorchState *generator = state.buf;
-    int fits = state.len >= (Py_ssize_t)sizeof *generator && is_aligned(&state) &&
-               is_aligned(&out) && generator->left >= 1 && generator->left <= WORDS;
-    if (fits) mix_masks(generator, op, out.buf, (size_t)out.len / 8);
-    PyBuffer_Release(&state);
-    PyBuffer_Release(&out);
-    if (!fits) return PyErr_Format(PyExc_ValueError, "not the state of torch's CPU generator");
-    Py_RETURN_NONE;
-}
 
 /* ---- Matrix products: out[m, n] += left[m, k] @ right[k, n], all in row order ---- */
 
@@ -213,7 +137,6 @@ static PyObject *add_matmul(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"mix", mix, METH_VARARGS, "mix(state, op, out): combines the next masks into out."},
     {"add_matmul", add_matmul, METH_VARARGS, "add_matmul(left, right, out, m, k, n)"},
     {NULL},
 };

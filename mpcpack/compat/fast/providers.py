@@ -1,7 +1,7 @@
 """Beaver triples from the same random streams, without copies or products that are thrown away.
 
 Under TFP every rank draws a triple and multiplies it out, but only rank 0's is used. The others
-need just the sizes, and their generator moved on as far.
+need just the sizes, and their keystream moved on as far.
 """
 
 from collections.abc import Callable
@@ -12,17 +12,20 @@ import torch
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 from crypten.mpc.provider.ttp_provider import TTPClient
 
-from mpcpack.compat.fast import masks
-from mpcpack.compat.fast.masks import Op
 from mpcpack.compat.fast.products import product, product_size
 from mpcpack.compat.fast.shares import empty, is_cpu, is_first_party, shared
+from mpcpack.compat.fixed import masks
 
 Method = Callable[..., Any]
 
 
 def _local_masks(first: bool, *sizes: Any) -> list[torch.Tensor]:
     buffers = [empty(size) for size in sizes]
-    masks.mix(masks.generator("local"), Op.SET if first else Op.SKIP, *buffers)
+    for buffer in buffers:
+        if first:
+            masks.local_stream().fill(buffer.numpy())
+        else:
+            masks.local_stream().skip(buffer.nbytes)
     return buffers
 
 
@@ -86,10 +89,10 @@ def third_party_triple(original: Method) -> Method:
     ) -> Any:
         if args or not is_cpu(device) or is_first_party():
             return original(self, size0, size1, op, device, *args, **options)
-        generator, a, b = TTPClient.get().get_generator(device), empty(size0), empty(size1)
-        masks.mix(generator, Op.SET, a, b)  # even if the sizes do not fit, as the dealer does
-        c = empty(product_size(op, a, b, **options))
-        masks.mix(generator, Op.SET, c)
+        stream = TTPClient.get().get_generator(device)
+        # Drawn even if the sizes do not fit, as the dealer does.
+        a, b = (torch.from_numpy(stream.draw(size)) for size in (size0, size1))
+        c = torch.from_numpy(stream.draw(product_size(op, a, b, **options)))
         return _arithmetic(a, b, c)
 
     return triple

@@ -28,6 +28,7 @@ from mpcpack.compat.parties import (
     reset_crypten,
     set_dealer_client,
 )
+from mpcpack.engine import dealer
 from mpcpack.runtime import environment
 from mpcpack.runtime.hosts import store_relay
 from mpcpack.runtime.identity import Party, become
@@ -36,7 +37,6 @@ from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.worker import STACK_SIGNAL
 from mpcpack.runtime.rank import seeding, uplink
 from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
-from mpcpack.wire import dealer
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import Mailbox
@@ -188,7 +188,8 @@ class _Rank:
         result = None
         if seat.rank == seat.world_size:
             self._stage = ""
-            dealer.serve_requests(mailbox, seeding.seed_dealer(mailbox, seat, job.seed))
+            keys, _ = seeding.agree_keys(mailbox, seat, job.seed)
+            dealer.serve_requests(mailbox, [keys.pairs[rank] for rank in range(seat.world_size)])
         else:
             self._stage = "could not load the function or its arguments: "
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
@@ -232,7 +233,9 @@ class _Rank:
             self._lineage = None
 
     def _seed(self, job: Job, steps: Steps) -> None:
-        with_dealer = seeding.seed_party(self._mailbox, self._seat, job.seed)
+        keys, common = seeding.agree_keys(self._mailbox, self._seat, job.seed)
+        seeding.seed_party(keys, common)
+        with_dealer = keys.pairs.get(keys.world_size)
         if with_dealer is None:
             set_dealer_client(dealer.MissingDealer(self._communicator))
         else:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from crypten.mpc.provider.ttp_provider import TTP_FUNCTIONS, TTPServer
 
+from mpcpack.compat.fixed.masks import dealt_stream
+from mpcpack.compat.keystreams import Keystream
 from mpcpack.compat.products import PRODUCTS
 from mpcpack.packing import pack_values, unpack_values
 from mpcpack.wire.communicator import PartyCommunicator
@@ -16,21 +18,15 @@ from mpcpack.wire.tensors import on_cpu, to_bytes
 _FAILED = b"!"  # in place of an answer's shape
 
 
-def _generator(seed: int, device: str) -> torch.Generator | None:
-    if device == "cuda" and not torch.cuda.is_available():
-        return None
-    return torch.Generator(device).manual_seed(seed)
-
-
 class DealerClient:
     """Stands where CrypTen's TTPClient does."""
 
-    def __init__(self, steps: Steps, seed: int) -> None:
+    def __init__(self, steps: Steps, key: bytes) -> None:
         self._steps = steps
-        self._generators = {device: _generator(seed, device) for device in ("cpu", "cuda")}
+        self.generator = dealt_stream(key)
 
-    def get_generator(self, device: Any = None) -> torch.Generator | None:
-        return self._generators[torch.device(device or "cpu").type]
+    def get_generator(self, device: Any = None) -> Keystream:
+        return self.generator
 
     def ttp_request(self, func_name: str, device: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         request = pack_values((func_name, str(device or "cpu"), args, kwargs))
@@ -61,10 +57,11 @@ def dismiss_dealer(mailbox: Mailbox, dealer: int) -> None:
 
 
 class _Dealer(TTPServer):
-    def __init__(self, seeds: list[int]) -> None:
+    device = "cpu"
+
+    def __init__(self, keys: list[bytes]) -> None:
         # CrypTen's constructor is its serving loop, which hides its own errors.
-        self.generators = [_generator(seed, "cpu") for seed in seeds]
-        self.generators_cuda = [_generator(seed, "cuda") for seed in seeds]
+        self.generators = self.generators_cuda = list(map(dealt_stream, keys))
 
     # With one party, CrypTen's sum of the other parties' shares is None.
 
@@ -77,11 +74,11 @@ class _Dealer(TTPServer):
         return 0 if total is None else total
 
 
-def serve_requests(mailbox: Mailbox, seeds: list[int]) -> None:
-    """Answers rank 0 until it is dismissed. `seeds` has the seed shared with each party."""
-    server = _Dealer(seeds)
+def serve_requests(mailbox: Mailbox, keys: list[bytes]) -> None:
+    """Answers rank 0 until it is dismissed. `keys` has the key in common with each party."""
+    server = _Dealer(keys)
     while len(request := mailbox.receive(0, SERVICE)[1]):
-        function, server.device, args, kwargs = unpack_values(request.tobytes())
+        function, _, args, kwargs = unpack_values(request.tobytes())
         if function not in TTP_FUNCTIONS or (function == "additive" and args[2] not in PRODUCTS):
             raise ValueError(f"Rank 0 asked the dealer for {function}{args}, which it does not do.")
         try:

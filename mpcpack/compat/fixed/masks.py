@@ -1,0 +1,168 @@
+"""CrypTen's masks from keystreams, in place of a Mersenne Twister with a 32-bit seed."""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any
+
+import crypten
+import numpy as np
+import torch
+from crypten.cuda import CUDALongTensor
+
+from mpcpack.compat import keystreams
+from mpcpack.compat.fast.shares import empty, is_cpu, shared
+from mpcpack.compat.keystreams import Keys, Keystream
+from mpcpack.compat.patching import Method
+
+_CHUNK = 2**14  # fits the cache
+
+
+def _keys() -> Keys:
+    if Keys.current is None:
+        raise RuntimeError("CrypTen is not initialized. Call crypten.init() first.")
+    return Keys.current
+
+
+def local_stream() -> Keystream:
+    return _keys().streams["local"]
+
+
+def _mix(stream: Keystream, combine: np.ufunc, buffer: np.ndarray) -> None:
+    flat = buffer.reshape(-1)
+    for start in range(0, len(flat), _CHUNK):
+        part = flat[start : start + _CHUNK]
+        combine(part, stream.draw(len(part)), out=part)
+
+
+def hide(*buffers: torch.Tensor, binary: bool, holds_value: bool) -> None:
+    """Turns each buffer into a share: of its value at the party that holds one, else of zero."""
+    streams = _keys().zero_streams
+    for buffer in map(torch.Tensor.numpy, buffers):
+        if not holds_value:
+            streams[0][0].fill(buffer)
+        for stream, adds in streams[not holds_value :]:
+            _mix(stream, np.bitwise_xor if binary else np.add if adds else np.subtract, buffer)
+
+
+def _placed(masks: torch.Tensor, device: Any) -> Any:
+    if is_cpu(device):
+        return masks
+    masks = masks.to(device)
+    return CUDALongTensor(masks) if masks.is_cuda else masks
+
+
+def _stream_behind(generator: Any) -> Keystream | None:
+    """None for a generator of the program's own, or CrypTen's public one."""
+    if generator is None or isinstance(generator, Keystream):
+        return generator or local_stream()
+    for name, stream in Keys.current.streams.items() if Keys.current else ():
+        if any(generator is own for own in crypten.generators[name].values()):
+            return stream
+    return None
+
+
+def random_ring_element(original: Method) -> Method:
+    @wraps(original)
+    def draw(size: Any, ring_size: int = 2**64, generator: Any = None, **options: Any) -> Any:
+        if (stream := _stream_behind(generator)) is None:
+            return original(size, ring_size, generator, **options)
+        masks = stream.draw(tuple(size))
+        if ring_size != 2**64:
+            masks[...] = (masks.view(np.uint64) % np.uint64(ring_size)).view(np.int64)
+            masks -= ring_size // 2
+        return _placed(torch.from_numpy(masks), options.get("device"))
+
+    return draw
+
+
+def random_bits(original: Method) -> Method:
+    @wraps(original)
+    def draw(size: Any, bitlength: int | None = None, generator: Any = None, **options: Any) -> Any:
+        if (stream := _stream_behind(generator)) is None:
+            return original(size, bitlength, generator, **options)
+        masks = stream.draw(tuple(size))
+        if bitlength not in (None, 64):
+            masks &= (1 << bitlength) - 1
+        return _placed(torch.from_numpy(masks), options.get("device"))
+
+    return draw
+
+
+def zero_sharing(kind: type, original: Method, *, binary: bool) -> Method:
+    @wraps(original)
+    def draw(size: Any, device: Any = None) -> Any:
+        share = empty(tuple(size))
+        hide(share, binary=binary, holds_value=False)
+        return shared(kind, _placed(share, device))
+
+    return draw
+
+
+def _as_tensor(key: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(key), dtype=torch.int64)
+
+
+def _receive_key(receive: Callable[[torch.Tensor], Any]) -> bytes:
+    key = _as_tensor(bytes(keystreams.KEY_BYTES))
+    receive(key).wait()
+    return key.numpy().tobytes()
+
+
+def _wait_for(requests: Iterable[Any]) -> None:
+    for request in list(requests):
+        request.wait()
+
+
+def _agree_keys(own: bytes, proposer: bytes) -> None:
+    """Of each two parties, the lower rank chooses their key and sends it to the other."""
+    communicator = crypten.communicator.get()
+    rank, world_size = communicator.get_rank(), communicator.get_world_size()
+    pairs = {
+        peer: _receive_key(lambda key, peer=peer: communicator.irecv(key, src=peer))  # type: ignore[misc]
+        for peer in range(rank)
+    }
+    later = {peer: keystreams.derive(proposer, str(peer)) for peer in range(rank + 1, world_size)}
+    _wait_for(communicator.isend(_as_tensor(key), peer) for peer, key in later.items())
+    Keys.current = Keys(rank, world_size, own, pairs | later)
+
+
+def keys_from_the_system(original: Method) -> Method:
+    @wraps(original)
+    def set_up() -> None:
+        original()
+        _agree_keys(keystreams.new_key(), keystreams.new_key())
+
+    return set_up
+
+
+def keys_from_seeds(original: Method) -> Method:
+    @wraps(original)
+    def manual_seed(next_seed: int, local_seed: int, global_seed: int) -> None:
+        original(next_seed, local_seed, global_seed)
+        rank = crypten.communicator.get().get_rank()
+        own, proposer = (keystreams.key_from_seed(int(seed)) for seed in (local_seed, next_seed))
+        _agree_keys(keystreams.derive(own, "own"), keystreams.derive(proposer, f"rank {rank}"))
+
+    return manual_seed
+
+
+def dealt_stream(key: bytes) -> Keystream:
+    """What a party and the dealer both draw that party's part of CrypTen's tuples from."""
+    return Keystream(key, "tuples")
+
+
+def receive_dealer_key(client: Any) -> None:
+    dealer = crypten.communicator.get().get_ttp_rank()
+    key = _receive_key(lambda key: torch.distributed.irecv(key, dealer, client.ttp_group))
+    torch.distributed.barrier(group=client.ttp_group)
+    client.generator = client.generator_cuda = dealt_stream(key)
+
+
+def send_dealer_keys(server: Any) -> None:
+    keys = [keystreams.new_key() for _ in range(crypten.communicator.get().get_world_size())]
+    _wait_for(
+        torch.distributed.isend(_as_tensor(key), rank, server.ttp_group)
+        for rank, key in enumerate(keys)
+    )
+    torch.distributed.barrier(group=server.ttp_group)
+    server.generators = server.generators_cuda = list(map(dealt_stream, keys))
