@@ -5,13 +5,20 @@
 The first rename on any party commits the save: by then every other party holds it, pending or
 renamed. Until then every party still holds the save before it. A pending file has a name of its
 own and outlives later attempts until one commits, so a run of crashes loses nothing either.
+
+A party holds the lock on its files from before it writes until the save ends. Rank 0 takes its lock
+first, so of two jobs exactly one goes on.
 """
 
+import fcntl
 import os
 import re
 import secrets
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +26,11 @@ import crypten
 
 from mpcpack.errors import MpcpackError, PackError
 from mpcpack.models.shares.agreement import on_every_party
-from mpcpack.models.shares.contents import Restorer, describe, fingerprint
+from mpcpack.models.shares.contents import describe, fingerprint
+from mpcpack.models.shares.restoring import Restorer
 from mpcpack.packing import pack_document, unpack_document
 from mpcpack.packing.files import atomic_write, sync
+from mpcpack.wire.steps import off_the_record
 
 _KIND = "shares"
 _VERSION = 1
@@ -35,11 +44,38 @@ class _Files:
         self.folder = Path(directory)
         self.current = self.folder / f"rank-{rank}.shares"
         self.pending = self.folder / f".rank-{rank}.pending"
+        self._lock = self.folder / f".rank-{rank}.lock"
 
-    def write_pending(self, save: str, packed: bytes) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         if self.folder.exists() and not self.folder.is_dir():
             raise NotADirectoryError(f"{self.folder} is a file. Name a folder for the shares.")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        while True:
+            with open(self._lock, "ab", opener=partial(os.open, mode=0o600)) as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise PackError(
+                        f"Another job is saving shares to {self.folder}, so this save was not "
+                        "made. Give each job a folder of its own."
+                    ) from None
+                except OSError:
+                    pass  # a file system without locks can still hold one job's saves
+                if not self._is_lock(lock.fileno()):
+                    continue  # its last holder removed it meanwhile
+                try:
+                    yield
+                finally:
+                    self._lock.unlink(missing_ok=True)
+                return
+
+    def _is_lock(self, descriptor: int) -> bool:
+        with suppress(FileNotFoundError):
+            return os.path.samestat(os.fstat(descriptor), self._lock.stat())
+        return False
+
+    def write_pending(self, save: str, packed: bytes) -> None:
         self.pending.mkdir(mode=0o700, exist_ok=True)
         with atomic_write(self.pending / save, mode=0o600) as stream:
             stream.write(packed)
@@ -77,9 +113,10 @@ def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
     """
     party = _this_party("save_shares")
     contents: dict[str, Any] = {}
+    shared: list[Any] = []
 
     def propose() -> dict[str, Any]:
-        contents.update(describe(value))
+        contents.update(describe(value, shared))
         # From the operating system: a seeded job would repeat the ids of its last run.
         save = f"{time.time_ns():016x}-{secrets.token_hex(16)}"
         return {"save": save, "layout": [party["precision_bits"], fingerprint(contents)]}
@@ -99,11 +136,21 @@ def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
     def files() -> _Files:  # built inside each step, where a bad path reaches all parties
         return _Files(directory, party["rank"])
 
-    on_every_party(
-        lambda: files().write_pending(save, pack_document(_KIND, document)),
-        undo=lambda: (files().pending / save).unlink(),
-    )
-    on_every_party(lambda: files().commit(save))
+    def write() -> None:
+        if party["rank"] != 0:
+            held.enter_context(files().locked())
+        files().write_pending(save, pack_document(_KIND, document))
+
+    def commit() -> None:
+        files().commit(save)
+        if party["rank"] != 0:
+            held.close()
+
+    with ExitStack() as held:
+        with off_the_record():
+            on_every_party(lambda: None if party["rank"] else held.enter_context(files().locked()))
+        on_every_party(write, undo=lambda: (files().pending / save).unlink())
+        on_every_party(commit)
 
 
 def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
@@ -131,14 +178,21 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
 
     save = _choose(on_every_party(survey))
 
-    def prepare() -> None:
+    def prepare() -> str:
         files = _Files(directory, party["rank"])
         path = files.current if save in documents else files.pending / save
         document = documents.get(save) or _read(path)
         _check_origin(document, party, path)
-        restorer.prepare(document)
+        if document["save"] != save:
+            raise PackError(f"{path} holds another save than its name says.")
+        return restorer.prepare(document, path)
 
-    on_every_party(prepare)
+    for rank, layout in enumerate(layouts := on_every_party(prepare)):
+        if layout != layouts[0]:
+            raise PackError(
+                f"The files of ranks 0 and {rank} name the same save, but their shares differ in "
+                "number, key, shape or precision. One was altered; restore it."
+            )
     return restorer.restore()
 
 
@@ -147,8 +201,13 @@ def _read(path: Path) -> dict[str, Any]:
         document = unpack_document(path.read_bytes(), _KIND)
     except PackError as error:
         raise PackError(f"Cannot load {path}. {error}") from error
-    if not isinstance(document, dict) or document.get("version") != _VERSION:
+    fields = document if isinstance(document, dict) else {}
+    if type(fields.get("version")) is not int or fields["version"] != _VERSION:
         raise PackError(f"{path} is not in version {_VERSION} of the format. Upgrade mpcpack.")
+    numbers = [fields.get(key) for key in ("rank", "world_size", "precision_bits")]
+    is_named = type(fields.get("save")) is str and _SAVE_ID.fullmatch(fields["save"])
+    if not is_named or not all(type(n) is int and 0 <= n < 2**31 for n in numbers):
+        raise PackError(f"Cannot load {path}. It does not say which save and party it is from.")
     return document
 
 

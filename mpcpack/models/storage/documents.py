@@ -6,7 +6,6 @@ from typing import Any
 
 import crypten
 import torch
-from google.protobuf.message import DecodeError
 
 from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.errors import ConversionError, PackError
@@ -107,22 +106,14 @@ def read(packed: bytes, kind: str = KIND) -> dict[str, Any]:
 
 
 @contextmanager
-def blaming_the_bytes() -> Iterator[None]:
+def blaming_the_bytes(subject: str = "packed model") -> Iterator[None]:
     try:
         yield
-    except PackError:
+    except (PackError, ImportError, MemoryError):
         raise
     except ConversionError as error:
-        raise PackError(f"This packed model may need a newer mpcpack. {error}") from error
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        AssertionError,
-        RuntimeError,
-        DecodeError,
-    ) as error:
+        raise PackError(f"This {subject} may need a newer mpcpack. {error}") from error
+    except Exception as error:
         raise PackError(
-            f"The packed model is malformed: {type(error).__name__}: {error}"
+            f"The {subject} is malformed: {type(error).__name__}: {error!s:.200}"
         ) from error

@@ -1,6 +1,5 @@
 """Says what a packed file holds. It unpickles nothing, and shows no share, weight or key."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from mpcpack.errors import PackError
 from mpcpack.packing import document_kind, unpack_document
-from mpcpack.packing.container import Container
+from mpcpack.packing.container import Container, element_count
 from mpcpack.packing.model_state import PendingModels
 from mpcpack.packing.reading import Reader
 from mpcpack.weights.deltas import container as deltas
@@ -29,7 +28,9 @@ def describe_file(path: Path, limit: int | None = None) -> str:
         kind, facts, entries = _delta(path) if is_delta else _packed(path.read_bytes())
     except PackError as error:
         raise PackError(f"Cannot describe {path}. {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (OSError, ImportError, MemoryError):
+        raise
+    except Exception as error:  # the checksum does not vouch for the structure
         raise PackError(f"Cannot describe {path}: its contents are malformed.") from error
     if limit is not None and len(entries) > limit:
         entries = [*entries[:limit], ("...", f"and {len(entries) - limit:,} more")]
@@ -141,7 +142,7 @@ def _model(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
         classes = (record.get("class", "converted model") for record in structure["modules"])
         facts.append(("modules", _counted(classes)))
     weights = structure["weights"]
-    numbers = sum(math.prod(entry["shape"]) for entry in weights.values())
+    numbers = sum(element_count(entry["shape"]) for entry in weights.values())
     facts.append(("weights", f"{numbers:,} numbers in {len(weights):,} tensors"))
     if document["encoded"]:
         facts.append(_codecs(document["weights"]))

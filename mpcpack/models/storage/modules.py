@@ -24,6 +24,7 @@ _CLASSES: dict[str, Any] = {
     for name, value in vars(home).items()
     if isinstance(value, type) and issubclass(value, crypten.nn.Module)
 }
+_MOST_VISITS_EACH = 1000
 _TABLES = ("_parameters", "_buffers", "_modules")
 _NOT_SETTINGS = {*_TABLES, "encrypted", "pytorch_model", "inv_var"}  # inv_var tells the variance
 
@@ -144,7 +145,12 @@ def rebuild(
     trainable: Collection[str],
 ) -> crypten.nn.Module:
     built: list[crypten.nn.Module] = []
+    visits: list[int] = []  # CrypTen walks a module once for each path that leads to it
     for record in records:
+        children = set(record.get("children", {}).values())
+        visits.append(1 + sum(visits[place] for place in children))
+        if visits[-1] > _MOST_VISITS_EACH * len(records):
+            raise ValueError("its modules repeat each other without bound")
         if record["form"] == "onnx":
             names = record["names"]
             own = {key: weights[name] for key, name in names.items()}

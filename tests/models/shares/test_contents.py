@@ -1,3 +1,4 @@
+from collections import defaultdict
 from pathlib import Path
 
 import crypten
@@ -145,3 +146,14 @@ def test_outside_a_party_the_error_says_where_to_call(tmp_path, monkeypatch):
     monkeypatch.setattr(crypten, "is_initialized", lambda: False)
     with pytest.raises(MpcpackError, match="inside a party"):
         save_shares(1, tmp_path)
+
+
+def test_an_optimizers_nested_state_comes_back(warm, tmp_path):
+    def job():
+        state = defaultdict(dict, {0: {"step": 3, "moments": [batch(), batch() * 2]}})
+        save_shares({"state": state, "param_groups": [{"betas": (0.9, 0.99)}]}, tmp_path)
+        saved = load_shares(tmp_path)
+        assert saved["param_groups"] == [{"betas": (0.9, 0.99)}] and saved["state"][0]["step"] == 3
+        return saved["state"][0]["moments"][1].get_plain_text()
+
+    torch.testing.assert_close(warm(2).run(job)[0], INPUT * 2, atol=1e-3, rtol=0)

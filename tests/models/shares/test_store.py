@@ -3,6 +3,10 @@ import os
 import shutil
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 
 import crypten
 import pytest
@@ -10,6 +14,7 @@ import torch
 
 from mpcpack import launch, load_shares, save_shares
 from mpcpack.errors import PackError, PartyError
+from mpcpack.packing import pack_document, unpack_document
 
 
 def rank():
@@ -196,3 +201,73 @@ def test_a_half_committed_save_outlives_the_crash_of_the_next(warm, tmp_path):
 
     warm(2).run(save, tmp_path, 4)
     assert sorted(os.listdir(tmp_path)) == ["rank-0.shares", "rank-1.shares"]
+
+
+def test_of_two_jobs_that_save_at_once_one_is_refused(warm, tmp_path, refused, wait_until):
+    def save_slowly():
+        def held_up(*args, replace=os.replace):
+            (tmp_path / "started").touch()
+            wait_until((tmp_path / "go").exists)
+            replace(*args)
+
+        os.replace = held_up
+        save(tmp_path / "save", 2)
+
+    warm(2).run(save, tmp_path / "save", 1)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(launch, save_slowly)
+        assert wait_until((tmp_path / "started").exists)
+        try:
+            refused(PackError, "Another job is saving", save, tmp_path / "save", 3)
+        finally:
+            (tmp_path / "go").touch()
+        first.result()
+    assert warm(2).run(load, tmp_path / "save") == [2, 2]
+
+
+def test_racing_jobs_always_leave_a_whole_save(warm, tmp_path):
+    def race(number):
+        loaded = []
+        for attempt in range(25):
+            folder = tmp_path / str(attempt)
+            with suppress(PackError):
+                save(folder, number)
+                loaded.append(attempt)
+        return loaded
+
+    jobs = warm(2), warm(2, seed=0)
+    with ThreadPoolExecutor() as pool:
+        saved = list(pool.map(lambda job, number: job.run(race, number)[0], jobs, (1, 2)))
+    outcomes = warm(2).run(lambda: [load(tmp_path / str(attempt)) for attempt in range(25)])[0]
+    assert all(attempt in saved[int(number) - 1] for attempt, number in enumerate(outcomes))
+
+
+def set_in(document, path, value):
+    *parents, last = path
+    reduce(getitem, parents, document)[last] = value
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (("value", 1, 0, 1), 7, "item 7 of 3 shares"),
+        (("value", 1, 0, 1), -1, "item -1 of 3 shares"),
+        (("value", 1, 0, 1), 1, "does not use"),
+        (("shares", 0, "sharing"), "boolean", "neither arithmetic nor binary"),
+        (("shares", 0, "sharing"), "binary", "ranks 0 and 1"),
+        (("shares", 0, "share"), torch.ones(5, dtype=torch.int64), "ranks 0 and 1"),
+        (("shares", 0, "share"), torch.ones(1), "int64"),
+        (("shares", 0, "precision_bits"), 10**12, "precision"),
+        (("models", 0, "structure", "weights", "weight", "shape"), [2**20] * 2, "more weights"),
+        (("save",), ["a list"], "which save"),
+    ],
+)
+def test_nonsense_behind_a_good_checksum_is_refused_on_all(
+    warm, tmp_path, refused, path, value, words
+):
+    warm(2).run(lambda: save_shares([secret(1), crypten.nn.Linear(2, 1).encrypt()], tmp_path))
+    file = tmp_path / "rank-1.shares"
+    document = unpack_document(file.read_bytes(), "shares")
+    set_in(document, path, value)
+    file.write_bytes(pack_document("shares", document))
+    refused(PackError, words, load_shares, tmp_path)
