@@ -1,6 +1,5 @@
 """Applies and undoes a chain of stages, whose record travels with the data."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from mpcpack.errors import MpcpackError, PackError
 from mpcpack.packing import unpack_document
-from mpcpack.weights.tree import Tree, from_plain_tensors, size_of, to_plain_tensors
+from mpcpack.weights.tree import Tree, from_plain_tensors, log, size_of, to_plain_tensors
 
 KIND = "encoded"
 VERSION_KEY = "codec_chain"
@@ -29,8 +28,6 @@ _DECODERS = {
     "qsgd": ("lossy", "Qsgd"),
     "zstd": ("lossless", "Zstd"),
 }
-
-_log = logging.getLogger("mpcpack.weights")
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def apply(tree: Tree, stages: list[Any]) -> tuple[Tree, list[tuple[str, Any]]]:
         tree, notes = stage._encode(tree)
         records.append((stage._stage, notes))
         before, size = size, tree.size() + size_of(records)
-        _log.info("%r: %d -> %d bytes (%.2fx)", stage, before, size, before / max(size, 1))
+        log.info("%r: %d -> %d bytes (%.2fx)", stage, before, size, before / max(size, 1))
     return tree, records
 
 
@@ -89,7 +86,7 @@ def undo(tree: Tree, records: list[tuple[str, Any]], receiver: Receiver) -> Tree
         with blaming_the_bytes(f"the {name} stage"):
             tree = decoder._decode(tree, notes, receiver)
         before, size = size, tree.size()
-        _log.debug("undoing %s: %d -> %d bytes", name, before + size_of(notes), size)
+        log.debug("undoing %s: %d -> %d bytes", name, before + size_of(notes), size)
     return tree
 
 

@@ -1,7 +1,7 @@
 """Homomorphic encryption of weights, with TenSEAL's CKKS."""
 
 import copy
-import hashlib
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,78 +12,11 @@ from mpcpack.errors import PackError
 from mpcpack.packing.container import element_count
 from mpcpack.weights.batches import as_tensors
 from mpcpack.weights.chain import Receiver
+from mpcpack.weights.ckks_keys import Key
 from mpcpack.weights.codec import Codec
 from mpcpack.weights.tree import FLOATS, Tree, dtype_name
 
-# 128-bit security by the HomomorphicEncryption.org tables, and room to average twice.
-_DEGREE = 8192
-_MODULI_BITS = [60, 40, 40, 60]
-_SCALE = 2.0**40
-_FINGERPRINT_WORDS = 64
-
-
-def _tenseal() -> Any:
-    try:
-        import tenseal
-        import tenseal.sealapi  # registers the types that a context's accessors return
-    except ImportError as error:
-        raise ImportError("Ckks needs TenSEAL. Run: pip install 'mpcpack[ckks]'") from error
-    return tenseal
-
-
-class Key:
-    """A TenSEAL context, and what the codec needs to know about it."""
-
-    def __init__(self, source: Any) -> None:
-        tenseal = _tenseal()
-        # One thread: TenSEAL would start a pool for each context, and these operations use none.
-        if source is None:
-            context = tenseal.context(
-                tenseal.SCHEME_TYPE.CKKS, _DEGREE, coeff_mod_bit_sizes=_MODULI_BITS, n_threads=1
-            )
-            context.global_scale = _SCALE
-        elif isinstance(source, tenseal.Context):
-            context = source
-        elif isinstance(source, bytes | bytearray | memoryview):
-            try:
-                context = tenseal.context_from(bytes(source), n_threads=1)
-            except (ValueError, RuntimeError) as error:
-                raise PackError(
-                    "The key is damaged, or is not the secret_key or public_key of a Ckks."
-                ) from error
-        else:
-            raise TypeError(
-                "A CKKS key is a Ckks, its secret_key or public_key, or a tenseal.Context, not "
-                f"{type(source).__name__}. A mask goes by name: Ckks(mask=...)."
-            )
-        self.context = context
-        lowest = context.seal_context().data.last_context_data()
-        try:
-            scale = context.global_scale
-        except ValueError:
-            scale = None
-        if lowest.parms().scheme().name != "CKKS" or not scale or not context.has_public_key():
-            raise ValueError("Ckks needs a CKKS context with a public key and a global_scale.")
-        self.slots = lowest.parms().poly_modulus_degree() // 2
-        # Larger values would wrap around, without an error, once averaging has used up the levels.
-        self.largest = 2.0 ** (lowest.total_coeff_modulus_bit_count() - 2) / scale
-        public = context.public_key().data.data()
-        words = [public[index] for index in range(_FINGERPRINT_WORDS)]
-        self.fingerprint = hashlib.sha256(np.array(words, "<u8").tobytes()).hexdigest()[:16]
-
-    def serialize(self, *, secret: bool) -> bytes:
-        return bytes(
-            self.context.serialize(
-                save_secret_key=secret, save_galois_keys=False, save_relin_keys=False
-            )
-        )
-
-    def vector(self, ciphertext: bytes) -> Any:
-        vector = _tenseal().ckks_vector_from(self.context, ciphertext)
-        # TenSEAL would read as many values as the ciphertext claims.
-        if not 0 < vector.size() <= self.slots or len(vector.ciphertext()) != 1:
-            raise ValueError("a ciphertext claims an impossible size")
-        return vector
+_LEAST_SCALE_PER_SLOT = 32  # the noise of one encryption is then about 0.01
 
 
 class Ckks(Codec):
@@ -131,6 +64,11 @@ class Ckks(Codec):
         return type(self)(self, copy.deepcopy(self.mask, memo))
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+        if self._key.context.global_scale < (least := _LEAST_SCALE_PER_SLOT * self._key.slots):
+            raise ValueError(
+                "This context's global_scale is so small that CKKS's own noise would drown the "
+                f"weights. Make it at least 2**{math.log2(least):.0f}."
+            )
         layouts, secrets = {}, []
         for index, mask in self._masks(tree).items():
             tensor = tree.tensors[index]
@@ -146,7 +84,7 @@ class Ckks(Codec):
             tree.tensors[index] = tensor[~mask]
         # Tensors share ciphertexts, since each one costs the same however few slots it fills.
         ciphertexts = [
-            _tenseal().ckks_vector(self._key.context, part.tolist()).serialize()
+            self._key.encrypt(part.tolist())
             for part in torch.cat(secrets).split(self._key.slots)
             if len(part)
         ]
@@ -274,18 +212,8 @@ def average_notes(notes: list[Any], weights: list[float], receiver: Receiver) ->
         raise PackError("The parties encrypted with different keys. Give them all one public_key.")
     if any(other["layouts"] != notes[0]["layouts"] for other in notes):
         raise PackError("The parties' masks, shapes or dtypes differ. They must use the same ones.")
-    # SEAL refuses a product that is exactly zero, which is what a weight this small encodes to.
-    terms = [
-        term for term in zip(notes, weights, strict=True) if term[1] * key.context.global_scale > 1
-    ]
-    sums = []
-    for ciphertexts in zip(*(part["ciphertexts"] for part, _ in terms), strict=True):
-        vectors = [key.vector(ciphertext) for ciphertext in ciphertexts]
-        if any(vector.ciphertext()[0].coeff_modulus_size() < 2 for vector in vectors):
-            raise PackError(
-                "These ciphertexts have been averaged as often as their key allows. "
-                "Decrypt and encrypt them again, or average all the parties at once."
-            )
-        products = [vector * weight for vector, (_, weight) in zip(vectors, terms, strict=True)]
+    key, sums = key.for_averaging(), []
+    for ciphertexts in zip(*(part["ciphertexts"] for part in notes), strict=True):
+        products = [each for each in map(key.times, ciphertexts, weights) if each is not None]
         sums.append(sum(products[1:], products[0]).serialize())
     return {**notes[0], "ciphertexts": sums}

@@ -14,6 +14,8 @@ from mpcpack.weights.lossy import saturate, stable_norm
 from mpcpack.weights.randomness import Entropy
 from mpcpack.weights.tree import Tree
 
+_GRID_BITS = 26
+
 
 class Noise(Codec):
     """A stage that cannot be undone. Its notes tell the receiver what was promised."""
@@ -39,8 +41,16 @@ class _AdditiveNoise(Noise):
         self.sensitivity = positive_number("sensitivity", sensitivity)
         self.per_sample = per_sample
 
-    def _noise(self, shape: torch.Size) -> torch.Tensor:
+    def _noise(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
+        """The scale, and noise at a scale of one."""
         raise NotImplementedError
+
+    def _noised(self, clipped: torch.Tensor) -> torch.Tensor:
+        """Adds on a grid, since the low bits of a floating-point sum tell of its terms."""
+        scale, noise = self._noise(clipped.shape)
+        step = math.ldexp(0.5, max(math.frexp(scale)[1] - _GRID_BITS, -1000))
+        # Cutting toward zero keeps the clipped norm, and adding 0 drops the sign of a zero.
+        return ((clipped / step).trunc_() + (noise * (scale / step)).round_() + 0.0) * step
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
         name = type(self).__name__
@@ -55,7 +65,7 @@ class _AdditiveNoise(Noise):
             for index in indices:
                 tensor = tree.tensors[index]
                 clipped = (_rows(tensor, samples) * shrink).view(tensor.shape)
-                tree.tensors[index] = saturate(clipped + self._noise(tensor.shape), tensor.dtype)
+                tree.tensors[index] = saturate(self._noised(clipped), tensor.dtype)
         return tree, repr(self)
 
     def _units(self, tree: Tree, weights: list[int]) -> list[tuple[list[int], int]]:
@@ -107,8 +117,8 @@ class Gaussian(_AdditiveNoise):
             f"Gaussian(epsilon={self.epsilon}, delta={self.delta}, sensitivity={self.sensitivity})"
         )
 
-    def _noise(self, shape: torch.Size) -> torch.Tensor:
-        return self.sigma * self._entropy.normal(shape)
+    def _noise(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
+        return self.sigma, self._entropy.normal(shape)
 
 
 def _analytic_sigma(epsilon: float, delta: float) -> float:
@@ -156,8 +166,8 @@ class Laplace(_AdditiveNoise):
     def __repr__(self) -> str:
         return f"Laplace(epsilon={self.epsilon}, sensitivity={self.sensitivity})"
 
-    def _noise(self, shape: torch.Size) -> torch.Tensor:
-        return self.scale * self._entropy.laplace(shape)
+    def _noise(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
+        return self.scale, self._entropy.laplace(shape)
 
 
 class RandomizedResponse(Noise):

@@ -12,6 +12,8 @@ import torch
 
 from mpcpack.weights.codec import whole_number
 
+_REDRAWN = 2.0**-10
+
 
 class Entropy:
     """The operating system's random bytes, or a repeatable stream if there is a seed."""
@@ -31,10 +33,13 @@ class Entropy:
         return torch.from_numpy((self._words(shape) >> 11) * 2.0**-53).reshape(shape)
 
     def _sign_and_tail(self, shape: torch.Size) -> tuple[torch.Tensor, torch.Tensor]:
-        """A fair sign and a probability in (0, 1], finest near 0, where the far tails are."""
+        """A fair sign, and a probability in (0, 1] that has 53 random bits however small it is."""
         words = self._words(shape)
         sign, tail = (words & 1) * 2.0 - 1, ((words >> 1) + 0.5) * 2.0**-63
-        return torch.from_numpy(sign).reshape(shape), torch.from_numpy(tail).reshape(shape)
+        signs, tails = torch.from_numpy(sign).reshape(shape), torch.from_numpy(tail).reshape(shape)
+        if count := int((far := tails < _REDRAWN).sum()):
+            tails[far] = _REDRAWN * self._sign_and_tail(torch.Size([count]))[1]
+        return signs, tails
 
     def normal(self, shape: torch.Size) -> torch.Tensor:
         sign, tail = self._sign_and_tail(shape)

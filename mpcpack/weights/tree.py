@@ -1,5 +1,6 @@
 """The tensors inside nested data, and the part that each one plays."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,9 @@ FLOATS = {
     "float32": torch.float32,
     "float64": torch.float64,
 }
+_MOST_NAMED = 8
+
+log = logging.getLogger("mpcpack.weights")
 
 
 @dataclass(frozen=True)
@@ -160,7 +164,26 @@ class Tree:
                 f"{stage} found no floating-point tensor to protect, and it leaves integers and "
                 "labels alone. Convert the data first, with .float() for example."
             )
+        self._warn_of_unprotected(stage, set(weights))
         return weights
+
+    def _warn_of_unprotected(self, stage: str, weights: set[int]) -> None:
+        values = enumerate([*zip(self.tensors, self.places, strict=True), *self.others])
+        left = [
+            place
+            for index, (value, place) in values
+            if index not in weights and _may_be_data(value, place)
+        ]
+        if not left:
+            return
+        names = [f"{place}{' (taken for labels)' * place.is_label}" for place in left[:_MOST_NAMED]]
+        log.warning(
+            "%s leaves %s%s unprotected. It protects only floating-point tensors, and takes the "
+            "second item of a pair for labels; pass weights as a dict.",
+            stage,
+            ", ".join(names),
+            f" and {len(left) - len(names):,} more" * (len(left) > len(names)),
+        )
 
     def finite(self, index: int, stage: str) -> torch.Tensor:
         tensor = self.tensors[index]
@@ -173,6 +196,16 @@ class Tree:
 
     def size(self) -> int:
         return size_of([*self.tensors, *(value for value, _ in self.others)])
+
+
+def _may_be_data(value: Any, place: Position) -> bool:
+    """Fractions anywhere, and integer arrays other than labels and lone counters."""
+    if isinstance(value, torch.Tensor):
+        fractional = value.is_floating_point() or value.is_complex()
+        return fractional or (value.numel() > 1 and not place.is_label)
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "fcV" or (value.size > 1 and not place.is_label)
+    return isinstance(value, float | complex | np.inexact)
 
 
 @dataclass(frozen=True)

@@ -241,3 +241,53 @@ def test_version_1_files_stay_readable():
     key = (folder / "ckks-v1.test-key").read_bytes()
     back = decode((folder / "ckks-v1.safetensors").read_bytes(), key=key)
     assert back["weight"].tolist() == pytest.approx([1.5, -2, 3], abs=0.01)
+
+
+def own_context(moduli, scale_bits, rescales=True):
+    context = tenseal.context(tenseal.SCHEME_TYPE.CKKS, 8192, -1, moduli, n_threads=1)
+    context.global_scale, context.auto_rescale = 2**scale_bits, rescales
+    return Ckks(context)
+
+
+@pytest.mark.parametrize(
+    ("moduli", "scale_bits", "rescales", "error"),
+    [
+        ([60, 40, 40, 60], 30, True, 1e-4),
+        ([60, 40, 40, 60], 30, False, 1e-4),
+        ([60, 35, 50, 60], 45, True, 1e-4),
+        ([40, 20, 40], 20, True, 0.01),
+    ],
+)
+def test_an_average_is_right_whatever_the_scale_and_moduli(moduli, scale_bits, rescales, error):
+    codec = own_context(moduli, scale_bits, rescales)
+    one, three = (codec.encode(torch.full((50,), value)) for value in (1.0, 3.0))
+    two = average([one, three], key=codec)
+    assert codec.decode(two).mean() == pytest.approx(2, abs=error)
+    if len(moduli) > 3:
+        again = average([two, three], [3, 1], key=codec)
+        assert codec.decode(again).mean() == pytest.approx(2.25, abs=error)
+
+
+def test_a_scale_that_noise_would_drown_is_refused():
+    with pytest.raises(ValueError, match=r"at least 2\*\*17"):
+        own_context([40, 20, 40], 10).encode(torch.ones(2))
+
+
+def test_a_key_or_ciphertext_from_a_newer_seal_names_both_versions(owner):
+    def from_the_future(serialized):
+        version = serialized.index(b"\x5e\xa1\x10") + 3
+        return serialized[:version] + bytes([9, 7]) + serialized[version + 2 :]
+
+    words = rf"SEAL 9\.7, and TenSEAL {tenseal.__version__} here has SEAL 4\."
+    with pytest.raises(PackError, match=words):
+        Ckks(from_the_future(owner.public_key))
+    document = unpack_document(owner.encode(torch.ones(2)), "encoded")
+    ciphertexts = document["stages"][0][1]["ciphertexts"]
+    ciphertexts[0] = from_the_future(ciphertexts[0])
+    with pytest.raises(PackError, match=words):
+        owner.decode(pack_document("encoded", document))
+
+
+def test_a_bias_that_passes_for_labels_is_named_in_a_warning(public, caplog):
+    public.encode((torch.ones(3, 2), torch.ones(3)))
+    assert "Ckks leaves '1' (taken for labels) unprotected" in caplog.text

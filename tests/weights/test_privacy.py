@@ -204,3 +204,37 @@ def test_the_second_input_of_a_single_sample_is_no_label():
     features, label = through(Laplace(1e9, sensitivity=2), sample)
     assert torch.allclose(torch.cat(features), torch.full((8,), 1 / 8))
     assert label == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "named"),
+    [
+        ((torch.ones(3, 2), torch.ones(3)), "'1' (taken for labels)"),
+        ({"fc": (np.ones((3, 2)), np.ones(2))}, "'fc.1' (taken for labels)"),
+        ({"w": torch.ones(2), "q": torch.ones(4, dtype=torch.int8), "b": [0.5]}, "'q', 'b.0'"),
+        ((torch.ones(3, 2), torch.arange(3)), None),
+        (torch.nn.BatchNorm1d(2).state_dict(), None),
+    ],
+)
+def test_a_warning_names_the_data_that_gets_no_noise(data, named, caplog):
+    gaussian().encode(data)
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert [text.partition(" unprotected")[0] for text in warnings] == (
+        [f"Gaussian leaves {named}"] if named else []
+    )
+
+
+@pytest.mark.parametrize("codec", [Laplace(0.1, 2, seed=0), Gaussian(1, 1e-5, 2, seed=0)], ids=repr)
+def test_outputs_fill_one_grid_whatever_the_input(codec):
+    def finest_step(value):
+        outputs = through(codec, np.full((5000, 1), value))
+        return next(bits for bits in range(1075) if not (outputs * 2.0**bits % 1).any())
+
+    (bits,) = set(map(finest_step, [0.0, 1.0, 1 / 3, -1e-12]))
+    assert bits < 30
+
+
+def test_the_far_tail_of_the_noise_has_no_end_and_no_gaps(monkeypatch):
+    words = iter([0, 0, 0, 0, 0, 2**63 + 1])
+    monkeypatch.setattr("os.urandom", lambda size: next(words).to_bytes(size, "little"))
+    assert through(Laplace(1, 1), np.zeros(1))[0] == pytest.approx(51 * math.log(2))
