@@ -5,8 +5,8 @@ import importlib
 import os
 import pickle
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import wraps
 from typing import Any
 
@@ -16,6 +16,9 @@ from crypten.common.serial import RestrictedUnpickler
 from crypten.encoder import FixedPointEncoder
 from crypten.gradients import AutogradContext, AutogradFunction
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
+from torch.serialization import get_unsafe_globals_in_checkpoint
+
+from mpcpack.compat.fixed import old_checkpoints
 
 
 def full_name(value: Any) -> str:
@@ -31,7 +34,9 @@ _SHARE_CLASSES = (
     crypten.mpc.ptype,
 )
 _VALUE_CLASSES = (complex, frozenset, range, slice, torch.device)
-_KNOWN = {full_name(kind): kind for kind in (*_SHARE_CLASSES, *_VALUE_CLASSES)}
+_KNOWN: dict[str, Any] = {full_name(kind): kind for kind in (*_SHARE_CLASSES, *_VALUE_CLASSES)}
+# Every module that torch saved before 1.3 calls this, which has since returned nothing.
+_KNOWN["torch.nn.backends.thnn._get_thnn_function_backend"] = lambda: None
 # Transformer layers keep their activation as a function.
 _KNOWN_FUNCTIONS = {"torch._C._nn.gelu", "torch.nn.functional.gelu", "torch.nn.functional.relu"}
 
@@ -103,28 +108,22 @@ def _without_constructor(kind: type) -> type:
     return type(kind.__name__, (), {"__new__": lambda *_: object.__new__(kind)})
 
 
-def _names_in(file: Any) -> list[str]:
-    position = file.tell() if hasattr(file, "tell") else None
-    try:
-        return torch.serialization.get_unsafe_globals_in_checkpoint(file)
-    except (ValueError, pickle.UnpicklingError):  # not a zip file, or one that torch.load refuses
-        return list(_KNOWN)
-    finally:
-        if position is not None:
-            file.seek(position)
-
-
 def _name_of(file: Any) -> str:
     return str(file if isinstance(file, str | os.PathLike) else getattr(file, "name", "The file"))
 
 
-def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
-    """`torch.load` for tensors, shares and models, under torch's `weights_only` unpickler."""
-    if allow_pickle or options.get("weights_only") is False:
-        return torch.load(file, **{**options, "weights_only": False})
+def _not_torchs(name: str) -> pickle.UnpicklingError:
+    return pickle.UnpicklingError(
+        f"{name} is not a torch file: neither torch.save nor crypten.save wrote it, or it is "
+        "damaged. To read another format, pass a function that makes a tensor of it, as in\n"
+        '    load_closure=lambda file: torch.from_numpy(numpy.loadtxt(file, delimiter=","))'
+    )
+
+
+def _allowing(names: Iterable[str], source: str) -> AbstractContextManager[Any]:
     allowed: list[Any] = []
     refused = []
-    for name in _names_in(file):
+    for name in names:
         if (value := registered_classes().get(name) or harmless(name)) is not None:
             allowed.append((value, name))
         elif kind := _own_model_class(name):
@@ -134,10 +133,30 @@ def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
             refused.append(name)
     if refused:
         raise pickle.UnpicklingError(
-            f"{_name_of(file)} was not loaded, because it refers to "
+            f"{source} was not loaded, because it refers to "
             f"{', '.join(sorted(refused))}. Define or import the model's classes first, and give "
             "any other class that you trust to crypten.common.serial.register_safe_class. "
             "allow_pickle=True loads anything, and lets the file run any code."
         )
-    with torch.serialization.safe_globals(allowed):
-        return torch.load(file, **{**options, "weights_only": True})
+    return torch.serialization.safe_globals(allowed)
+
+
+def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
+    """`torch.load` for tensors, shares and models, under torch's `weights_only` unpickler."""
+    if allow_pickle or options.get("weights_only") is False:
+        return torch.load(file, **{**options, "weights_only": False})
+    source, is_path = _name_of(file), isinstance(file, str | os.PathLike)
+    with open(file, "rb") if is_path else nullcontext(file) as stream:
+        start = stream.tell()
+        try:
+            old = old_checkpoints.Checkpoint(stream) if old_checkpoints.is_old(stream) else None
+            names = old.names if old else get_unsafe_globals_in_checkpoint(stream)
+        except (ValueError, RuntimeError, EOFError) as error:
+            if not (is_path and source.endswith(".safetensors")):  # a recent torch reads these
+                raise _not_torchs(source) from error
+            old, names = None, []
+        with _allowing(names, source):
+            if old:
+                return old.load(**options)
+            stream.seek(start)
+            return torch.load(file, **{**options, "weights_only": True})
