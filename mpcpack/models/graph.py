@@ -96,6 +96,15 @@ class ConvertedModel(crypten.nn.Graph):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, program=Program.from_values(state["program"]))
 
+    def __getattr__(self, name: str) -> Any:
+        """Reaches the child `fc.weight` as `model.fc.weight`, as in torch."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not any(child.startswith(f"{name}.") for child in vars(self).get("_modules", ())):
+                raise
+        return _Layer(self, name)
+
     def set_signature(self, inputs: list[Input], arguments: dict[str, Any], result: Any) -> None:
         """Exporters flatten inputs and outputs, and drop the inputs that nothing reads."""
         self.program = replace(self.program, inputs=inputs, arguments=arguments, result=result)
@@ -196,6 +205,18 @@ class ConvertedModel(crypten.nn.Graph):
             for target, value in pairs:
                 target.copy_(value)
         return model.train(self.training)
+
+
+class _Layer:
+    """The children of a converted model whose names share a prefix."""
+
+    def __init__(self, model: ConvertedModel, path: str) -> None:
+        self._model, self._path = model, path
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._model, f"{self._path}.{name}")
 
 
 def _refuses_pickle(module: torch.nn.Module) -> bool:

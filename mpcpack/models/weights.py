@@ -1,6 +1,7 @@
 """The modules that hold a converted model's secrets."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import crypten
 import torch
@@ -28,6 +29,15 @@ class Weight(crypten.nn.Parameter):
         super().__init__(tensor.detach(), trainable)
         self.dtype = tensor.dtype
         self.may_be_mask = may_be_mask
+
+    def __getattr__(self, name: str) -> Any:
+        """Stands for its tensor, as in `layer.weight.share`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "data" or name.startswith("_"):
+                raise
+        return getattr(self.data, name)
 
     def update(self, value: Value) -> None:
         self.data = value

@@ -169,3 +169,16 @@ def test_a_secret_index_is_looked_up_without_being_opened(vocabulary, warm):
 def test_misuse_is_named_and_does_not_hang(call, message):
     with pytest.raises(PartyError, match=message):
         mpcpack.launch(call, timeout=60)
+
+
+def test_a_converted_weight_answers_for_its_tensor_as_in_cryptens_tutorials(parties2):
+    def party(layer, nested):
+        weight = crypten.nn.from_pytorch(layer, torch.ones(1, 2)).encrypt().weight
+        assert weight.share is weight.data.share and weight.size() == (2, 2)
+        model = crypten.nn.from_pytorch(nested, torch.ones(1, 2)).encrypt()
+        assert not hasattr(model, "head") and not hasattr(model.fc.bias, "nothing")
+        return model.fc.bias.get_plain_text()
+
+    layer, nested = torch.nn.Linear(2, 2), torch.nn.Sequential()
+    nested.fc = layer
+    torch.testing.assert_close(parties2.run(party, layer, nested)[0], layer.bias, atol=1e-4, rtol=0)
