@@ -16,6 +16,7 @@ ONNX_ERRORS = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
     onnx.version_converter.ConvertError,
+    IndexError,
     RuntimeError,
     ValueError,
 )
