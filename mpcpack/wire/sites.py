@@ -56,6 +56,7 @@ def user_site(frame: FrameType | None = None) -> Site:
 
 _running_modules: list[Any] = []
 _running_names: list[str] = []
+_running_children: list[dict[int, str]] = []  # of each running module, once it has called one
 
 
 def current_layer() -> str | None:
@@ -66,8 +67,10 @@ def current_layer() -> str | None:
 def _layer_name(module: Any) -> str:
     if not _running_modules:
         return type(module).__name__
-    parent = _running_modules[-1]
-    name = next((name for name, child in parent._modules.items() if child is module), None)
+    parent, children = _running_modules[-1], _running_children[-1]
+    if not children:
+        children.update((id(child), name) for name, child in reversed(parent._modules.items()))
+    name = children.get(id(module))
     if name is None:  # held by a ModuleList or ModuleDict, which are never called themselves
         nested = (name for name, child in parent.named_modules() if child is module)
         name = next(nested, None) or type(module).__name__
@@ -80,9 +83,11 @@ def _track(call: Callable[..., Any]) -> Callable[..., Any]:
             return call(module, *args, **kwargs)
         _running_names.append(_layer_name(module))
         _running_modules.append(module)
+        _running_children.append({})
         try:
             return call(module, *args, **kwargs)
         finally:
+            _running_children.pop()
             _running_modules.pop()
             _running_names.pop()
 

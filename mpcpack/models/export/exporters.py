@@ -3,14 +3,14 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 import onnx
 import torch
 
-from mpcpack.compat import intercept
+from mpcpack.compat.exporting import unflatten_at_any_size
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.onnx.reading import ROOT
 
@@ -67,12 +67,6 @@ def _without_graph_dumps(model: Traceable) -> Iterator[None]:
         enable(before)
 
 
-def _unflatten(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
-    """The exporter's own bakes in the dummy's sizes, and with them attention's sequence length."""
-    dim %= x.dim()
-    return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
-
-
 def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
     return tuple(tensor.clone() for tensor in model.inputs.values())
 
@@ -93,12 +87,10 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     """The fast exporter, which torch has deprecated. The first `free_axes` sizes may vary."""
     file = io.BytesIO()
     axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
-    # Wrapped, not rewritten, since attention calls it where no rewrite reaches.
-    free_unflatten = intercept(torch.Tensor, "unflatten", lambda _: _unflatten)
     # The exporter's own tracer cannot enter a module that is already compiled.
     compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
     apart = nullcontext({}) if compiled or model.exports_weights else _weights_as_inputs(model)
-    with _exporting(model), _without_graph_dumps(model), free_unflatten, apart as weights:
+    with _exporting(model), _without_graph_dumps(model), unflatten_at_any_size(), apart as weights:
         torch.onnx.export(
             torch.jit.trace(model, _examples(model), check_trace=False) if compiled else model,
             (*_examples(model), *weights.values()),
