@@ -18,6 +18,7 @@ from crypten.gradients import AutogradContext, AutogradFunction
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 from torch.serialization import get_unsafe_globals_in_checkpoint
 
+from mpcpack._moved import current_name
 from mpcpack.compat.fixed import old_checkpoints
 
 
@@ -124,7 +125,7 @@ def _allowing(names: Iterable[str], source: str) -> AbstractContextManager[Any]:
     allowed: list[Any] = []
     refused = []
     for name in names:
-        if (value := registered_classes().get(name) or harmless(name)) is not None:
+        if (value := registered_classes().get(current_name(name)) or harmless(name)) is not None:
             allowed.append((value, name))
         elif kind := _own_model_class(name):
             # torch fills in only instances of listed classes; no pickle can spell a newline.
