@@ -1,6 +1,6 @@
 """Functions that run on integers alone: in the clear, between parties or under FHE.
 
-fn ── tracing ──> nodes ── lowering ──> graph of steps ──> clear | mpc | fhe engine
+fn ── tracing ──> nodes ── lowering ──> graph of steps ──> clear | mpc | fhe evaluator
 """
 
 from typing import TYPE_CHECKING

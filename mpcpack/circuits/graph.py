@@ -127,17 +127,17 @@ def with_rank(value: Any, rank: int) -> Any:
     return value.reshape((value.shape[0], *[1] * missing, *value.shape[1:])) if missing else value
 
 
-def _tournament(engine: Evaluator, value: Any, operand: Instruction | None) -> Any:
+def _tournament(evaluator: Evaluator, value: Any, operand: Instruction | None) -> Any:
     rest = (slice(None),) * (len(value.shape) - 1)  # concrete cannot index with `...`
     while (count := value.shape[-1]) > 1:
         half = (count + 1) // 2  # with an odd count the middle element plays twice
         left, right = value[(*rest, slice(half))], value[(*rest, slice(count - half, count))]
-        value = engine.maximum(left, right, operand)
+        value = evaluator.maximum(left, right, operand)
     return value.reshape(value.shape[:-1])
 
 
 def apply(
-    engine: Evaluator,
+    evaluator: Evaluator,
     op: str,
     values: Sequence[Any],
     public: Sequence[bool],
@@ -146,43 +146,43 @@ def apply(
 ) -> Any:
     """One operation. `public` marks the constants; `operand` is the step behind `values[0]`."""
     if op == "lookup":
-        return engine.lookup(values[0], data)
+        return evaluator.lookup(values[0], data)
     if op in ("add", "sub", "mul", "matmul"):
         rank = max(len(value.shape) for value in values) - 1
         values = [with_rank(value, rank) for value in values]
     if op in ("mul", "matmul"):
-        return multiply(op, *values) if any(public) else engine.product(op, *values)
+        return multiply(op, *values) if any(public) else evaluator.product(op, *values)
     batch = max(value.shape[0] for value in values)
     values = [
-        engine.as_secret(value, batch) if is_public else value
+        evaluator.as_secret(value, batch) if is_public else value
         for value, is_public in zip(values, public, strict=True)
     ]
     if op in ("add", "sub"):
         return values[0] + values[1] if op == "add" else values[0] - values[1]
-    gathered = engine.take(values, data)
+    gathered = evaluator.take(values, data)
     if op == "sum":
         return np.sum(gathered, axis=-1)
-    return _tournament(engine, gathered, operand) if op == "max" else gathered
+    return _tournament(evaluator, gathered, operand) if op == "max" else gathered
 
 
-def each_value(graph: Graph, inputs: Sequence[Any], engine: Evaluator) -> Iterator[Any]:
+def each_value(graph: Graph, inputs: Sequence[Any], evaluator: Evaluator) -> Iterator[Any]:
     """Yields the value of each step before it computes the next."""
     values: list[Any] = []
     for number, step in enumerate(graph.steps):
         if step.op == "constant":
             value = step.data[None]
         elif step.op == "input":
-            value = engine.finish(inputs[number], step)
+            value = evaluator.finish(inputs[number], step)
         else:
             sources = [graph.steps[operand] for operand in step.operands]
             public = [source.op == "constant" for source in sources]
             operands = [values[operand] for operand in step.operands]
-            value = apply(engine, step.op, operands, public, step.data, sources[0])
-            value = engine.finish(value, step)
+            value = apply(evaluator, step.op, operands, public, step.data, sources[0])
+            value = evaluator.finish(value, step)
         values.append(value)
         yield value
 
 
-def evaluate(graph: Graph, inputs: Sequence[Any], engine: Evaluator) -> list[Any]:
-    values = list(each_value(graph, inputs, engine))
+def evaluate(graph: Graph, inputs: Sequence[Any], evaluator: Evaluator) -> list[Any]:
+    values = list(each_value(graph, inputs, evaluator))
     return [values[number] for number in graph.outputs]
