@@ -4,18 +4,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from crypten.mpc.provider.ttp_provider import TTP_FUNCTIONS, TTPServer
+from crypten.mpc.provider.ttp_provider import TTPServer
 
 from mpcpack.compat.fixed.masks import dealt_stream
 from mpcpack.compat.keystreams import Keystream
-from mpcpack.compat.products import PRODUCTS
-from mpcpack.packing import pack_values, unpack_values
+from mpcpack.engine.dealer_requests import MOST_REQUEST_BYTES, read_request
+from mpcpack.packing import pack_values
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import SERVICE, Mailbox
 from mpcpack.wire.steps import Steps
 from mpcpack.wire.tensors import on_cpu, to_bytes
 
 _FAILED = b"!"  # in place of an answer's shape
+_FAILURE_BYTES = 1000
 
 
 class DealerClient:
@@ -30,9 +31,10 @@ class DealerClient:
 
     def ttp_request(self, func_name: str, device: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         request = pack_values((func_name, str(device or "cpu"), args, kwargs))
-        shape, body = self._steps.ask_dealer(np.frombuffer(bytearray(request), dtype=np.uint8))
+        size = max(read_request(request).answer_bytes, _FAILURE_BYTES)
+        shape, body = self._steps.ask_dealer(np.frombuffer(bytearray(request), np.uint8), size)
         if shape == _FAILED:
-            raise RuntimeError(body.tobytes().decode())
+            raise RuntimeError(body.tobytes().decode(errors="replace"))
         answer = body.view(np.int64).reshape(np.frombuffer(shape, dtype="<i8"))
         return torch.from_numpy(answer).to(device, copy=True)
 
@@ -77,18 +79,13 @@ class _Dealer(TTPServer):
 def serve_requests(mailbox: Mailbox, keys: list[bytes]) -> None:
     """Answers rank 0 until it is dismissed. `keys` has the key in common with each party."""
     server = _Dealer(keys)
-    while len(request := mailbox.receive(0, SERVICE)[1]):
-        function, _, args, kwargs = unpack_values(request.tobytes())
-        if function not in TTP_FUNCTIONS or (function == "additive" and args[2] not in PRODUCTS):
-            raise ValueError(f"Rank 0 asked the dealer for {function}{args}, which it does not do.")
+    while len(request := mailbox.receive(0, SERVICE, MOST_REQUEST_BYTES)[1]):
+        function, args, kwargs, _ = read_request(request.tobytes())
         try:
             answer = on_cpu(getattr(server, function)(*args, **kwargs))
-        except (
-            RuntimeError
-        ) as error:  # shapes that do not fit: rank 0 raises it, at the user's line
-            mailbox.send(
-                0, SERVICE + _FAILED, [np.frombuffer(bytearray(str(error), "utf-8"), "u1")]
-            )
+        except RuntimeError as error:  # shapes that do not fit: rank 0 raises it, at its line
+            text = bytearray(str(error), "utf-8")[:_FAILURE_BYTES]
+            mailbox.send(0, SERVICE + _FAILED, [np.frombuffer(text, np.uint8)])
             continue
         shape = np.array(answer.shape, dtype="<i8").tobytes()
         mailbox.send(0, SERVICE + shape, [to_bytes(answer)])

@@ -53,7 +53,8 @@ class Mailbox:
 
     def receive(self, peer: int, lane: bytes, size: int | None = None) -> Message:
         """The peer's next message in the lane. `size` is the most bytes that its body may have."""
-        self.allowance.due = None if size is None else (peer, lane, size)
+        if size is not None and not self._early.get((peer, lane)):
+            self.allowance.due = peer, lane, size
         try:
             if self.expected:
                 self.first_sender([peer], lane)

@@ -18,6 +18,7 @@ import numpy as np
 from crypten.config import cfg
 from xxhash import xxh64_intdigest
 
+from mpcpack.wire.allowance import Oversize
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.checks.status import Progress, Report, Step, Subject
 from mpcpack.wire.conditions import Fault, Network
@@ -82,8 +83,13 @@ class Steps:
         outgoing: Sequence[tuple[int, Sequence[Bytes]]],
         sources: Sequence[int],
         messages: int,
+        size: int | None = None,
     ) -> list[Bytes]:
-        """A step of all ranks, with `messages` of one size among them. Returns the bodies."""
+        """A step of all ranks, with `messages` of one size among them. Returns the bodies.
+
+        A rank that sends nothing gives the `size` that it expects.
+        """
+        size = sum(map(len, outgoing[0][1])) if outgoing else size
         header = COLLECTIVE
         self._begin()
         if self._checks:
@@ -96,13 +102,18 @@ class Steps:
         self._send(header, outgoing)
         bodies = []
         for peer in sources:
-            theirs, body = self.mailbox.receive(peer, COLLECTIVE)
+            try:
+                theirs, body = self.mailbox.receive(peer, COLLECTIVE, size)
+            except Oversize as refused:
+                if refused.header.startswith(COLLECTIVE) and refused.header != header:
+                    self._stop()
+                raise
             if theirs != header:
                 self._stop()
             bodies.append(body)
         for peer, _ in outgoing:
             self.mailbox.settle(peer)
-        size = sum(map(len, outgoing[0][1])) if outgoing else len(bodies[0])
+        size = len(bodies[0]) if size is None else size
         self._end(label, size, len(outgoing), len(sources), messages)
         return bodies
 
@@ -114,23 +125,28 @@ class Steps:
             self.mailbox.settle(peer)
         self._end(label, len(part), 1, 0, 1)
 
-    def receive(self, label: str, content: str, peers: Sequence[int]) -> tuple[int, Bytes]:
+    def receive(
+        self, label: str, content: str, peers: Sequence[int], size: int | None = None
+    ) -> tuple[int, Bytes]:
         """Takes the next direct message from any of `peers`."""
         self._begin_direct(label)
         peer = peers[0] if len(peers) == 1 else self.mailbox.first_sender(peers, DIRECT)
-        header, body = self.mailbox.receive(peer, DIRECT)
-        if self._checks and header[_DIRECT_HEADER.size :] != self._numbered(content, "from", peer):
-            self._mismatch = peer, _DIRECT_HEADER.unpack_from(header)[1]
-            self._stop()
+        try:
+            header, body = self.mailbox.receive(peer, DIRECT, size)
+        except Oversize as refused:
+            if refused.header.startswith(DIRECT):
+                self._check_direct(refused.header, content, peer)
+            raise
+        self._check_direct(header, content, peer)
         self._end(label, len(body), 0, 1, 1)
         return peer, body
 
-    def ask_dealer(self, request: Bytes) -> tuple[bytes, Bytes]:
+    def ask_dealer(self, request: Bytes, most_bytes: int) -> tuple[bytes, Bytes]:
         """Rank 0's round trip for correlated randomness. Returns the answer's shape and body."""
         started = time.perf_counter()
         self.mailbox.send(self.world_size, SERVICE, [request])
         self.mailbox.settle(self.world_size)
-        header, body = self.mailbox.receive(self.world_size, SERVICE)
+        header, body = self.mailbox.receive(self.world_size, SERVICE, most_bytes)
         if self.on_the_record:
             self._site, size = user_site(), len(request) + len(body)
             self.ledger.dealer_requests += 1
@@ -180,6 +196,11 @@ class Steps:
         self._begin()
         if self._checks:
             self._recent.append((self._number, 0, label, self._site, _NO_SUBJECT, ""))
+
+    def _check_direct(self, header: bytes, content: str, peer: int) -> None:
+        if self._checks and header[_DIRECT_HEADER.size :] != self._numbered(content, "from", peer):
+            self._mismatch = peer, _DIRECT_HEADER.unpack_from(header)[1]
+            self._stop()
 
     def _numbered(self, content: str, direction: str, peer: int) -> bytes:
         """With its number in it, a message cannot pass for a lost one of the same shape."""
