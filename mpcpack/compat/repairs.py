@@ -195,6 +195,16 @@ def odd_powers() -> None:
 
 
 @repair
+def scalar_division() -> None:
+    """A tensor with no dimensions could not be divided by a public fraction."""
+    from crypten.mpc.primitives import ArithmeticSharedTensor
+
+    from mpcpack.compat.fixed import operations
+
+    replace(ArithmeticSharedTensor, "div_", operations.divide_scalar)
+
+
+@repair
 def reduction_options() -> None:
     """var took unbiased the wrong way round, and it and other reductions misread dimensions."""
     import crypten
@@ -204,40 +214,7 @@ def reduction_options() -> None:
 
     replace(crypten.CrypTensor, "var", reductions.variance)
     replace(gradients.AutogradVariance, "forward", reductions.recorded_variance)
-    replace(gradients.AutogradBatchNorm, "forward", reductions.with_inverted_variance)
-    for function in (gradients.AutogradSum, gradients.AutogradMean):
-        replace(function, "forward", reductions.with_torch_names)
     replace(gradients.AutogradCosineSimilarity, "forward", reductions.cosine_similarity)
-
-
-@repair
-def comparison_gradients() -> None:
-    """Gradients passed through comparisons and argmax, so that of x * (x > 0) was wrong."""
-    from crypten.mpc import MPCTensor
-
-    from mpcpack.compat.fixed import gradients
-
-    replace(MPCTensor, "_ltz", gradients.constant)
-
-
-@repair
-def gradient_formulas() -> None:
-    """The gradients of norm, pos_pow, take and narrow could be wrong, and others crashed."""
-    from crypten.gradients import FUNCTION_REGISTRY
-
-    from mpcpack.compat.fixed import gradients
-
-    for name, method, wrap in (
-        ("norm", "backward", gradients.norm_backward),
-        ("pos_pow", "backward", gradients.pos_pow_backward),
-        ("take", "backward", gradients.take_backward),
-        ("narrow", "backward", gradients.narrow_backward),
-        ("sum", "backward", partial(gradients.reduction_backward, False)),
-        ("mean", "backward", partial(gradients.reduction_backward, True)),
-        ("permute", "forward", gradients.permute_forward),
-        ("view", "backward", lambda _: gradients.view_backward),
-    ):
-        replace(FUNCTION_REGISTRY[name], method, wrap)
 
 
 @repair

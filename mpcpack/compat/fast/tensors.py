@@ -35,7 +35,7 @@ def getattribute(original: Method) -> Method:
 
     def recording_if_needed(tensor: Any, name: str) -> Method:
         def call(*args: Any, **kwargs: Any) -> Any:
-            operands = [tensor, *_find_all_cryptensors(args)]
+            operands = [tensor, *_find_all_cryptensors([*args, *kwargs.values()])]
             if any(_attribute(operand, "requires_grad") for operand in operands):
                 record = _attribute(tensor, "_get_autograd_forward_function")
                 return record(name, FUNCTION_REGISTRY[name], False)(*args, **kwargs)

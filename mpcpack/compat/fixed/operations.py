@@ -33,6 +33,25 @@ def power(original: Method) -> Method:
     return pow
 
 
+def divide_scalar(original: Method) -> Method:
+    @wraps(original)
+    def div_(self: Any, y: Any) -> Any:
+        is_fraction = isinstance(y, float) and not y.is_integer()
+        return original(self, torch.tensor(y) if is_fraction and self.dim() == 0 else y)
+
+    return div_
+
+
+def dropout(original: Method) -> Method:
+    @wraps(original)
+    def only_in_training(
+        self: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Any:
+        return original(self, 0.5 if p == 1 and not training else p, training, inplace)
+
+    return only_in_training
+
+
 def cat(original: Method) -> Method:
     @wraps(original)
     def cat_along(tensors: Any, dim: int = 0) -> Any:

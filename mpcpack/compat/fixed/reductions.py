@@ -49,23 +49,12 @@ def variance(original: Method) -> Method:
     return var
 
 
-def with_inverted_variance(original: Method) -> Method:
-    """For CrypTen's own callers of var, which count on its meaning of `unbiased`."""
-
-    @wraps(original)
-    def forward(*args: Any, **options: Any) -> Any:
-        with intercept(crypten.CrypTensor, "var", lambda _: regular.var):
-            return original(*args, **options)
-
-    return forward
-
-
 def recorded_variance(original: Method) -> Method:
-    inverted = with_inverted_variance(original)
-
     @wraps(original)
     def forward(ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
-        return _call(inverted, (ctx, tensor), *_var_arguments(*args, **options))
+        # The function goes on to call var, and counts on CrypTen's meaning of `unbiased`.
+        with intercept(crypten.CrypTensor, "var", lambda _: regular.var):
+            return _call(original, (ctx, tensor), *_var_arguments(*args, **options))
 
     return forward
 

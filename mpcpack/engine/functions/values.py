@@ -11,6 +11,8 @@ import crypten
 import torch
 from crypten.encoder import FixedPointEncoder
 
+from mpcpack.compat.autograd.graph import attach
+
 Value: TypeAlias = Any
 """A torch tensor or a CrypTensor. Most functions take Python numbers too."""
 
@@ -68,25 +70,9 @@ def lift(value: Value) -> Value:
     return fixed(value) if is_secret(value) else crypten.cryptensor(representable(value))
 
 
-class _Gradients:
-    """Takes the place of an AutogradFunction in CrypTen's graph."""
-
-    @staticmethod
-    def backward(context: Any, grad: Value) -> tuple[Value, ...]:
-        # CrypTen accumulates gradients in place, so no two may share memory.
-        return tuple(gradient(grad).clone() for gradient in context.saved_tensors)
-
-
 def differentiable(result: Value, *sources: tuple[Value, Gradient]) -> Value:
     """Makes a new secret a function of its sources, each given with its gradient.
 
-    CrypTen's own gradients drop `expand` and `split`, mishandle repeated indices and grouped
-    convolutions, and spend rounds on operands that need none.
+    CrypTen's own gradients spend rounds on operands that need none.
     """
-    tracked = [source for source in sources if is_secret(source[0]) and source[0].requires_grad]
-    if tracked and crypten.CrypTensor.AUTOGRAD_ENABLED:
-        result.requires_grad = True
-        result.children = [value for value, _ in tracked]
-        result.grad_fn = _Gradients
-        result.ctx.save_multiple_for_backward(gradient for _, gradient in tracked)
-    return result
+    return attach(result, "this operation", *sources)

@@ -1,0 +1,232 @@
+"""The graph of recorded operations, and the backward pass over it.
+
+In CrypTen a tensor is its own node, so it can have only one history. Here a tensor's `grad_fn` is
+a `Node`, and a write in place gives the tensor a new one while earlier results keep the old.
+"""
+
+import heapq
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from crypten import CrypTensor
+from crypten.gradients import AutogradContext
+
+Gradient = Callable[[Any], Any]
+
+_class_attributes = vars(CrypTensor)  # its metaclass makes a plain look-up slow
+_order = itertools.count()
+
+
+def is_recording() -> bool:
+    """False under CrypTen's `no_grad` and under torch's."""
+    return _class_attributes["AUTOGRAD_ENABLED"] and torch.is_grad_enabled()
+
+
+def needs_gradient(value: Any) -> bool:
+    return isinstance(value, CrypTensor) and value.requires_grad
+
+
+def is_computed(tensor: Any) -> bool:
+    return tensor.requires_grad and isinstance(tensor.grad_fn, Node)
+
+
+def tensors_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
+    """The tensors among the values, in their lists, and in the variables of their closures."""
+    for value in values:
+        if isinstance(value, CrypTensor | torch.Tensor):
+            yield value
+        elif depth and isinstance(value, list | tuple):
+            yield from tensors_in(value, depth - 1)
+        elif depth and isinstance(value, FunctionType):
+            yield from tensors_in(_variables(value), depth - 1)
+
+
+def _variables(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # it has no value yet
+            continue
+
+
+def memory_of(tensor: Any) -> torch.Tensor:
+    """The torch tensor that holds a secret's share, or a public tensor itself."""
+    while not isinstance(tensor, torch.Tensor):
+        tensor = tensor._tensor
+    return tensor
+
+
+def _version(tensor: Any) -> tuple[int, int]:
+    memory = memory_of(tensor)
+    return id(memory), 0 if memory.is_inference() else memory._version
+
+
+def _overwritten(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"A tensor that the gradient of {name} needs has been modified by an in-place operation. "
+        "Write to a clone() of it, or call backward() before the write."
+    )
+
+
+@contextmanager
+def _unreadable(tensors: Sequence[Any], name: str) -> Iterator[None]:
+    """Inside the block the tensors tell their shapes, and raise if their values are read."""
+
+    class Unreadable(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> Any:
+            if function.__name__ not in ("size", "dim", "numel", "nelement", "__len__", "__get__"):
+                raise _overwritten(name)
+            return super().__torch_function__(function, *args, **kwargs)
+
+    if not all(isinstance(tensor, CrypTensor) for tensor in tensors):
+        raise _overwritten(name)
+    shares = [tensor.share for tensor in tensors]
+    for tensor, share in zip(tensors, shares, strict=True):
+        tensor.share = memory_of(share).as_subclass(Unreadable)
+    try:
+        yield
+    finally:
+        for tensor, share in zip(tensors, shares, strict=True):
+            tensor.share = share
+
+
+class Node:
+    """One result of one operation. `function.backward` gives a gradient for each operand."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Any,
+        context: Any,
+        operands: Iterable[Any],
+        unused: Sequence[Any] = (),
+    ) -> None:
+        self.name, self.function, self.context = name, function, context
+        self.order = next(_order)
+        self.inputs = [_source(operand) for operand in operands]
+        saved = list(tensors_in(context.context))
+        self.holds_secrets = any(isinstance(tensor, CrypTensor) for tensor in saved)
+        used = [tensor for tensor in saved if not any(tensor is other for other in unused)]
+        self.versions = [(tensor, _version(tensor)) for tensor in used]
+
+    def __repr__(self) -> str:
+        return f"<gradient of {self.name}>"
+
+    def run(self, gradient: Any, retain: bool) -> list[tuple[Any, Any]]:
+        """Each input that needs a gradient, with that gradient."""
+        if self.context is None:
+            raise RuntimeError(
+                f"Trying to backward through {self.name} a second time, but the first backward() "
+                "freed its tensors. Pass retain_graph=True to that call, or detach() the value "
+                "that is carried over from one step to the next."
+            )
+        if changed := [tensor for tensor, version in self.versions if _version(tensor) != version]:
+            with _unreadable(changed, self.name):
+                gradients = self._gradients(gradient, retain)
+        else:
+            gradients = self._gradients(gradient, retain)
+        pairs = [
+            pair for pair in itertools.zip_longest(self.inputs, gradients) if pair[0] is not None
+        ]
+        if any(gradient is None for _, gradient in pairs):
+            raise NotImplementedError(
+                f"{self.name} has no gradient for one of its operands. detach() that operand."
+            )
+        if self.holds_secrets and not retain:
+            self.context, self.inputs, self.versions = None, [], []
+        return pairs
+
+    def _gradients(self, gradient: Any, retain: bool) -> Sequence[Any]:
+        # A formula may rearrange its context, and compute in the tensors that it saved.
+        context = AutogradContext()
+        vars(context).update(vars(self.context))
+        if retain:
+            context.context = [
+                value.clone() if isinstance(value, CrypTensor) else value
+                for value in context.context
+            ]
+        gradients = self.function.backward(context, gradient)
+        return gradients if isinstance(gradients, list | tuple) else [gradients]
+
+
+def _source(operand: Any) -> Any:
+    """Where an operand's gradient goes: to its node, to itself if it is a leaf, or nowhere."""
+    if not needs_gradient(operand):
+        return None
+    return operand.grad_fn if isinstance(operand.grad_fn, Node) else operand
+
+
+class _OneForEach:
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> list[Any]:
+        return [formula(gradient) for formula in context.saved_tensors]
+
+
+def attach(result: Any, name: str, *sources: tuple[Any, Gradient]) -> Any:
+    """Makes a secret a function of its sources, each given with the formula for its gradient."""
+    tracked = [source for source in sources if needs_gradient(source[0])]
+    if tracked and is_recording():
+        context = AutogradContext()
+        context.save_multiple_for_backward(formula for _, formula in tracked)
+        result.grad_fn = Node(name, _OneForEach, context, [value for value, _ in tracked])
+        result.requires_grad = True
+    return result
+
+
+def _first_gradient(tensor: Any, given: Any) -> Any:
+    if given is None:
+        if tensor.nelement() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        return tensor.new(torch.ones_like(tensor.data))
+    if not isinstance(given, CrypTensor):
+        given = tensor.new(torch.as_tensor(given).detach())
+    if given.size() == tensor.size():
+        return given.clone()
+    if given.nelement() != 1:
+        raise RuntimeError(
+            f"backward() got a gradient of shape {list(given.size())} "
+            f"for a tensor of shape {list(tensor.size())}."
+        )
+    return given.reshape(()).expand(tensor.size()).clone()
+
+
+def backward(
+    self: Any,
+    grad_input: Any = None,
+    top_node: bool = True,
+    *,
+    gradient: Any = None,
+    retain_graph: bool | None = None,
+) -> None:
+    """Adds this tensor's gradient to the `grad` of each leaf that it was computed from."""
+    if not self.requires_grad:  # torch raises, but CrypTen's own tests make this call
+        logging.getLogger(__name__).warning(
+            "This tensor does not require grad, so backward() has nothing to do. It was computed "
+            "under no_grad(), by a model in eval() mode, or from no tensor with requires_grad=True."
+        )
+        return
+    waiting: dict[Node, Any] = {}
+    newest_first: list[tuple[int, Node]] = []
+
+    def send(source: Any, part: Any) -> None:
+        if not isinstance(source, Node):
+            if source.requires_grad:
+                source.grad = part.clone() if source.grad is None else source.grad.add_(part)
+        elif source in waiting:
+            waiting[source] = waiting[source].add(part)
+        else:
+            waiting[source] = part
+            heapq.heappush(newest_first, (-source.order, source))
+
+    with CrypTensor.no_grad():
+        send(_source(self), _first_gradient(self, gradient if grad_input is None else grad_input))
+        while newest_first:
+            _, node = heapq.heappop(newest_first)
+            for source, part in node.run(waiting.pop(node), bool(retain_graph)):
+                send(source, part)

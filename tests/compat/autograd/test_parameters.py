@@ -1,0 +1,49 @@
+import crypten
+import pytest
+import torch
+
+DATA = torch.tensor([[1.0, -2.0], [0.5, 3.0]])
+
+
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(2, 1)
+
+
+def cryptens_linear():
+    torch.manual_seed(0)
+    return crypten.nn.Linear(2, 1)
+
+
+def converted_linear():
+    return crypten.nn.from_pytorch(linear(), DATA).train()
+
+
+def train(model, optimizer, data):
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(data).square().mean().backward()
+        optimizer.step()
+    return model(data)
+
+
+@pytest.mark.parametrize("make", [cryptens_linear, converted_linear])
+def test_an_optimizer_made_before_encrypt_trains_the_encrypted_model(warm, make):
+    def party():
+        model = make()
+        optimizer = crypten.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+        return train(model.encrypt(), optimizer, crypten.cryptensor(DATA)).get_plain_text()
+
+    model = linear()
+    expected = train(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5), DATA)
+    torch.testing.assert_close(warm(2).run(party)[0], expected, atol=2e-3, rtol=0)
+
+
+def test_torchs_optimizer_says_that_it_was_left_behind(warm):
+    def party():
+        model = cryptens_linear()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with pytest.raises(RuntimeError, match=r"encrypt.*crypten.optim"):
+            train(model.encrypt(), optimizer, crypten.cryptensor(DATA))
+
+    warm(2).run(party)
