@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mpcpack.compat import handovers, importing, repairs, speedups, stubs, training  # noqa: F401
+from mpcpack.compat import (  # noqa: F401
+    handovers,
+    importing,
+    repairs,
+    speedups,
+    starting,
+    stubs,
+    tensor_pickling,
+    training,
+)
 from mpcpack.compat.patching import active_patches, apply_patches, intercept, skipped_patches
 
 __all__ = ["active_patches", "handovers", "intercept", "repairing", "skipped_patches"]

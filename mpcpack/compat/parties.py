@@ -1,5 +1,6 @@
 """CrypTen's process-wide state, as a party that runs one job after another needs it."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -92,6 +93,13 @@ def communicating_through(communicator: Any) -> Iterator[None]:
     import crypten
     from crypten.communicator import DistributedCommunicator
 
+    from mpcpack.compat.fixed import forked_parties
+
+    def place() -> list[str | None]:
+        return [os.environ.get(name) for name in ("RANK", "RENDEZVOUS", "MASTER_PORT")]
+
+    pid, own_place = os.getpid(), place()
+
     def attach(cls: type, *args: Any, **kwargs: Any) -> None:
         DistributedCommunicator.instance = communicator
 
@@ -101,6 +109,8 @@ def communicating_through(communicator: Any) -> Iterator[None]:
     def repeatable(init: Callable[..., None]) -> Callable[..., None]:
         @wraps(init)
         def init_again(config_file: Any = None, party_name: Any = None, device: Any = None) -> None:
+            if os.getpid() != pid and place() != own_place:
+                refuse_fork()  # a launcher's child, which would talk on this rank's connections
             if config_file is not None:
                 had_dealer = crypten.mpc.ttp_required()
                 crypten.cfg.load_config(config_file)
@@ -114,9 +124,9 @@ def communicating_through(communicator: Any) -> Iterator[None]:
 
     def refuse_fork(*args: Any, **kwargs: Any) -> None:
         raise RuntimeError(
-            "This code starts parties of its own with crypten.mpc.run_multiprocess, but it is "
-            "already running as a party. Remove the decorator, or run the script with plain "
-            "python and mpcpack.run_multiprocess."
+            "This code starts parties of its own, as crypten.mpc.run_multiprocess does, but it is "
+            "already running as a party. Call the function directly, or run the script with "
+            "plain python."
         )
 
     with ExitStack() as stack:
@@ -124,10 +134,5 @@ def communicating_through(communicator: Any) -> Iterator[None]:
         stack.enter_context(intercept(DistributedCommunicator, "shutdown", lambda _: detach))
         crypten.init()
         stack.enter_context(intercept(crypten, "init", repeatable))
-        for module in (crypten.mpc, crypten.mpc.context):
-            stack.enter_context(
-                intercept(
-                    module, "run_multiprocess", lambda _: lambda *a, **k: lambda f: refuse_fork
-                )
-            )
+        stack.enter_context(intercept(forked_parties, "run_forks", lambda _: refuse_fork))
         yield

@@ -6,12 +6,11 @@ of them where it has been asked for huge pages, as NumPy does for its own arrays
 
 import ctypes
 import io
-import mmap
 from collections.abc import Sequence
 
-HUGE_BYTES = 4 << 20
+from mpcpack import _system
 
-_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+HUGE_BYTES = 4 << 20
 
 
 def address_of(writable: memoryview) -> int:
@@ -20,11 +19,8 @@ def address_of(writable: memoryview) -> int:
 
 def fill(target: memoryview, chunks: Sequence[bytes | memoryview]) -> None:
     """Copies chunks, end to end, into memory that has not been touched yet."""
-    if _madvise is not None and len(target) >= HUGE_BYTES:
-        start = address_of(target)
-        skip = -start % mmap.PAGESIZE
-        length = (len(target) - skip) // mmap.PAGESIZE * mmap.PAGESIZE
-        _madvise(ctypes.c_void_p(start + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    if len(target) >= HUGE_BYTES:
+        _system.prefer_huge_pages(target)
     offset = 0
     for chunk in chunks:
         target[offset : offset + len(chunk)] = chunk

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import cloudpickle
 import dill
 
+from mpcpack.compat.tensor_pickling import reduce_torch
 from mpcpack.errors import PackError
 from mpcpack.packing.encrypted import refuse_encrypted
 
@@ -28,6 +29,11 @@ class _Pickler(dill.Pickler):
         super().__init__(file, _PROTOCOL, recurse=True)
         self._local_classes = classes
 
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, type) and "__module__" in vars(obj) and not _is_local(obj):
+            return obj.__qualname__  # dill would copy torch.optim's, whose modules are hidden
+        return reduce_torch(obj)
+
     def persistent_id(self, obj: object) -> int | None:
         # The one hook that sees every object, at any depth.
         _check(obj)
@@ -37,6 +43,10 @@ class _Pickler(dill.Pickler):
 
 
 class _ClassPickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        reduced = reduce_torch(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
     def persistent_id(self, obj: object) -> None:
         _check(obj)
 

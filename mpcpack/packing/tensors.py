@@ -67,6 +67,11 @@ def _quietly() -> Iterator[None]:
         yield
 
 
+def is_more_than_data(value: Any) -> bool:
+    """Whether this is a tensor with attributes, or a Parameter, which an optimizer may hold too."""
+    return type(value) is torch.nn.Parameter or (type(value) is torch.Tensor and bool(vars(value)))
+
+
 def write(writer: NodeWriter, value: Any) -> Node:
     """The node for one of torch's values, or None if it has no native form."""
     cls = type(value)

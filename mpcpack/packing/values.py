@@ -41,9 +41,11 @@ def pack_chunks(values: object, *, pickler: Pickler | None = None) -> list[Chunk
     """`pack_values` without the copy: send the chunks in order before `values` next changes.
 
     `pickler`, if given, is called at most once, with a list of the CrypTen models and other
-    objects that have no native form. It should call `refuse_encrypted` on all that it meets.
+    objects that have no native form, and of the Parameters and the tensors with attributes. It
+    should call `refuse_encrypted` on all that it meets.
     """
-    return _pack(values, _VALUES, pickler or _dill_dumps, models_by_name=pickler is None)
+    writer = Writer(models_by_name=pickler is None, attributes=pickler is not None)
+    return _pack(values, _VALUES, pickler or _dill_dumps, writer)
 
 
 def unpack_buffer(buffer: Any, *, unpickler: Unpickler | None = None) -> Any:
@@ -56,7 +58,8 @@ def unpack_buffer(buffer: Any, *, unpickler: Unpickler | None = None) -> Any:
 
 def pack_document(kind: str, values: object) -> bytes:
     """Packs one of mpcpack's own stored formats. These never hold a pickle."""
-    return memory.join(_pack(values, kind, _refuse_pickle, models_by_name=False))
+    writer = Writer(models_by_name=False, attributes=False)
+    return memory.join(_pack(values, kind, _refuse_pickle, writer))
 
 
 def unpack_document(packed: Packed, kind: str) -> Any:
@@ -68,8 +71,7 @@ def document_kind(packed: Packed) -> str:
     return Container(packed).kind
 
 
-def _pack(values: object, kind: str, pickler: Pickler, *, models_by_name: bool) -> list[Chunk]:
-    writer = Writer(models_by_name=models_by_name)
+def _pack(values: object, kind: str, pickler: Pickler, writer: Writer) -> list[Chunk]:
     try:
         structure = writer.node(values)
     except RecursionError:

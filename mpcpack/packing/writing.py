@@ -34,10 +34,11 @@ _MIN_NUMBER_RUN = 64
 class Writer:
     """One value's trip out. Objects with no native form collect in `foreign`."""
 
-    def __init__(self, *, models_by_name: bool) -> None:
+    def __init__(self, *, models_by_name: bool, attributes: bool) -> None:
         self.payloads: list[Payload] = []
         self.foreign: list[object] = []
         self._models_by_name = models_by_name
+        self._attributes = attributes
         self._depth = 0
         # Holding each object keeps its id from being reused by a temporary.
         self._seen: dict[int, tuple[int, object]] = {}
@@ -75,7 +76,8 @@ class Writer:
         if library == "torch" and "torch" in sys.modules:
             from mpcpack.packing import tensors
 
-            node = tensors.write(self, value)
+            if not (self._attributes and tensors.is_more_than_data(value)):
+                node = tensors.write(self, value)
         elif library == "numpy":
             from mpcpack.packing import arrays
 

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from mpcpack import _system
 from mpcpack.runtime.messages import Environment, LogHandler, Seat
 
 
@@ -15,17 +16,24 @@ def _environment() -> dict[bytes, bytes]:
     return dict(raw)
 
 
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            "The working folder has been deleted, so the ranks have nowhere to start. "
+            "Change to another with os.chdir()."
+        ) from None
+
+
 def capture(sharers: int) -> Environment:
     """The caller's environment, with its threads shared out among `sharers` ranks."""
-    threads = len(os.sched_getaffinity(0))
+    threads = _system.usable_cores()
     if (torch := sys.modules.get("torch")) is not None:
         threads = min(threads, torch.get_num_threads())
     elif os.environ.get("OMP_NUM_THREADS", "").isdigit():
         threads = min(threads, int(os.environ["OMP_NUM_THREADS"]))
-    try:
-        directory = os.getcwd()
-    except FileNotFoundError:
-        directory = None
+    directory = working_folder()
     path, argv = [str(entry) for entry in sys.path], list(sys.argv)
     logs = logging.getLogger().level, _log_handlers()
     return Environment(_environment(), directory, path, argv, *logs, max(1, threads // sharers))
@@ -83,8 +91,7 @@ def adopt(environment: Environment, seat: Seat) -> None:
         for name in present.keys() - wanted.keys():
             del os.environb[name]
         os.environb.update(wanted.items() - present.items())
-    if environment.directory is not None:
-        os.chdir(environment.directory)
+    os.chdir(environment.directory)
     if sys.path != environment.path:
         sys.path[:] = environment.path
         importlib.invalidate_caches()

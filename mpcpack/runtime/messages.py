@@ -41,7 +41,7 @@ class Environment(NamedTuple):
     """What a forked child would have inherited from the caller."""
 
     environment: dict[bytes, bytes]
-    directory: str | None
+    directory: str
     path: list[str]
     argv: list[str]
     log_level: int

@@ -1,7 +1,6 @@
 """The public ways to run a function on parties."""
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -36,7 +35,6 @@ class Parties:
         self._pool = Pool()
         self._outcome: Outcome | None = None
         self._closed = False
-        self._lock = threading.RLock()
         start_fork_server()
 
     @property
@@ -57,7 +55,7 @@ class Parties:
         """Calls `fn(*args, **kwargs)` on every rank, and returns the results in rank order."""
         __tracebackhide__ = True
         _require_callable(fn)
-        with self._lock:
+        with self._pool.lock:
             self._require_open()
             self._outcome = None
             self._outcome = self._run(fn, args, kwargs)
@@ -65,12 +63,12 @@ class Parties:
         return results
 
     def close(self) -> None:
-        with self._lock:
+        with self._pool.lock:
             self._closed = True
             self._pool.close()
 
     def __enter__(self) -> "Parties":
-        with self._lock:
+        with self._pool.lock:
             self._require_open()
             self._pool.start(shape_of(self._options))
         return self

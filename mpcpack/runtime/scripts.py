@@ -13,7 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+from mpcpack.compat.starting import IN_SCRIPT
 from mpcpack.errors import PartyError, PartyTimeout
+from mpcpack.runtime.identity import current_party
 from mpcpack.runtime.processes.failures import Failure
 
 _NOT_SOURCE = (".pyz", ".pyc", ".zip")
@@ -55,6 +57,8 @@ class Script:
             raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
     def __call__(self) -> None:
+        if current_party().world_size > 1:
+            os.environ[IN_SCRIPT] = "1"
         sys.argv = [self.target, *self.arguments]
         main = sys.modules["__main__"] = ModuleType("__main__")
         # As Python does after the script's own exit handlers. It closes the script's open files.

@@ -1,7 +1,5 @@
 """CrypTen's communicator, with each call made as one step of direct messages."""
 
-import io
-import pickle
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -13,6 +11,7 @@ from crypten.communicator import DistributedCommunicator
 from crypten.communicator.communicator import _logging as crypten_statistics
 from torch.distributed import ReduceOp
 
+from mpcpack.compat import tensor_pickling
 from mpcpack.compat.stubs import observable
 from mpcpack.wire.steps import Steps, off_the_record
 from mpcpack.wire.tensors import describe, describe_one, from_bytes, on_cpu, placed_like, to_bytes
@@ -52,21 +51,8 @@ def _content(tensor: torch.Tensor) -> str:
     return describe_one(tensor.dtype, tuple(size for size in tensor.shape if size != 1))
 
 
-class _ViewlessPickler(pickle.Pickler):
-    """torch pickles the whole storage behind a view, so sending `x[0]` would send all of `x`."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        is_dense = type(obj) is torch.Tensor and obj.layout is torch.strided
-        if is_dense and obj.untyped_storage().nbytes() > obj.nbytes:
-            alone = obj.detach().clone().requires_grad_(obj.requires_grad)
-            return alone.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        return NotImplemented
-
-
 def _pickled(obj: object) -> tuple[torch.Tensor, torch.Tensor]:
-    file = io.BytesIO()
-    _ViewlessPickler(file).dump(obj)
-    pickled = torch.frombuffer(file.getbuffer(), dtype=torch.int8)
+    pickled = torch.frombuffer(bytearray(tensor_pickling.dumps(obj)), dtype=torch.int8)
     return torch.tensor(len(pickled), dtype=torch.int32), pickled
 
 

@@ -8,9 +8,11 @@ import pickle
 import select
 import socket
 import struct
+from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
+
+from mpcpack import _system
 
 _SIZES = struct.Struct("<QQ")
 _JOIN_BELOW = 1 << 16
@@ -24,22 +26,48 @@ def _allocate(size: int) -> Any:
         return bytearray(size)
     # Unlike a bytearray this is not cleared first, and huge pages halve the cost of filling it.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    _system.prefer_huge_pages(memory)
     return memory
+
+
+def _chunks(note: object, body: Sequence[Any]) -> list[Any]:
+    pickled = pickle.dumps(note, pickle.HIGHEST_PROTOCOL)
+    size = sum(map(len, body))
+    chunks = [_SIZES.pack(len(pickled), size) + pickled, *body]
+    return [b"".join(chunks)] if size < _JOIN_BELOW else chunks
 
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self._unsent: deque[memoryview] = deque()
         self._expect_sizes()
 
     def send(self, note: object, body: Sequence[Any] = ()) -> None:
-        pickled = pickle.dumps(note, pickle.HIGHEST_PROTOCOL)
-        size = sum(map(len, body))
-        chunks = [_SIZES.pack(len(pickled), size) + pickled, *body]
-        for chunk in [b"".join(chunks)] if size < _JOIN_BELOW else chunks:
-            self.socket.sendall(chunk, socket.MSG_NOSIGNAL)
+        for chunk in _chunks(note, body):
+            self.socket.sendall(chunk, _system.NO_SIGPIPE)
+
+    def post(self, note: object, body: Sequence[Any] = ()) -> None:
+        """Leaves a message for `send_ready`, for a reader that may have been stopped."""
+        self._unsent.extend(map(memoryview, _chunks(note, body)))
+
+    def send_ready(self) -> bool:
+        """Sends as much of what was posted as fits, and returns whether that was all."""
+        if not self._unsent:
+            return True
+        self.socket.setblocking(False)
+        try:
+            while self._unsent:
+                count = self.socket.send(self._unsent[0], _system.NO_SIGPIPE)
+                if rest := self._unsent.popleft()[count:]:
+                    self._unsent.appendleft(rest)
+        except BlockingIOError:
+            return False
+        except OSError:  # the reader is gone, as its exit will tell
+            self._unsent.clear()
+        finally:
+            self.socket.setblocking(True)
+        return True
 
     def receive(self) -> Message:
         """Waits for a whole message. Raises EOFError once the other end is gone."""

@@ -12,19 +12,19 @@ class Console:
     """Passes whole lines to the caller's own streams, so a notebook shows them in the cell."""
 
     def __init__(self) -> None:
-        self._unfinished: dict[tuple[int, Stream], str] = {}
+        self._unfinished: dict[tuple[int, Stream], list[str]] = {}
 
     def write(self, rank: int, stream: Stream, text: str) -> None:
-        text = self._unfinished.pop((rank, stream), "") + text
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
-        if end < len(text):
-            self._unfinished[rank, stream] = text[end:]
         if end:
-            self.show(rank, stream, text[:end])
+            begun = self._unfinished.pop((rank, stream), [])
+            self.show(rank, stream, "".join([*begun, text[:end]]))
+        if end < len(text):
+            self._unfinished.setdefault((rank, stream), []).append(text[end:])
 
     def flush(self) -> None:
         for key in list(self._unfinished):
-            self.show(*key, self._unfinished.pop(key))
+            self.show(*key, "".join(self._unfinished.pop(key)))
 
     def show(self, rank: int, stream: Stream, text: str) -> None:
         if (target := getattr(sys, stream)) is None:

@@ -110,4 +110,5 @@ def timeout_error(
             lines += format_frames(frames) if rank < world_size else []
     lines.append("If the job is only slow, pass a larger timeout.")
     unfinished = [rank for rank, frames in stacks.items() if frames is not None]
-    return PartyTimeout("\n".join(lines), min(unfinished, key=lambda rank: (rank in waiting, rank)))
+    culprit = min(unfinished, key=lambda rank: (bool(stacks[rank]), rank in waiting, rank))
+    return PartyTimeout("\n".join(lines), culprit)

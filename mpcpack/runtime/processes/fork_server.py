@@ -9,11 +9,9 @@ when the caller's end closes, the server kills the rank. So nothing outlives the
 This file runs as a script, and imports other packages only once it has the caller's `sys.path`.
 """
 
-import ctypes
 import fcntl
 import gc
 import os
-import pickle
 import selectors
 import signal
 import socket
@@ -22,7 +20,6 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
-_PR_SET_PDEATHSIG = 1
 _MOST_DESCRIPTORS = 16
 
 
@@ -31,8 +28,8 @@ def main(control_descriptor: int, lifeline: int, preload: str) -> NoReturn:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for number in (signal.SIGIO, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGIO, lambda *_: os._exit(0))  # by default, some systems ignore it
     with selectors.PollSelector() as selector:
         selector.register(lifeline, selectors.EVENT_READ)
         if selector.select(0):  # it went before the signal was set up
@@ -49,6 +46,7 @@ def main(control_descriptor: int, lifeline: int, preload: str) -> NoReturn:
     gc.freeze()  # a rank's collector then leaves these pages shared
     gc.enable()
     os.close(lifeline)
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
     try:
         _Server(socket.socket(fileno=control_descriptor), import_failure).serve()
     finally:
@@ -82,12 +80,14 @@ class _Server:
     def _start_rank(self, control: socket.socket) -> None:
         import multiprocess
 
-        name, descriptors, _, _ = socket.recv_fds(control, 256, _MOST_DESCRIPTORS)
+        from mpcpack.runtime.processes.forking import NAME_BYTES
+
+        name, descriptors, _, _ = socket.recv_fds(control, NAME_BYTES, _MOST_DESCRIPTORS)
         if not name:
             raise EOFError
         status, passed = socket.socket(fileno=descriptors[0]), descriptors[1:]
         process = multiprocess.get_context("fork").Process(
-            target=self._become_rank, args=(os.getpid(), passed), name=name.decode()
+            target=self._become_rank, args=(passed,), name=name.decode().rstrip()
         )
         self._ranks[status] = process
         try:
@@ -122,13 +122,14 @@ class _Server:
                 status.close()
                 process.close()
 
-    def _become_rank(self, server: int, descriptors: list[int]) -> None:
+    def _become_rank(self, descriptors: list[int]) -> None:
+        import multiprocess
+
+        from mpcpack import _system
         from mpcpack.runtime.rank import loop
 
         os.setpgid(0, 0)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != server:
-            return
+        _system.end_with_parent(multiprocess.parent_process())
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for connection in (self._control, self._signals, self._signal_writer, *self._ranks):
@@ -144,8 +145,10 @@ def _kill_group(process: Any) -> None:
 
 
 def _tell(status: socket.socket, news: int | str) -> None:
+    from mpcpack.runtime.processes.channel import Channel
+
     with suppress(OSError):
-        status.send(pickle.dumps(news), socket.MSG_NOSIGNAL)
+        Channel(status).send(news)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from mpcpack.compat.starting import refuse_parties_in_script
+
 # These take effect before a rank sees its first job, so a change needs a server of its own.
 _IMPORT_TIME_VARIABLES = ("MPCPACK_NO_SPEEDUPS", "CUDA_VISIBLE_DEVICES")
 _DEFAULT_VARIABLES = {
@@ -17,11 +19,12 @@ _DEFAULT_VARIABLES = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 _SERVER = os.path.join(os.path.dirname(__file__), "fork_server.py")
+NAME_BYTES = 64  # a fixed size keeps the requests on the control socket apart
 
 
 class _ForkServer:
     def __init__(self) -> None:
-        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.control, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         descriptors = [theirs.fileno(), lifeline]
         optimize = ["-O"] * sys.flags.optimize
@@ -64,7 +67,9 @@ def start_fork_server() -> _ForkServer:
 
 def fork_rank(name: str, descriptors: Sequence[int]) -> None:
     """Asks for a process. The first descriptor is its status socket; `rank.main` gets the rest."""
-    socket.send_fds(start_fork_server().control, [name.encode()], descriptors)
+    refuse_parties_in_script()
+    request = name.encode().ljust(NAME_BYTES)
+    socket.send_fds(start_fork_server().control, [request], descriptors)
 
 
 @atexit.register

@@ -4,13 +4,16 @@ import itertools
 import os
 import secrets
 import socket
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from mpcpack import _system
 from mpcpack.errors import PartyError
 from mpcpack.runtime import environment
 from mpcpack.runtime.config import job_config
@@ -81,10 +84,18 @@ class Pool:
         self._workers: list[Worker] = []
         self._supervisor: Supervisor | None = None
         self._jobs = itertools.count(1)
+        self.lock = threading.RLock()  # for callers that share the pool between threads
+        _pools.add(self)
 
     def __del__(self) -> None:
+        self._disown()
+
+    def _disown(self) -> None:
+        """Closes this process's ends of the connections, and no other's."""
         for worker in self._workers:
             worker.release()
+        self._workers, self._supervisor, self.shape = [], None, None
+        self.lock = threading.RLock()
 
     def start(self, shape: Shape) -> None:
         """Makes sure that processes of this shape are running on this machine."""
@@ -93,6 +104,7 @@ class Pool:
                 return
             self.kill()
         self.close()
+        environment.working_folder()  # without one, torch would not even import
         processes = shape.world_size + shape.has_dealer
         with ExitStack() as cleanup:
             # Rank 0 gets the bound socket itself: no other interface, and no race for the port.
@@ -101,9 +113,10 @@ class Pool:
             if shape.transport == "shm":
                 from mpcpack.wire.transports.shm import create_memory
 
-                shared.append(create_memory(processes))
-                cleanup.callback(os.close, shared[0])
-            address = (_LOOPBACK, listener.getsockname()[1], "lo")
+                if (memory := create_memory(processes)) is not None:
+                    shared.append(memory)
+                    cleanup.callback(os.close, memory)
+            address = (_LOOPBACK, listener.getsockname()[1], _system.loopback_interface())
             seats = [
                 Seat(rank, *shape, *address, rank == 0, _START_SECONDS) for rank in range(processes)
             ]
@@ -171,9 +184,8 @@ class Pool:
         try:
             supervisor.begin(job.number, console or Console(), classes)
             for worker in self._workers:
-                with suppress(OSError):  # the supervisor finds out why
-                    shipment = shipments.get(worker.rank)
-                    worker.channel.send(job, [shipment.pickled] if shipment else [])
+                shipment = shipments.get(worker.rank)
+                supervisor.send(worker, job, [shipment.pickled] if shipment else [])
             replies = supervisor.wait(options.timeout, checks=options.checks, hosts=hosts)
         except BaseException:
             self.failures = list(supervisor.failures)
@@ -211,6 +223,16 @@ class Pool:
         finally:
             for worker in workers:
                 worker.release()
+
+
+def _disown_pools() -> None:
+    """A forked copy of the caller would take the caller's replies, so it starts its own ranks."""
+    for pool in list(_pools):
+        pool._disown()
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_pools)
 
 
 def _outcome(replies: dict[int, tuple[Any, Any]], classes: dict[int, list[type]]) -> Outcome:

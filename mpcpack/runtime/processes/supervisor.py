@@ -79,6 +79,11 @@ class Supervisor:
         self._handle_events(0)
         return not self.failures and not any(worker.gone for worker in self._workers)
 
+    def send(self, worker: Worker, note: object, body: Sequence[Any] = ()) -> None:
+        """Never blocks. What the rank does not take at once goes out during the next wait."""
+        worker.channel.post(note, body)
+        self._send_ready(worker)
+
     def wait(
         self, timeout: float | None, *, checks: bool = False, hosts: OtherHosts | None = None
     ) -> dict[int, tuple[Any, Any]]:
@@ -135,6 +140,14 @@ class Supervisor:
         while not done() and (left := deadline - time.monotonic()) > 0:
             self._handle_events(left)
 
+    def _send_ready(self, worker: Worker) -> None:
+        events = selectors.EVENT_READ
+        if not worker.channel.send_ready():
+            events |= selectors.EVENT_WRITE
+        key = self._selector.get_map().get(worker.channel.socket)
+        if key is not None and key.events != events:
+            self._selector.modify(key.fileobj, events, key.data)
+
     def _on_output(self, worker: Worker, stream: Stream) -> bool:
         return worker.forward_output(stream, self._console)
 
@@ -155,6 +168,7 @@ class Supervisor:
         self.failures.append(Failure(worker.rank, report, exit_code=worker.exit_code))
 
     def _on_channel(self, worker: Worker) -> bool:
+        self._send_ready(worker)
         try:
             while (message := worker.channel.receive_ready()) is not None:
                 note, body = message
@@ -185,8 +199,7 @@ class Supervisor:
             answer = None
         else:
             answer = self._console.answer(worker.rank, question)
-        with suppress(OSError):
-            worker.channel.send(answer)
+        self.send(worker, answer)
 
     def _note_failure(self, worker: Worker, report: Failed, body: Any) -> None:
         error = None

@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import pickle
 import select
 import signal
 import socket
@@ -29,8 +28,8 @@ class Worker:
         with ExitStack() as theirs, ExitStack() as ours:
             passed = []
 
-            def connect(kind: int = socket.SOCK_STREAM) -> socket.socket:
-                near, far = socket.socketpair(type=kind)
+            def connect() -> socket.socket:
+                near, far = socket.socketpair()
                 near.settimeout(None)  # whatever default the program has set
                 far.settimeout(None)
                 far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
@@ -45,7 +44,7 @@ class Worker:
                 passed.append(far)
                 return near
 
-            self.status = connect(socket.SOCK_SEQPACKET)
+            self.status = connect()
             self.channel = Channel(connect())
             self.probe = Channel(connect())
             self.outputs: dict[Stream, int] = {"stdout": pipe(), "stderr": pipe()}
@@ -60,8 +59,8 @@ class Worker:
     def read_status(self) -> None:
         """Takes the fork server's next word on this rank: its pid, and later its exit code."""
         try:
-            news = pickle.loads(self.status.recv(1 << 16))
-        except (EOFError, ConnectionResetError):
+            news, _ = Channel(self.status).receive()
+        except EOFError:
             news = None
         if self.pid is None and isinstance(news, int):
             self.pid = news

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from tblib import pickling_support
 
+from mpcpack._system import patient_threads
 from mpcpack.compat.parties import (
     communicating_through,
     registered,
@@ -43,7 +44,7 @@ from mpcpack.wire.mailbox import Mailbox
 from mpcpack.wire.raw_calls import routing_raw_calls
 from mpcpack.wire.sites import tracking_layers
 from mpcpack.wire.steps import OutOfStep, StepOptions, Steps
-from mpcpack.wire.transports.gloo import GlooTransport, patient_threads
+from mpcpack.wire.transports.gloo import GlooTransport
 from mpcpack.wire.transports.interface import LinkLost, Transport
 from mpcpack.wire.transports.shm import ShmTransport
 
@@ -163,11 +164,9 @@ class _Rank:
         os.environ.update(environment.rank_variables(seat))
         whole, parties = _make_groups(seat, shared.pop() if seat.hosts_store else None)
         peers = [peer for peer in range(seat.processes) if peer != seat.rank]
-        transport: Transport
-        if seat.transport == "shm":
-            transport = ShmTransport(shared.pop(), seat.rank, peers, seat.processes)
-        else:
-            transport = GlooTransport(whole, peers)
+        transport: Transport = GlooTransport(whole, peers)
+        if seat.transport == "shm" and shared:  # not every system has memory files
+            transport = ShmTransport(shared.pop(), seat.rank, peers, transport)
         self._mailbox = Mailbox(transport, seat.processes)
         self._communicator = PartyCommunicator(seat.rank, seat.world_size, parties, whole)
         self._communicator.begin_job(

@@ -18,9 +18,12 @@ from typing import Any
 import cloudpickle
 
 from mpcpack.compat.parties import registrations
+from mpcpack.compat.tensor_pickling import reduce_torch
 from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
 from mpcpack.runtime.shipping.decorators import recipe_for
-from mpcpack.runtime.shipping.importable import travels_by_value
+from mpcpack.runtime.shipping.importable import library_of, travels_by_value
+from mpcpack.runtime.shipping.pretrained import reduce_pretrained
+from mpcpack.runtime.shipping.subsets import reduce_subset
 from mpcpack.runtime.shipping.unpicklable import culprit
 
 
@@ -45,12 +48,28 @@ class Shipment:
     classes: list[type]
 
 
-def _same(value: Any) -> Any:
+class _End:
+    """Follows a rank's own value, to tell the pickler where that ends."""
+
+
+class _Miscount(ValueError):
+    pass
+
+
+def _first(value: Any, end: object) -> Any:
     return value
 
 
 def _unpack_tensor(packed: bytes) -> Any:
     return unpack_values(packed)
+
+
+@dataclass(frozen=True)
+class _Globals:
+    module: ModuleType
+
+    def __reduce__(self) -> Any:
+        return vars, (self.module,)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -61,10 +80,20 @@ class _Pickler(cloudpickle.Pickler):
             return recipe
         refuse_encrypted(obj)
         torch = sys.modules.get("torch")
-        if torch is not None and type(obj) is torch.Tensor and not (obj.is_meta or obj.is_nested):
-            # torch would pickle the whole storage behind a view: other ranks' rows, perhaps.
-            return _unpack_tensor, (pack_values(obj),), vars(obj) or None
-        return super().reducer_override(obj)
+        is_plain = torch is not None and type(obj) is torch.Tensor and not vars(obj)
+        if is_plain and not (obj.is_meta or obj.is_nested):
+            return _unpack_tensor, (pack_values(obj),)
+        for reduce in (reduce_torch, reduce_pretrained):
+            if (reduced := reduce(obj)) is not NotImplemented:
+                return reduced
+        reduced = super().reducer_override(obj)
+        is_copied = type(obj) is FunctionType and reduced is not NotImplemented
+        if is_copied and (library := library_of(obj)) is not None:
+            # A library's closure, such as a model's hook, needs that library's state and no copy.
+            make, (code, _, *parts), (attributes, slots), *rest = reduced
+            state = attributes, {**slots, "__globals__": {}}
+            return make, (code, _Globals(library), *parts), state, *rest
+        return reduced
 
 
 class _CallPickler(_Pickler):
@@ -72,18 +101,24 @@ class _CallPickler(_Pickler):
         super().__init__(file)
         self._rank, self._world_size, self._cleanup = rank, world_size, cleanup
         self._seen_modules: set[int] = set()
+        self._open_per_ranks = 0
         self.depends_on_rank = False
         self.classes: list[type] = []
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is PerRank:
             if len(obj.values) != self._world_size:
-                raise ValueError(
+                raise _Miscount(
                     f"per_rank got {len(obj.values)} values for {self._world_size} parties. "
                     "Give one for each rank, None where a rank has nothing."
                 )
             self.depends_on_rank = True
-            return _same, (obj.values[self._rank],)
+            self._open_per_ranks += 1
+            return _first, (obj.values[self._rank], _End())
+        if type(obj) is _End:
+            self._open_per_ranks -= 1
+        if self._open_per_ranks and (reduced := reduce_subset(obj)) is not NotImplemented:
+            return reduced
         if isinstance(obj, FunctionType | type):
             self._consider(sys.modules.get(obj.__module__))
         elif isinstance(obj, ModuleType):
@@ -119,7 +154,9 @@ def why_it_cannot_travel(value: Any, world_size: int) -> Exception | None:
         try:
             if not _ship(value, rank, world_size)[1]:
                 break
-        except (TypeError, pickle.PicklingError, AttributeError, RuntimeError) as error:
+        except _Miscount as error:
+            raise ValueError(*error.args) from None
+        except Exception as error:
             return error
     return None
 
@@ -141,7 +178,7 @@ def ship_call(
             _ship(call, rank, world_size)[0] if depends_on_rank else first for rank in ranks[1:]
         )
         return [first, *others]
-    except (TypeError, pickle.PicklingError, AttributeError, RuntimeError):
+    except Exception:
         found = culprit(fn, args, kwargs, lambda part: why_it_cannot_travel(part, world_size))
         if found is None:
             raise

@@ -5,11 +5,9 @@ that has offered a buffer, and accepts a message smaller than the buffer. So eac
 few buffers on offer, and a small message travels in one hop. A large body follows its header.
 """
 
-import os
 import struct
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,28 +20,6 @@ _OFFERED_FRAMES = 3
 _UNCONFIRMED_FRAMES = 64
 _FRAME_TAG, _BODY_TAG = 0x6D7001, 0x6D7002  # clear of the tags that programs choose
 _PREFIX = struct.Struct("<HHQ")  # header length, parts that follow the frame, body length
-
-
-@contextmanager
-def patient_threads() -> Iterator[None]:
-    """Threads started in this block do not take the core from a running thread when they wake.
-
-    Gloo's reader spins on a lock that the sender holds. Left to preempt that sender, it spins for
-    a whole time slice, which makes a round four times slower on a machine with few cores.
-    """
-    if os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    _set_policy(os.SCHED_BATCH)
-    try:
-        yield
-    finally:
-        _set_policy(os.SCHED_OTHER)
-
-
-def _set_policy(policy: int) -> None:
-    with suppress(OSError):  # some sandboxes forbid it
-        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 class GlooTransport:

@@ -4,39 +4,52 @@ All ranks hold one anonymous memory file, which the kernel frees when the last o
 it ends. Each ordered pair of ranks has a log in it. The writer appends messages, and starts over
 when the reader has taken them all. Two semaphores count messages written and taken; they also
 order the memory accesses, and let a rank sleep while it waits.
+
+A limit on file sizes (`ulimit -f`) shortens the logs. A message that does not fit goes by another
+transport, and so do those behind it until the log starts over.
 """
 
 import ctypes
 import mmap
 import os
+import resource
 import struct
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from mpcpack.wire.transports.interface import Bytes
+from mpcpack import _system
+from mpcpack.wire.transports.interface import Bytes, Transport
 
-_CONTROL_BYTES = 256  # two semaphores and the read position, each on a cache line of its own
+_CONTROL_BYTES = 256  # two semaphores and two positions, each on a cache line of its own
 _LOG_SPAN = 1 << 38  # only the pages that are written take memory
 _KEPT_BYTES = 32 << 20  # a log longer than this makes the writer wait, and is then given back
 _SPIN_SECONDS = 300e-6
 _LONGEST_PAUSE = 64
 _PREFIX = struct.Struct("<HQ")  # header length, body length
-_PUNCH_HOLE = 0x03
 _MOST_BUFFERS = 512
 
 _blocking = ctypes.CDLL(None, use_errno=True)
 _instant = ctypes.PyDLL(None)  # these calls keep the GIL, which is cheaper
 
 
-def create_memory(processes: int) -> int:
-    """Makes the file that every rank's transport then opens."""
-    descriptor = os.memfd_create("mpcpack")
-    os.ftruncate(descriptor, (processes * processes + 1) * _LOG_SPAN)
-    with mmap.mmap(descriptor, processes * processes * _CONTROL_BYTES) as controls:
-        for pair in range(processes * processes):
+def _largest_file() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def create_memory(processes: int) -> int | None:
+    """Makes the file that every rank's transport then opens, if this system allows one."""
+    pairs = processes * processes
+    size = min(pairs * (_CONTROL_BYTES + _LOG_SPAN), _largest_file())
+    if size < pairs * _CONTROL_BYTES or (descriptor := _system.memory_file()) is None:
+        return None
+    os.ftruncate(descriptor, size)
+    with mmap.mmap(descriptor, pairs * _CONTROL_BYTES) as controls:
+        for pair in range(pairs):
             log = _Log(controls, pair)
             _instant.sem_init(log.written, 1, 0)
             _instant.sem_init(log.taken, 1, 0)
@@ -49,11 +62,15 @@ class _Log:
         self.written = ctypes.c_void_p(address)
         self.taken = ctypes.c_void_p(address + 64)
         self.read_position = ctypes.c_uint64.from_address(address + 128)
-        self.start = (pair + 1) * _LOG_SPAN
+        self.length = ctypes.c_uint64.from_address(address + 192)
+        span = (controls.size() - len(controls)) // (len(controls) // _CONTROL_BYTES)
+        self.start = len(controls) + pair * span
         # The rest is the writer's alone.
-        self.length = 0
+        self.room = min(span, _largest_file() - self.start)
         self.sent = 0
         self.untaken = 0
+        self.diverted = 0
+        self.diverted_earlier = 0  # before the log last started over
 
 
 def _transfer(move: Any, descriptor: int, buffers: list[Any], offset: int, size: int) -> None:
@@ -68,13 +85,16 @@ def _transfer(move: Any, descriptor: int, buffers: list[Any], offset: int, size:
 
 
 class ShmTransport:
-    def __init__(self, descriptor: int, rank: int, peers: Iterable[int], processes: int) -> None:
-        self._descriptor = descriptor
+    def __init__(
+        self, descriptor: int, rank: int, peers: Sequence[int], overflow: Transport
+    ) -> None:
+        processes = len(peers) + 1
+        self._descriptor, self._overflow = descriptor, overflow
         self._controls = mmap.mmap(descriptor, processes * processes * _CONTROL_BYTES)
         self._outgoing = {peer: _Log(self._controls, rank * processes + peer) for peer in peers}
         self._incoming = {peer: _Log(self._controls, peer * processes + rank) for peer in peers}
         # Spinning takes a core from the very peer that is awaited, unless each rank has its own.
-        self._spins = processes <= len(os.sched_getaffinity(0))
+        self._spins = processes <= _system.usable_cores()
         self._waits_until_spin = self._pause = 0
 
     def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
@@ -86,8 +106,13 @@ class ShmTransport:
         size = sum(map(len, parts))
         head = _PREFIX.pack(len(header), size) + header
         size += len(head)
-        _transfer(os.pwritev, self._descriptor, [head, *parts], log.start + log.length, size)
-        log.length += size
+        length = log.length.value
+        if log.diverted > log.diverted_earlier or length + size > log.room:
+            self._overflow.send(peer, header, parts)
+            log.diverted += 1
+        else:
+            _transfer(os.pwritev, self._descriptor, [head, *parts], log.start + length, size)
+            log.length.value = length + size
         log.sent += 1
         log.untaken += 1
         _instant.sem_post(log.written)
@@ -95,6 +120,10 @@ class ShmTransport:
     def receive(self, peer: int) -> tuple[bytes, Bytes]:
         log = self._incoming[peer]
         self._acquire(log.written)
+        if log.read_position.value == log.length.value:
+            message = self._overflow.receive(peer)
+            _instant.sem_post(log.taken)
+            return message
         offset = log.start + log.read_position.value
         header_size, size = _PREFIX.unpack(os.pread(self._descriptor, _PREFIX.size, offset))
         header, body = bytearray(header_size), np.empty(size, dtype=np.uint8)
@@ -106,22 +135,28 @@ class ShmTransport:
 
     def backlog(self, peer: int) -> int:
         log = self._outgoing[peer]
-        return log.sent if log.length > _KEPT_BYTES else 0
+        if log.length.value > _KEPT_BYTES:
+            return log.sent
+        if not (log.diverted and (needed := self._overflow.backlog(peer))):
+            return 0
+        # The other transport counts only its own messages, and the earlier ones have been taken.
+        return needed + log.sent - log.diverted if needed > log.diverted_earlier else 1
 
     def settle(self, peer: int) -> None:
         log = self._outgoing[peer]
-        while log.untaken:
-            self._acquire(log.taken)
-            log.untaken -= 1
-        self._start_over(log)
+        if log.diverted:
+            self._overflow.settle(peer)
+        if log.length.value > _KEPT_BYTES:
+            while log.untaken:
+                self._acquire(log.taken)
+                log.untaken -= 1
+            self._start_over(log)
 
     def _start_over(self, log: _Log) -> None:
-        if log.length > _KEPT_BYTES:
-            start, size = log.start + _KEPT_BYTES, log.length - _KEPT_BYTES
-            _blocking.fallocate(
-                self._descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size)
-            )
-        log.length = log.read_position.value = 0
+        if (excess := log.length.value - _KEPT_BYTES) > 0:
+            _system.give_back(self._descriptor, log.start + _KEPT_BYTES, excess)
+        log.length.value = log.read_position.value = 0
+        log.diverted_earlier = log.diverted
 
     def _acquire(self, semaphore: ctypes.c_void_p) -> None:
         if self._spins and self._spin_for(semaphore):

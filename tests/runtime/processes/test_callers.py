@@ -1,6 +1,7 @@
 """The kinds of program that launch parties, and what is left when they end."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -147,3 +148,37 @@ def test_importing_mpcpack_and_asking_for_help_load_no_torch():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "declassify" in done.stdout
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_caller_gets_ranks_of_its_own(warm):
+    parties, context = warm(), multiprocessing.get_context("fork")
+    ours, (reader, writer) = parties.run(os.getpid), context.Pipe(duplex=False)
+
+    def in_child():
+        with parties:
+            writer.send(parties.run(os.getpid))
+
+    child = context.Process(target=in_child)
+    # As if another thread were in the middle of a job.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(parties._pool.lock.acquire).result()
+        child.start()
+        thread.submit(parties._pool.lock.release).result()
+    try:
+        assert reader.poll(120)
+        assert not set(reader.recv()) & set(ours)
+        child.join(60)
+    finally:
+        child.kill()
+    assert parties.run(os.getpid) == ours
+
+
+def test_a_deleted_working_folder_is_an_error(warm, tmp_path, monkeypatch):
+    started = warm()
+    started.run(os.getpid)
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    for parties in (started, mpcpack.Parties()):
+        with pytest.raises(FileNotFoundError, match="working folder has been deleted"):
+            parties.run(os.getpid)

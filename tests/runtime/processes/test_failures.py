@@ -182,3 +182,16 @@ def test_a_breakpoint_prompts_in_the_caller_and_stops_the_clock(monkeypatch, cap
     assert mpcpack.launch(paused, timeout=2) == [21, 21]
     assert prompts == ["(Pdb rank 1) "] * 2
     assert "42" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("stopped", "name"), [(1, "rank 1"), (2, "the dealer")])
+def test_a_stopped_process_is_named_however_large_the_arguments(stopped, name):
+    def square(ballast):
+        x = crypten.cryptensor(torch.ones(1))
+        return (x * x).get_plain_text()
+
+    with mpcpack.Parties(provider="TTP", timeout=1) as parties:
+        os.kill(parties._pool._workers[stopped].pid, signal.SIGSTOP)
+        with pytest.raises(PartyTimeout, match=f"{name} does not answer") as caught:
+            parties.run(square, bytes(20 << 20))
+    assert caught.value.rank == stopped

@@ -1,0 +1,83 @@
+"""Repairs to CrypTen's own ways of starting parties."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from mpcpack.compat.patching import repair, replace
+
+# Set in the environment of a script that mpcpack runs on several ranks, and so in its children.
+IN_SCRIPT = "MPCPACK_IN_SCRIPT"
+
+_PATIENCE_SECONDS = 3.0
+supervised = False  # whether this process's parent has started the others, and watches them
+
+
+def refuse_parties_in_script() -> None:
+    if IN_SCRIPT in os.environ:
+        raise RuntimeError(
+            "This script starts parties of its own, but mpcpack already runs it on every rank, so "
+            "each rank would start a separate job. Run it with plain python, or have it call its "
+            f"function directly. If you do want a job within a rank, delete {IN_SCRIPT} from "
+            "os.environ first."
+        )
+
+
+def _awaited(rank: str, world_size: int, has_dealer: bool) -> str:
+    others = [f"the other parties (WORLD_SIZE is {world_size})"] if world_size > 1 else []
+    dealer = [f"the dealer of the TTP provider (rank {world_size})"] if has_dealer else []
+    is_dealer = rank == str(world_size)
+    whom = "the parties" if is_dealer else " and ".join(others + dealer)
+    where = (
+        f"at {os.environ['RENDEZVOUS']}."
+        if "RENDEZVOUS" in os.environ
+        else "at a file with a random name, which they cannot know, since RENDEZVOUS is not set."
+    )
+    return (
+        f"crypten.init() on rank {rank} waits for {whom} {where} Start the script with "
+        f"`mpcpack party` on each host{', and `mpcpack party --dealer` on one more' * has_dealer}"
+        ", or with `mpcpack run` on one machine."
+    )
+
+
+@repair
+def silent_init() -> None:
+    """crypten.init() waited in silence for parties or a dealer that nobody had started."""
+    from crypten.communicator import DistributedCommunicator
+
+    def announcing(initialize: Callable[..., None]) -> Callable[..., None]:
+        @wraps(initialize)
+        def join(cls: type, rank: int, world_size: int, init_ttp: bool = False) -> Any:
+            size = int(os.environ.get("WORLD_SIZE", world_size))
+            if size > 1:
+                refuse_parties_in_script()
+            if supervised or size + init_ttp < 2:
+                return initialize(cls, rank, world_size, init_ttp)
+            message = _awaited(os.environ.get("RANK", str(rank)), size, init_ttp)
+            # No error, since the others may be late, or may have seeded the same random name.
+            notice = threading.Timer(
+                _PATIENCE_SECONDS, logging.getLogger("mpcpack").warning, ["%s", message]
+            )
+            notice.start()
+            try:
+                return initialize(cls, rank, world_size, init_ttp)
+            finally:
+                notice.cancel()
+
+        return join
+
+    replace(DistributedCommunicator, "initialize", announcing)
+
+
+@repair
+def run_multiprocess() -> None:
+    """It lost tensors, hung on large results and after torch had used threads, and hid failures."""
+    import crypten
+
+    from mpcpack.compat.fixed import forked_parties
+
+    for module in (crypten.mpc, crypten.mpc.context):
+        replace(module, "run_multiprocess", lambda _: forked_parties.run_multiprocess)

@@ -1,0 +1,78 @@
+"""A `Subset` refers to its whole dataset. Inside `per_rank`, the other ranks' rows stay behind."""
+
+import copy
+import logging
+import operator
+import pickle
+import sys
+from typing import Any
+
+
+class _Rows:
+    """Some rows of a tensor, array or list, under the numbers that they have in the whole."""
+
+    def __init__(self, whole: Any, numbers: list[int]) -> None:
+        numbers = sorted({range(len(whole))[number] for number in numbers})
+        self._places = {number: place for place, number in enumerate(numbers)}
+        self._is_list = isinstance(whole, list | tuple)
+        self._rows = [whole[number] for number in numbers] if self._is_list else whole[numbers]
+        self.shape = (len(whole),) if self._is_list else whole.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            return self._rows[self._place(index[0]), *index[1:]]
+        return self._rows[self._place(index)]
+
+    def _place(self, index: Any) -> Any:
+        index = index.tolist() if hasattr(index, "tolist") else index
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        if isinstance(index, list | range):
+            return [self._place(number) for number in index]
+        if isinstance(index, bool) or (place := self._places.get(range(len(self))[index])) is None:
+            raise LookupError(f"Row {index} is not in this rank's Subset, so per_rank left it out.")
+        return place
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"per_rank sent only the rows of this rank's Subset, which have no {name!r}. "
+            "Select them first, with [subset.indices]."
+        )
+
+
+def reduce_subset(obj: Any) -> Any:
+    """What a pickler's `reducer_override` should give: NotImplemented if this is no Subset."""
+    data = sys.modules.get("torch.utils.data")
+    if data is None or type(obj) is not data.Subset or hasattr(obj, "_narrowed"):
+        return NotImplemented
+    return _only(obj, range(len(obj))).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _only(whole: Any, indices: Any) -> Any:
+    import numpy
+    import torch
+    from torch.utils.data import Subset, TensorDataset
+
+    numbers = [operator.index(index) for index in indices]
+    if type(whole) in (list, tuple) or isinstance(whole, torch.Tensor | numpy.ndarray):
+        return _Rows(whole, numbers)
+    part: Any = copy.copy(whole)
+    if type(whole) is TensorDataset:
+        part.tensors = tuple(_only(tensor, numbers) for tensor in whole.tensors)
+    elif type(whole) is Subset:
+        part.dataset = _only(whole.dataset, [whole.indices[number] for number in numbers])
+        part._narrowed = True
+    else:
+        logging.getLogger("mpcpack").warning(
+            "per_rank got a Subset of a %s, and the rank receives all that this dataset holds, "
+            "other ranks' rows included. To send only its own, pass list(subset).",
+            type(whole).__name__,
+        )
+        return whole
+    return part

@@ -1,0 +1,147 @@
+"""CrypTen's own decorator, and a plain crypten.init()."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from functools import partial
+from unittest import mock
+
+import crypten
+import crypten.communicator as comm
+import pytest
+import torch
+from crypten.mpc import run_multiprocess
+
+from mpcpack.compat import starting
+
+
+@pytest.fixture(autouse=True)
+def no_hang_and_no_trace():
+    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("It hangs."))
+    signal.alarm(120)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        yield
+    signal.alarm(0)
+    signal.signal(signal.SIGALRM, previous)
+    assert multiprocessing.active_children() == []
+
+
+def rank():
+    return comm.get().get_rank()
+
+
+@pytest.mark.parametrize("provider", ["TFP", "TTP"])
+def test_tensors_and_large_results_come_back(provider):
+    @run_multiprocess(world_size=2)
+    def square(values, *, zeros):
+        x = crypten.cryptensor(values)
+        return rank(), (x * x).get_plain_text(), [0] * zeros
+
+    with crypten.cfg.temp_override({"mpc.provider": provider}):
+        results = square(torch.tensor([3.0]), zeros=500_000)
+    assert [(own, round(x.item()), len(zeros)) for own, x, zeros in results] == [
+        (0, 9, 500_000),
+        (1, 9, 500_000),
+    ]
+
+
+@pytest.mark.parametrize("has_openmp_5", [True, False])
+def test_ranks_use_threads_after_the_caller_has(monkeypatch, request, has_openmp_5):
+    def large_product():
+        return (torch.ones(500, 500) @ torch.ones(500, 500) + 1).min().item()
+
+    if not has_openmp_5:
+        monkeypatch.setattr("ctypes.CDLL", lambda _: None)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    assert large_product() == 501
+    results = run_multiprocess(2)(lambda: (large_product(), torch.get_num_threads()))()
+    assert results == [(501, 2 if has_openmp_5 else 1)] * 2
+    assert large_product() == 501
+
+
+def test_ranks_are_forks_with_keys_of_their_own_whatever_the_start_method(request):
+    method = multiprocessing.get_start_method(allow_none=True)
+    request.addfinalizer(lambda: multiprocessing.set_start_method(method, force=True))
+    multiprocessing.set_start_method("spawn", force=True)
+    crypten.init()
+    request.addfinalizer(crypten.uninit)
+    outside, lock = crypten.cryptensor(torch.tensor([1.5])), threading.Lock()
+
+    @run_multiprocess(world_size=2)
+    def inherit():
+        with lock:
+            mask = crypten.cryptensor(torch.zeros(1)).share.item()
+            return torch.rand(1).item(), outside.share.item(), mask
+
+    torch.manual_seed(3)
+    results = inherit() + inherit()
+    assert {result[:2] for result in results} == {(torch.rand(1).item(), outside.share.item())}
+    assert len({result[2] for result in results}) == 4
+    assert (comm.get().get_world_size(), outside.get_plain_text().item()) == (1, 1.5)
+
+
+def test_a_caller_that_had_no_dealer_waits_for_none_afterwards(request):
+    crypten.init()
+    request.addfinalizer(crypten.uninit)
+    with crypten.cfg.temp_override({"mpc.provider": "TTP"}):
+        assert run_multiprocess(2)(rank)() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "logged"),
+    [
+        (lambda: 1 / 0, ["rank 1 raised", "lambda: 1 / 0", "ZeroDivisionError"]),
+        (lambda: sys.exit(3), ["rank 1 raised", "SystemExit: 3"]),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), ["rank 1 was killed by signal 9"]),
+    ],
+)
+def test_a_failure_gives_none_and_logs_its_cause(caplog, mishap, logged):
+    @run_multiprocess(world_size=3)
+    def fail():
+        comm.get().barrier()
+        [comm.get().barrier, mishap, lambda: time.sleep(600)][rank()]()
+
+    assert fail() is None
+    assert [part for part in logged if part not in caplog.text] == []
+
+
+def test_a_result_that_cannot_be_pickled_is_a_failure(caplog):
+    assert run_multiprocess(1)(threading.Lock)() is None
+    assert "cannot pickle" in caplog.text
+
+
+def test_plain_send_obj_sends_a_view_alone():
+    @run_multiprocess(world_size=2)
+    def send_row():
+        return comm.get().broadcast_obj(torch.ones(100, 2)[0], 0).untyped_storage().nbytes()
+
+    assert send_row() == [800, 8]
+
+
+@pytest.mark.parametrize(
+    ("variables", "provider", "said"),
+    [
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "TFP", ["the other parties", "RENDEZVOUS is not set"]),
+        ({}, "TTP", ["the dealer of the TTP provider", "mpcpack party --dealer"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_plain_init_says_whom_it_waits_for(tmp_path, wait_until, variables, provider, said):
+    def wait_alone():
+        starting._PATIENCE_SECONDS = 0
+        starting.logging.basicConfig(filename=log, force=True)
+        os.environ.update(variables)
+        crypten.cfg.mpc.provider = provider
+        crypten.init()
+
+    (log := tmp_path / "log").touch()
+    process = multiprocessing.get_context("fork").Process(target=wait_alone)
+    process.start()
+    wait_until(lambda: "one machine" in log.read_text())
+    process.kill()
+    process.join()
+    assert [part for part in [*said, "mpcpack party"] if part not in log.read_text()] == []
