@@ -8,6 +8,7 @@ import onnx
 from onnx import ModelProto
 
 from mpcpack.errors import ConversionError
+from mpcpack.models import signatures
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.program import Input
 
@@ -57,7 +58,16 @@ def apply_notes(model: ModelProto, converted: ConvertedModel) -> None:
             try:
                 notes: dict[str, Any] = json.loads(entry.value)
                 inputs = [Input(*fields) for fields in notes["inputs"]]
+                signatures.assemble(notes["result"], dict.fromkeys(converted.output_names))
+                names = {entry.name for entry in inputs}
+                if not names >= set(converted.input_names):
+                    raise LookupError("an input is missing")
+                for nesting in notes["arguments"].values():
+                    signatures.assemble(nesting, dict.fromkeys(names))
                 converted.set_signature(inputs, notes["arguments"], notes["result"])
                 converted.train(bool(notes["training"]))
             except (ValueError, LookupError, TypeError) as error:
-                raise ConversionError(f"The model's {_NOTES} metadata is damaged.") from error
+                raise ConversionError(
+                    f"The model's {_NOTES} metadata is damaged, or its graph was edited since. "
+                    "Remove that entry from its metadata_props."
+                ) from error

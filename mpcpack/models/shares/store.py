@@ -30,6 +30,7 @@ from mpcpack.models.shares.contents import describe, fingerprint
 from mpcpack.models.shares.restoring import Restorer
 from mpcpack.packing import pack_document, unpack_document
 from mpcpack.packing.files import atomic_write, sync
+from mpcpack.wire.checks.fingerprints import as_if_opening
 from mpcpack.wire.steps import off_the_record
 
 _KIND = "shares"
@@ -109,7 +110,8 @@ def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
 
     `value` is a shared tensor, a CrypTen model, or lists, tuples and dicts of these and of plain
     values. The parties may share one directory or have one each. A crash at any point leaves a
-    whole save, the previous one or this one, and an error is raised on every party.
+    whole save, the previous one or this one, and an error is raised on every party. Shares that
+    step checks would refuse to open are a DesyncError, and are not saved.
     """
     party = _this_party("save_shares")
     contents: dict[str, Any] = {}
@@ -128,6 +130,8 @@ def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
                 f"Ranks 0 and {rank} are saving different things: their shared tensors differ in "
                 "number, key, shape or precision. Pass the same value on every party."
             )
+    with off_the_record(), as_if_opening(shared):
+        crypten.communicator.get().barrier()
     save = proposals[0]["save"]
     if not _SAVE_ID.fullmatch(save):
         raise PackError("Rank 0 proposed a malformed name for the save.")

@@ -20,7 +20,8 @@ _SHAPE_HINT = (
 )
 _SECRETS_HINT = (
     "The parties hold shares of different secrets here. Every party must create, index and "
-    "combine encrypted tensors in the same way, with the same src, shapes and grad mode."
+    "combine encrypted tensors in the same way, with the same src, shapes and grad mode. If "
+    "only its source knows a secret's shape, all must share it with broadcast_size=True."
 )
 _OPERANDS_HINT = (
     "The parties applied different public values to a shared tensor. A value that only one party "

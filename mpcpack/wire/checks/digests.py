@@ -1,7 +1,9 @@
 """Digests of public values, which are the same on every host and however a value is spelt."""
 
 import struct
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import dropwhile, zip_longest
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,7 @@ def digest(value: Any) -> int:
         if tensor.dtype in _NUMBERS:
             return _array_digest(tensor.resolve_neg().numpy())
         kind = text_digest(str(tensor.dtype)) + hash(tensor.shape)
+        tensor = tensor + 0.0 if tensor.is_floating_point() else tensor
         return mix(xxh64_intdigest(to_bytes(tensor).data), kind)
     if isinstance(value, slice | range):
         value = (value.start, value.stop, value.step)
@@ -62,6 +65,8 @@ def _array_digest(array: np.ndarray) -> int:
                     array = narrow
                 elif array.dtype.kind == "i":
                     array = array.astype(np.int64, copy=False)
+        if array.dtype.kind == "f":
+            array = array + 0.0  # turns -0.0 into 0.0
     return mix(xxh64_intdigest(array.ravel().data), hash(array.shape))
 
 
@@ -74,6 +79,23 @@ def operand_digest(op: str, value: Any) -> int:
     if op in ("div", "truediv") and getattr(value, "dtype", None) is torch.float64:
         return result ^ bool(value.frac().any())  # the reciprocal is rounded in the dtype
     return result
+
+
+@lru_cache(maxsize=4096)
+def broadcast_factors(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """What broadcasting each shape against the others multiplies its fingerprint by.
+
+    A factor is a quotient of two shapes' odd digests, so broadcasting in two steps equals
+    broadcasting in one, and a sum may still be taken in any order.
+    """
+
+    def odd_digest(shape: Iterable[int]) -> int:
+        return digest(list(dropwhile(lambda size: size == 1, shape))) | 1
+
+    # Shapes that do not fit are left for torch to report.
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    whole = odd_digest(reversed([max(sizes) for sizes in columns]))
+    return tuple(whole * pow(odd_digest(shape), -1, MASK + 1) & MASK for shape in shapes)
 
 
 def plain_dims(dims: Any, count: int) -> Any:

@@ -9,8 +9,8 @@ Only the outermost call counts. What CrypTen does inside it is the same on every
 
 import inspect
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -22,6 +22,7 @@ from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook, Protocols, observable_names, observing
 from mpcpack.wire.checks.digests import (
     MASK,
+    broadcast_factors,
     digest,
     mix,
     operand_digest,
@@ -88,6 +89,17 @@ def mark_as_new(tensor: Any) -> None:
     _mark(tensor, (mix(_state.new_secrets, -2), 0))
 
 
+@contextmanager
+def as_if_opening(tensors: list[Any]) -> Iterator[None]:
+    """The steps inside the block make the ranks compare the fingerprints of these tensors."""
+    state = _state
+    before, state.subject = state.subject, _general("open", (tensors,), {})
+    try:
+        yield
+    finally:
+        state.subject = before
+
+
 def recent_operands() -> tuple[Operand, ...]:
     return tuple(map(Operand._make, _state.operands.copy()))
 
@@ -117,13 +129,17 @@ def _linear(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int
     own_sign, other_sign = _SIGNS[op]
     secrets, operands = _print_of(args[0])
     secrets, operands = own_sign * secrets, own_sign * operands
+    shape = args[0]._tensor.size()
     for other in (*args[1:], *kwargs.values()):
         if (primitive := _primitive(other)) is not None:
             other_secrets, other_operands = _print_of(primitive)
+            other_shape = primitive._tensor.size()
         else:
             other_secrets, other_operands = 0, _operand(op, other)
-        secrets += other_sign * other_secrets
-        operands += other_sign * other_operands
+            other_shape = getattr(other, "shape", ())
+        own, theirs = (1, 1) if other_shape == shape else broadcast_factors(shape, other_shape)
+        secrets = own * secrets + theirs * other_sign * other_secrets
+        operands = own * operands + theirs * other_sign * other_operands
     return secrets & MASK, operands & MASK, _precision_of(args[0])
 
 
@@ -219,7 +235,8 @@ def _same_secret(method: Method) -> Method:
 def _copying(method: Method) -> Method:
     @wraps(method)
     def tracked(self: Any, other: Any) -> Any:
-        self._lineage = _print_of(other)
+        _, factor = broadcast_factors(self._tensor.size(), other._tensor.size())
+        self._lineage = tuple(factor * number & MASK for number in _print_of(other))
         return method(self, other)
 
     return tracked

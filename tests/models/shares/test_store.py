@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from mpcpack import launch, load_shares, save_shares
-from mpcpack.errors import PackError, PartyError
+from mpcpack.errors import DesyncError, PackError, PartyError
 from mpcpack.packing import pack_document, unpack_document
 
 
@@ -145,6 +145,22 @@ def test_a_save_that_fails_on_one_party_fails_on_all(
     refused(kind, words, lambda: save_shares(value(), tmp_path / (folder if rank() else "")))
     assert warm(2).run(load, tmp_path) == [1, 1]
     assert not list(tmp_path.glob(".*.pending/*"))
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (lambda: secret(3) * (2 + rank()), "different public values"),
+        (lambda: {"best": [[secret(3), secret(4)][rank()]]}, "different secrets"),
+        (lambda: crypten.nn.Linear(2, 1).encrypt(src=rank()), "different secrets"),
+    ],
+)
+def test_what_step_checks_would_not_open_is_not_saved(warm, tmp_path, value, words):
+    warm(2).run(save, tmp_path)
+    with pytest.raises(DesyncError, match=rf"(?s)save_shares\(value.*{words}"):
+        warm(2).run(lambda: save_shares(value(), tmp_path))
+    assert sorted(os.listdir(tmp_path)) == ["rank-0.shares", "rank-1.shares"]
+    assert warm(2).run(load, tmp_path) == [1, 1]
 
 
 def save_and_die(folder, number, victim, last_step):

@@ -21,6 +21,16 @@ def secret(*values, **options):
     return crypten.cryptensor(torch.tensor(values or (1.0, 2.0)), **options)
 
 
+def table(*shape):
+    return crypten.cryptensor(torch.zeros(shape or (2, 2)))
+
+
+def copied():
+    target = table()
+    target.copy_(secret().unsqueeze(rank()))
+    return target.get_plain_text()
+
+
 def one_rank_reveals():
     price = secret()
     if rank() == 0:
@@ -121,6 +131,28 @@ DESYNCS = {
         lambda: crypten.cryptensor(torch.ones(6)).view(2 + rank(), -1)[1, 1].get_plain_text(),
         "different secrets",
     ),
+    "broadcast": (
+        lambda: (table() + secret().unsqueeze(rank())).get_plain_text(),
+        "different secrets",
+    ),
+    "broadcast in place": (
+        lambda: table().sub_(secret().view([(1, 2), (2, 1)][rank()])).get_plain_text(),
+        "different secrets",
+    ),
+    "broadcast by a public term": (
+        lambda: (secret().unsqueeze(rank()) + torch.zeros(2, 2)).get_plain_text(),
+        "different secrets",
+    ),
+    "broadcast between reshapes": (
+        lambda: (
+            (table(12).view(2 + rank(), 2, -1) + table(6).view(2 + rank(), 1, -1))
+            .flatten()
+            .get_plain_text()
+        ),
+        "different secrets",
+    ),
+    "broadcast copy": (copied, "different secrets"),
+    "rows": (lambda: table(3 + rank(), 2).sum(0).get_plain_text(), "broadcast_size=True"),
     "precision": (lambda: secret(precision=16 + rank()).get_plain_text(), "rank 0: 16, rank 1: 17"),
     "config": (other_config, "precision"),
     "provider": (other_provider, "rank 0: TFP, rank 1: TTP"),
@@ -187,6 +219,16 @@ def test_correct_rank_dependent_code_and_a_slow_rank_stay_quiet(warm):
     nothing, result, _ = warm(3).run(job)
     assert nothing is None
     torch.testing.assert_close(result, torch.tensor([64.0, 1, 49]), atol=0.01, rtol=0)
+
+
+def test_terms_of_different_shapes_may_be_summed_in_any_order(warm):
+    def job():
+        row, column, one = secret(), secret().view(2, 1), secret(3.0)
+        row = row.unsqueeze(0) if rank() else row
+        terms = [row, 0.5, one, torch.ones(2), column, table(3, 2, 2)]
+        return sum(terms[:: 1 - 2 * rank()]).get_plain_text()[0].tolist()
+
+    assert warm().run(job) == [[[6.5, 7.5], [7.5, 8.5]]] * 2
 
 
 def test_fingerprints_do_not_depend_on_secrets_or_shares(warm):

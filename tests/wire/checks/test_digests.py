@@ -23,6 +23,9 @@ SPELLINGS = {
     "added": (lambda x, y: x + y, torch.ones(4), torch.ones(4, dtype=torch.int64)),
     "factor": (lambda x, y: x * y, HALVES, HALVES.double()),
     "integers": (lambda x, y: x * y, torch.tensor([2]), torch.tensor([2], dtype=torch.int32)),
+    "zero": (lambda x, y: x * y + y, 0.0, -0.0),
+    "zeros": (lambda x, y: x * y + y, torch.zeros(4), -torch.zeros(4).double()),
+    "half zeros": (lambda x, y: x + y, torch.zeros(4).half(), -torch.zeros(4).half()),
     "scalar": (lambda x, y: x * y, 0.5, torch.tensor(0.5)),
     "divisor": (lambda x, y: x / y, torch.tensor([2.0]), torch.tensor([2.0]).double()),
 }
