@@ -31,8 +31,6 @@ LEFT_OUT = {
     "test_baseOT": "the wheel lacks the package that it tests, crypten.mpc.primitives.ot",
     "test_benchmark": "CrypTen skips all of it, and it does not import from a wheel",
 }
-# These fork the runner with CrypTen's own decorator, which hangs once torch has used threads.
-FIRST = "test_context"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -86,7 +84,6 @@ def load_tests(patterns: list[str]) -> list[unittest.TestCase]:
     modules = [
         n for n in found if n.startswith("test_") and n not in LEFT_OUT and matches(n, wanted)
     ]
-    modules.sort(key=lambda name: name != FIRST)
     loader = unittest.defaultTestLoader
     suites = (loader.loadTestsFromModule(import_module(f"test.{name}")) for name in modules)
     return [test for test in flatten(suites) if matches(name_of(test), patterns)]

@@ -4,10 +4,13 @@ import importlib
 import logging
 import os
 import sys
+from functools import lru_cache
 from typing import Any
 
 from mpcpack import _system
 from mpcpack.runtime.messages import Environment, LogHandler, Seat
+
+_adopted: tuple[Environment, Seat] | None = None
 
 
 def _environment() -> dict[bytes, bytes]:
@@ -36,7 +39,28 @@ def capture(sharers: int) -> Environment:
     directory = working_folder()
     path, argv = [str(entry) for entry in sys.path], list(sys.argv)
     logs = logging.getLogger().level, _log_handlers()
-    return Environment(_environment(), directory, path, argv, *logs, max(1, threads // sharers))
+    blocked = [name for name in _blocked(len(sys.modules)) if sys.modules.get(name, 0) is None]
+    threads = max(1, threads // sharers)
+    return Environment(
+        _environment(), directory, path, argv, *logs, threads, blocked, shows_progress()
+    )
+
+
+@lru_cache(maxsize=1)
+def _blocked(module_count: int) -> list[str]:
+    """The modules that the program has set to None, which keeps them from being imported."""
+    return [name for name, module in list(sys.modules.items()) if module is None]
+
+
+def shows_progress() -> bool:
+    """Whether a progress bar on stderr would reach a terminal, and be alone there."""
+    if _adopted is not None:
+        environment, seat = _adopted
+        return environment.has_terminal and (seat.rank == 0 or not seat.all_local)
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # replaced or closed
+        return False
 
 
 def _log_handlers() -> list[LogHandler]:
@@ -85,6 +109,13 @@ def rank_variables(seat: Seat) -> dict[str, str]:
 
 
 def adopt(environment: Environment, seat: Seat) -> None:
+    global _adopted
+    for name in _adopted[0].blocked_modules if _adopted else ():
+        if sys.modules.get(name, 0) is None:
+            del sys.modules[name]
+    for name in environment.blocked_modules:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    _adopted = environment, seat
     own = {name.encode(): value.encode() for name, value in rank_variables(seat).items()}
     wanted, present = {**environment.environment, **own}, _environment()
     if wanted != present:

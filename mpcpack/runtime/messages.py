@@ -47,6 +47,8 @@ class Environment(NamedTuple):
     log_level: int
     log_handlers: list[LogHandler]
     threads: int
+    blocked_modules: list[str]
+    has_terminal: bool
 
 
 class Job(NamedTuple):

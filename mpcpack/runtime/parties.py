@@ -127,7 +127,6 @@ def run_multiprocess(
     if callable(world_size):
         raise TypeError("run_multiprocess needs a world size: @run_multiprocess(world_size=2)")
     parse_options(world_size, options)
-    start_fork_server()
 
     def decorate(fn: Callable[..., Result]) -> Callable[..., list[Result]]:
         @functools.wraps(fn)

@@ -269,7 +269,12 @@ def test_other_float_types_convert(dtype, encrypted):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    "wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, torch.jit.script]
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.parametrizations.weight_norm,
+        *([torch.jit.script] if hasattr(torch.jit, "script") else []),  # gone in torch 2.16
+    ],
 )
 def test_wrapped_layers_convert(wrap, encrypted):
     model, x = wrap(nn.Linear(3, 2)), torch.randn(4, 3)

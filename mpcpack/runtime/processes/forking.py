@@ -66,7 +66,7 @@ def start_fork_server() -> _ForkServer:
 
 
 def fork_rank(name: str, descriptors: Sequence[int]) -> None:
-    """Asks for a process. The first descriptor is its status socket; `rank.main` gets the rest."""
+    """Asks for a process. The first descriptor is its status socket; `loop.main` gets the rest."""
     refuse_parties_in_script()
     request = name.encode().ljust(NAME_BYTES)
     socket.send_fds(start_fork_server().control, [request], descriptors)

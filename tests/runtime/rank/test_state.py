@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import sys
 
 import crypten
 import crypten.communicator as comm
@@ -12,6 +13,8 @@ import torch
 from crypten.config import cfg
 
 import mpcpack
+from mpcpack._system import usable_cores
+from mpcpack.runtime.environment import shows_progress
 
 VARIABLES = [
     "RANK",
@@ -177,7 +180,7 @@ def test_a_seed_repeats_shares_on_any_transport(provider):
 
 
 def test_threads_are_shared_out(warm):
-    threads = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+    threads = min(torch.get_num_threads(), usable_cores())
     assert warm(1).run(torch.get_num_threads) == [threads]
     assert warm(2).run(torch.get_num_threads) == [max(1, threads // 2)] * 2
 
@@ -206,3 +209,21 @@ def test_cryptens_own_launcher_is_refused_inside_a_rank(warm):
 def test_current_party_outside_a_party_says_where_it_works():
     with pytest.raises(RuntimeError, match="only inside a party"):
         mpcpack.current_party()
+
+
+def test_a_module_that_the_caller_blocks_is_blocked_in_the_ranks(warm, monkeypatch):
+    def load():
+        return __import__("this").__name__
+
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "this", None)
+        with pytest.raises(mpcpack.PartyError, match="import of this halted"):
+            warm().run(load)
+        warm().run(os.getpid)
+    assert warm().run(load) == ["this"] * 2
+
+
+def test_one_rank_shows_progress_if_the_caller_has_a_terminal(warm, monkeypatch):
+    for has_terminal in (True, False):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda answer=has_terminal: answer)
+        assert warm().run(shows_progress) == [has_terminal, False]

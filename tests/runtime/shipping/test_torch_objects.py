@@ -11,7 +11,7 @@ from crypten.common.serial import register_safe_class
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
-from mpcpack import Parties, current_party, pack_values, per_rank, unpack_values
+from mpcpack import current_party, launch, pack_values, per_rank, unpack_values
 from mpcpack.compat import tensor_pickling
 from mpcpack.runtime.shipping.calls import pack_reply, ship_call
 
@@ -191,8 +191,6 @@ def test_a_bert_that_has_been_used_goes_there_and_back(monkeypatch):
 
     model = transformers.BertModel(config).eval()
     expected = states(model)
-    with Parties(1, timeout=300) as parties:
-        parties.run(lambda: sys.modules.update(torchvision=None))
-        ((there, returned),) = parties.run(lambda own: (states(own), own), model)
+    ((there, returned),) = launch(lambda own: (states(own), own), model, world_size=1, timeout=300)
     torch.testing.assert_close(there, expected)
     torch.testing.assert_close(states(returned), expected)
