@@ -273,6 +273,17 @@ def replicated_products() -> None:
 
 
 @repair
+def replicated_masks() -> None:
+    """A replicated product's shares were not fresh, so the next product leaked the factors."""
+    from crypten.mpc.primitives import replicated
+
+    from mpcpack.compat.fixed import operations
+
+    for name in ("__replicated_secret_sharing_protocol", "square", "AND"):
+        replace(replicated, name, operations.rerandomized)
+
+
+@repair
 def validation_mode() -> None:
     """In validation mode, attributes such as shape and requires_grad turned into functions."""
     import crypten

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import crypten
 import torch
+from crypten.mpc.primitives import BinarySharedTensor
 
 Method = Callable[..., Any]
 
@@ -97,6 +99,30 @@ def normalize_plaintext(original: Method) -> Method:
 
 def replicate_shares(original: Method) -> Method:
     return wraps(original)(lambda shares: original([share.contiguous() for share in shares]))
+
+
+def rerandomized(original: Method) -> Method:
+    """Adds a sharing of zero to a replicated product, as ABY3 does.
+
+    A party's share of the product is a function of its own and its predecessor's input shares,
+    and the next product sends it to its successor, who has seen only one of those two. The mask
+    comes from a key that the successor lacks, so all that it receives is uniform.
+    """
+
+    @wraps(original)
+    def product(*args: Any, **kwargs: Any) -> Any:
+        if (parties := crypten.communicator.get().get_world_size()) > 3:
+            raise ValueError(
+                f"The replicated protocol needs exactly 3 parties, not {parties}. "
+                "Set mpc.protocol to beaver."
+            )
+        result = original(*args, **kwargs)
+        share = result.share
+        mask = type(result).PRZS(share.size(), device=share.device).share
+        result.share = share ^ mask if isinstance(result, BinarySharedTensor) else share + mask
+        return result
+
+    return product
 
 
 def validate_only_calls(original: Method) -> Method:
