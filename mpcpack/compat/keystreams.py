@@ -55,6 +55,13 @@ class Keystream:
     def draw(self, shape: int | Sequence[int]) -> np.ndarray:
         return self.fill(np.empty(shape, np.int64))
 
+    def mix_into(self, array: np.ndarray, combine: np.ufunc) -> None:
+        """Combines the next words into a contiguous array, a piece at a time."""
+        flat, size = array.reshape(-1), len(_ZEROS) // 8
+        for start in range(0, len(flat), size):
+            part = flat[start : start + size]
+            combine(part, self.draw(len(part)), out=part)
+
     def skip(self, size: int) -> None:
         self.position += size
         self._cipher = None

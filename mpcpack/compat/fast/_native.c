@@ -3,20 +3,7 @@
  * The module is optional. kernels.py gets the same bits from torch without it, and compares it with
  * torch before using it. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <stdint.h>
-#include <string.h>
-
-/* One build serves every x86-64 processor: the loader picks the widest variant that runs. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
-#define WIDEST __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#else
-#define WIDEST
-#endif
-#define INLINE static inline __attribute__((always_inline))
-
-static int is_aligned(const Py_buffer *buffer) { return (uintptr_t)buffer->buf % 8 == 0; }
+#include "_vectors.h"
 
 /* ---- Matrix products: out[m, n] += left[m, k] @ right[k, n], all in row order ---- */
 
@@ -85,8 +72,6 @@ static TileProduct *best_tile_product(void) {
 #endif
     return whole_words;
 }
-
-INLINE size_t at_most(size_t limit, size_t value) { return value < limit ? value : limit; }
 
 WIDEST static void add_product(const uint64_t *left, const uint64_t *right, uint64_t *out,
                                size_t m, size_t k, size_t n) {

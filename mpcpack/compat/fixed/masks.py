@@ -14,8 +14,6 @@ from mpcpack.compat.fast.shares import empty, is_cpu, shared
 from mpcpack.compat.keystreams import Keys, Keystream
 from mpcpack.compat.patching import Method
 
-_CHUNK = 2**14  # fits the cache
-
 
 def _keys() -> Keys:
     if Keys.current is None:
@@ -27,13 +25,6 @@ def local_stream() -> Keystream:
     return _keys().streams["local"]
 
 
-def _mix(stream: Keystream, combine: np.ufunc, buffer: np.ndarray) -> None:
-    flat = buffer.reshape(-1)
-    for start in range(0, len(flat), _CHUNK):
-        part = flat[start : start + _CHUNK]
-        combine(part, stream.draw(len(part)), out=part)
-
-
 def hide(*buffers: torch.Tensor, binary: bool, holds_value: bool) -> None:
     """Turns each buffer into a share: of its value at the party that holds one, else of zero."""
     streams = _keys().zero_streams
@@ -41,7 +32,7 @@ def hide(*buffers: torch.Tensor, binary: bool, holds_value: bool) -> None:
         if not holds_value:
             streams[0][0].fill(buffer)
         for stream, adds in streams[not holds_value :]:
-            _mix(stream, np.bitwise_xor if binary else np.add if adds else np.subtract, buffer)
+            stream.mix_into(buffer, np.bitwise_xor if binary else np.add if adds else np.subtract)
 
 
 def _placed(masks: torch.Tensor, device: Any) -> Any:

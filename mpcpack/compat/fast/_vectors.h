@@ -1,0 +1,18 @@
+/* What the C modules have in common. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+/* One build serves every x86-64 processor: the loader picks the widest variant that runs. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+#define WIDEST __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#else
+#define WIDEST
+#endif
+#define INLINE static inline __attribute__((always_inline))
+
+static int is_aligned(const Py_buffer *buffer) { return (uintptr_t)buffer->buf % 8 == 0; }
+
+INLINE size_t at_most(size_t limit, size_t value) { return value < limit ? value : limit; }
