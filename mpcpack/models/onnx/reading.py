@@ -77,6 +77,7 @@ class Reading:
         self.problems: list[Problem] = []
         self._types: dict[str, int] = {}
         self._names: set[str] = set()
+        self._computed: set[str] = set()
         self._branches = 0
         graph = model.graph
         self._read_initializers(graph, ChainMap())
@@ -178,6 +179,10 @@ class Reading:
             self._add(Operation(name, layer, op, inputs, outputs, attributes, integers, guards))
 
     def _add(self, step: Operation) -> None:
+        for name in filter(None, step.outputs):
+            if name in self._computed:
+                raise ConversionError(f"The ONNX model is malformed: it computes {name!r} twice.")
+            self._computed.add(name)
         self.steps.append(step)
         result = step.outputs[0] if step.outputs else ""
         if not self.holds_integers(result):

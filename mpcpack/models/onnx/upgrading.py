@@ -1,6 +1,8 @@
 """Brings an old ONNX model up to date, and mends what onnx's version converter gets wrong."""
 
 import re
+from functools import cache
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -21,6 +23,7 @@ ONNX_ERRORS = (
     ValueError,
 )
 _OLDEST_OPSET = 13
+_MOST_NODES = 1_000_000
 _EXPORT_AGAIN = f"Export it again at opset {_OLDEST_OPSET} or later."
 _REWRITTEN = ("Constant", "If", "Scatter", "Upsample")  # they become other steps, or none
 _ASSERTION = re.compile(r".*Assertion `.*?` failed\W*", re.DOTALL)
@@ -43,6 +46,8 @@ def upgraded(model: ModelProto) -> ModelProto:
             f"1.0 gave operators versions. {_EXPORT_AGAIN}"
         )
     opset = opset_of(model)
+    if model.functions:
+        _refuse_endless_inlining(model)
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
@@ -66,6 +71,32 @@ def upgraded(model: ModelProto) -> ModelProto:
             "Fetch or export it again."
         )
     return model
+
+
+def _refuse_endless_inlining(model: ModelProto) -> None:
+    functions: dict[tuple[str, ...], Any]
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+
+    @cache
+    def size_of_call(*key: str) -> int:
+        return size_of(functions[key]) if key in functions else 0
+
+    def size_of(part: Any) -> int:
+        return sum(
+            1
+            + size_of_call(node.domain, node.op_type, node.overload)
+            + sum(size_of(entry.g) for entry in node.attribute if entry.HasField("g"))
+            for node in part.node
+        )
+
+    try:
+        is_endless = size_of(model.graph) > _MOST_NODES
+    except RecursionError:
+        is_endless = True
+    if is_endless:
+        raise ConversionError(
+            f"The model's local functions call themselves, or unfold to over {_MOST_NODES:,} nodes."
+        )
 
 
 def _is_supported(op: str, opset: int) -> bool:

@@ -135,3 +135,22 @@ def test_local_functions_are_inlined():
         m (float[2] x) => (float[2] y) { y = local.Twice(x) }
         <domain: "local", opset_import: ["": 18]> Twice (a) => (b) { b = Add(a, a) }""")
     np.testing.assert_array_equal(convert(model)(torch.ones(2)), [2, 2])
+
+
+@pytest.mark.parametrize("last", ["Relu", "local.F0"], ids=["doubling", "recursive"])
+def test_local_functions_that_never_end_are_refused(last):
+    callees = [*(f"local.F{depth}" for depth in range(1, 40)), last]
+    functions = "".join(
+        f'<domain: "local", opset_import: ["": 18, "local": 1]> '
+        f"F{depth} (a) => (c) {{ b = {callee}(a) c = {callee}(b) }}"
+        for depth, callee in enumerate(callees)
+    )
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 18, "local": 1]>
+        m (float[2] x) => (float[2] y) {{ y = local.F0(x) }} {functions}""")
+    with pytest.raises(ConversionError, match="call themselves, or unfold"):
+        convert(model)
+
+
+def test_a_value_that_is_computed_twice_is_refused():
+    with pytest.raises(ConversionError, match="computes 'y' twice"):
+        convert(parse("m (float[2] x) => (float[2] y) { y = Relu(x) y = Neg(x) }"))
