@@ -17,6 +17,7 @@ from mpcpack.packing.container import element_count
 from mpcpack.wire.checks.fingerprints import mark_as_new
 
 _MOST_DIFFERENCES_SHOWN = 5
+_MOST_TIES = 64  # how many models of one save may hold the same weights
 
 
 class Restorer:
@@ -55,7 +56,7 @@ class Restorer:
             _check_models(self._models, len(records))
         with _blaming(path):
             if self._rebuilds:
-                self._models = list(map(_rebuilt, structures, states))
+                self._models = _rebuilt(structures, states)
             for model, record in zip(self._models, records, strict=True):
                 self._plan(model, record)
             self._result = self._value(document["value"], self._models)
@@ -168,13 +169,14 @@ def _shape(item: Any) -> str:
     return str(list(item.size())) if isinstance(item, torch.Tensor | MPCTensor) else "no tensor"
 
 
-def _rebuilt(structure: dict[str, Any], state: dict[str, Any]) -> Any:
-    """The model is built on zeros, so it may declare no more numbers than the file holds."""
-    held = {id(item): math.prod(item.size()) for item in state.values() if _is_dense(item)}
-    declared = [element_count(entry["shape"]) for entry in structure["weights"].values()]
-    if sum(declared) > sum(held.values()):
+def _rebuilt(structures: list[dict[str, Any]], states: list[dict[str, Any]]) -> list[Any]:
+    """Models are built on zeros, so what they declare must be in proportion to the file."""
+    tensors = {id(item): item for state in states for item in state.values() if _is_dense(item)}
+    held = sum(math.prod(item.size()) for item in tensors.values())
+    entries = [entry for structure in structures for entry in structure["weights"].values()]
+    if sum(element_count(entry["shape"]) for entry in entries) > _MOST_TIES * held:
         raise ValueError("a model's structure has more weights than were saved")
-    return documents.build(structure, None)
+    return [documents.build(structure, None) for structure in structures]
 
 
 def _shared_tensor(

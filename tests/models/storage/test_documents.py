@@ -124,3 +124,12 @@ def test_version_1_files_stay_readable(name, encrypted):
     """Each is relu(x @ [[1, 3], [2, -4]] + [0.5, 0])."""
     model = unpack_model((GOLDEN / name).read_bytes())
     assert encrypted(model, torch.tensor([[1.0, 1.0]]))[0].tolist() == [[3.5, 0]]
+
+
+def test_modules_that_repeat_each_other_without_bound_are_refused():
+    document = unpack_document(pack_model(crypten.nn.Sequential(crypten.nn.ReLU())), "model")
+    records = document["structure"]["modules"]
+    for place in range(2, 80):
+        records.append(records[1] | {"children": {"a": place - 1, "b": place - 2}})
+    with pytest.raises(PackError, match="without bound"):
+        unpack_model(pack_document("model", document))
