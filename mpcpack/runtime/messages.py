@@ -123,7 +123,6 @@ class Introduction(NamedTuple):
     master_addr: str
     master_port: int
     join_timeout: float
-    attempt: str
 
 
 class Joined(NamedTuple):

@@ -5,7 +5,10 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from mpcpack.errors import PartyError
 
@@ -33,14 +36,25 @@ def check_interface(name: str) -> None:
 
 def interface_towards(host: str, port: int) -> str | None:
     """The interface of the route to the master. Gloo's own guess is often loopback."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, port))  # chooses a route and sends nothing
-        own = probe.getsockname()[0]
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                answer = fcntl.ioctl(
-                    probe, _GET_INTERFACE_ADDRESS, struct.pack("40s", name.encode())
-                )
-                if socket.inet_ntoa(answer[20:24]) == own:
-                    return name
-    return "lo" if host == "::1" else None
+    found: list[Any] = []
+    with suppress(OSError):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    for family, kind, _, _, address in sorted(found, key=lambda one: one[0] != socket.AF_INET):
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)  # chooses a route and sends nothing
+            own = socket.inet_pton(family, probe.getsockname()[0].partition("%")[0])
+            return dict(_addresses(probe)).get(own)
+    return None
+
+
+def _addresses(probe: socket.socket) -> Iterator[tuple[bytes, str]]:
+    """This host's addresses in the family of `probe`, each with its interface."""
+    if probe.family == socket.AF_INET6:
+        for line in Path("/proc/net/if_inet6").read_text().splitlines():
+            address, *_, name = line.split()
+            yield bytes.fromhex(address), name
+        return
+    for _, name in socket.if_nameindex():
+        with suppress(OSError):
+            request = struct.pack("40s", name.encode())
+            yield fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)[20:24], name

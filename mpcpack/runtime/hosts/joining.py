@@ -117,14 +117,13 @@ def _start_relay(place: Rendezvous, options: Options, config: dict[str, Any]) ->
     by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (
         os.environ.get("MASTER_PORT") == str(place.master_port)
     )
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if by_torchrun else "0"
     with ExitStack() as cleanup:
         shared = []
         if place.rank == 0 and not by_torchrun:
             shared.append(cleanup.enter_context(addresses.listen_as_master(*address)).fileno())
         relay = Worker(place.rank, "relay", shared)
     processes = shape.world_size + shape.has_dealer
-    relay.channel.send(Introduction(entry, processes, *address, place.join_timeout, attempt))
+    relay.channel.send(Introduction(entry, processes, *address, place.join_timeout))
     return relay
 
 

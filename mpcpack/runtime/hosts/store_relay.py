@@ -21,6 +21,8 @@ from mpcpack.runtime.processes.channel import Channel
 _BEAT_SECONDS = 0.1
 _LINGER_SECONDS = 2.0
 _STORE_TIMEOUT = timedelta(seconds=10)
+_GENERATION = "mpcpack/generation"
+_ENDS_WITH_JOB = "mpcpack/this store ends with its job"
 
 
 def keep_in_touch(channel: Channel, introduction: Introduction, listener: int | None) -> None:
@@ -88,27 +90,58 @@ class _StoreRelay:
             wait_for_workers=False,
             master_listen_fd=self._listener,
         )
-        # torchrun's store outlives a job, so each job takes the first prefix not yet used up.
-        generation = 0
-        while self._root.check([f"{self._prefix_of(generation)}/left/{self._own['rank']}"]):
-            generation += 1
-        self._prefix = self._prefix_of(generation)
-        self._store = dist.PrefixStore(self._prefix, self._root)
-
-    def _prefix_of(self, generation: int) -> str:
-        return f"mpcpack/{self._introduction.attempt}/{generation}"
+        if self._listener is not None:
+            self._root.set(_ENDS_WITH_JOB, "1")
 
     def _meet(self, deadline: float) -> Joined:
-        self._store.append("log", json.dumps(self._own) + "\n")
+        """torchrun's store outlives jobs and restarts, so each attempt has a generation of its own.
+
+        Whoever finds that its rank has used the present one opens the next, and all who still wait
+        follow. torchrun's count of restarts is no guide: each agent has its own.
+        """
+        generation = self._root.compare_set(_GENERATION, "", "0")
+        self._turn_to(generation)
+        if self._is_used_up():
+            self._root.compare_set(_GENERATION, generation, str(int(generation) + 1))
+        generation = None
         while True:
-            self._log = [json.loads(line) for line in self._store.get("log").splitlines()]
-            if admission.everyone_has_come(self._log, self._own):
+            if generation != (present := self._root.get(_GENERATION)):
+                self._turn_to(generation := present)
+                self._store.append("log", json.dumps(self._own) + "\n")
+            self._read_log()
+            complete = admission.everyone_has_come(self._log, self._own)
+            if complete and len(alive := self._confirmed()) == self._introduction.processes:
                 return Joined(self._prefix)
-            if time.monotonic() > deadline:
+            if time.monotonic() <= deadline:
+                time.sleep(_BEAT_SECONDS / 2)
+            elif complete:
+                raise admission.missing(alive, self._introduction.join_timeout)
+            else:
                 gave_up = {"gave_up_after": self._introduction.join_timeout}
                 self._store.append("log", json.dumps(gave_up) + "\n")
-            else:
-                time.sleep(_BEAT_SECONDS / 2)
+
+    def _turn_to(self, generation: bytes) -> None:
+        self._prefix = f"mpcpack/{int(generation)}"
+        self._store = dist.PrefixStore(self._prefix, self._root)
+
+    def _read_log(self) -> None:
+        lines = self._store.get("log").splitlines() if self._store.check(["log"]) else []
+        self._log = [json.loads(line) for line in lines]
+
+    def _is_used_up(self) -> bool:
+        rank = self._own["rank"]
+        if self._root.check([_ENDS_WITH_JOB]):  # where a second of one rank is a duplicate
+            return self._store.check([f"left/{rank}"])
+        self._read_log()
+        return any("gave_up_after" in entry or entry["rank"] == rank for entry in self._log)
+
+    def _confirmed(self) -> list[admission.Entry]:
+        """Those who have seen the whole log. One that was killed as it waited never does."""
+        entries = self._log[: self._introduction.processes]
+        if self._root.check([_ENDS_WITH_JOB]):
+            return entries
+        self._store.set(f"ready/{self._own['rank']}", "1")
+        return [entry for entry in entries if self._store.check([f"ready/{entry['rank']}"])]
 
     def leave_unjoined(self) -> None:
         """The store's host stays until those who came have read why the job is off."""

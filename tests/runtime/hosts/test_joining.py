@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,6 +89,26 @@ def test_a_missing_rank_and_dealer_are_named(hosts):
 def test_a_duplicate_rank_is_named(hosts):
     for error in hosts(print, (0, 3, {}), (1, 3, {}), (1, 3, {})):
         assert "rank 1 was started twice" in str(error)
+
+
+def test_parties_meet_again_in_torchruns_store_whatever_was_left_in_it(
+    hosts, free_port, monkeypatch
+):
+    listener = socket.create_server(("127.0.0.1", free_port)).detach()
+    agent = torch.distributed.TCPStore(
+        "127.0.0.1", free_port, is_master=True, wait_for_workers=False, master_listen_fd=listener
+    )
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("MASTER_PORT", str(free_port))
+    (gave_up,) = hosts(print, (1, 2, {"join_timeout": 0.2}))
+    assert isinstance(gave_up, PartyTimeout)
+    assert hosts(lambda: 1, (0, 2, {}), (1, 2, {})) == [1, 1]
+
+    # As if rank 1 had been killed while it waited, so that rank 0 finds a full log.
+    log = agent.get(f"mpcpack/{int(agent.get('mpcpack/generation'))}/log")
+    (killed,) = (line for line in log.splitlines(keepends=True) if b'"rank": 1' in line)
+    agent.set(f"mpcpack/{agent.add('mpcpack/generation', 1)}/log", killed)
+    assert hosts(lambda: 2, (0, 2, {}), (1, 2, {"delay": 0.5})) == [2, 2]
 
 
 def test_an_unreachable_master_is_named(hosts, free_port):
