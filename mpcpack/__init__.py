@@ -34,6 +34,7 @@ if _TYPE_CHECKING:
         Parties,
         Party,
         current_party,
+        join,
         launch,
         per_rank,
         run_multiprocess,
@@ -58,6 +59,7 @@ __all__ = [
     "compare",
     "convert",
     "current_party",
+    "join",
     "launch",
     "load_shares",
     "pack_model",
@@ -79,7 +81,7 @@ _load = _lazy_names(
     {
         "packing": "pack_values unpack_values",
         "wire": "Fault Network",
-        "runtime": "Parties Party current_party launch per_rank run_multiprocess run_party",
+        "runtime": "Parties Party current_party join launch per_rank run_multiprocess run_party",
         "models": "convert pack_model unpack_model share_model reveal_model "
         "save_shares load_shares",
         "numerics": "Comparison compare simulate",

@@ -8,7 +8,7 @@ import click
 from mpcpack import __version__
 from mpcpack.errors import MpcpackError
 
-_COMMANDS = ("run", "party", "doctor", "convert", "inspect", "delta", "declassify")
+_COMMANDS = ("run", "party", "keygen", "doctor", "convert", "inspect", "delta", "declassify")
 
 
 class _Commands(click.Group):

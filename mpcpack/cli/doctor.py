@@ -3,12 +3,59 @@ import os
 
 import click
 
+from mpcpack.cli.jobs import usage_errors
+from mpcpack.cli.rosters import check_roster_options, roster_options
 from mpcpack.runtime import health, launch
+
+_WAIT_SECONDS = 10.0
 
 
 @click.command("doctor")
-def command() -> None:
-    """Print versions and active repairs, then run a two-party product."""
+@roster_options
+@click.option(
+    "--wait",
+    type=click.FloatRange(0, 1e8, min_open=True),
+    metavar="SECONDS",
+    help=f"With --roster: how long to keep trying; by default {_WAIT_SECONDS:g}.",
+)
+def command(roster: str | None, key: str | None, listen: str | None, wait: float | None) -> None:
+    """Check this installation, or the links of a roster.
+
+    Alone, it prints versions and active repairs, and runs a two-party product. With --roster and
+    --key, it says which peers can be reached and verified. A peer answers while it runs
+    `mpcpack party`, which this does not disturb, or `mpcpack doctor`.
+    """
+    check_roster_options(roster, key, listen=listen, wait=wait)
+    if roster is not None and key is not None:
+        _examine_roster(roster, key, listen, wait or _WAIT_SECONDS)
+    else:
+        _examine_installation()
+
+
+def _examine_roster(file: str, key: str, listen: str | None, seconds: float) -> None:
+    from mpcpack.runtime.hosts.tls import joining, keys, reach
+    from mpcpack.runtime.hosts.tls.roster import load_roster
+
+    with usage_errors():
+        roster = load_roster(file, key)
+        address = joining.local_address(roster, listen)
+    for member in roster.members:
+        click.echo(
+            f"{member.certificate_file.name}  SHA-256 {keys.fingerprint(member.certificate)}"
+        )
+    findings = reach.examine(roster, address, seconds)
+    click.echo()
+    for rank, finding in sorted(findings.items()):
+        click.echo(f"{roster.title(rank)} at {roster.members[rank].address}: {finding.text}")
+    if unsound := [roster.members[rank].name for rank, one in findings.items() if not one.sound]:
+        raise click.ClickException(
+            f"Not ready: {', '.join(unsound)}. A peer answers only while it runs `mpcpack party` "
+            "or `mpcpack doctor`; --wait gives it longer."
+        )
+    click.echo("ok")
+
+
+def _examine_installation() -> None:
     for name, version in health.versions().items():
         click.echo(f"{name:<16} {version}")
     hook = (

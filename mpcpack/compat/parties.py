@@ -106,6 +106,9 @@ def communicating_through(communicator: Any) -> Iterator[None]:
     def detach(cls: type) -> None:
         DistributedCommunicator.instance = None
 
+    def attached(cls: type) -> bool:
+        return DistributedCommunicator.instance is not None  # there may be no process group
+
     def repeatable(init: Callable[..., None]) -> Callable[..., None]:
         @wraps(init)
         def init_again(config_file: Any = None, party_name: Any = None, device: Any = None) -> None:
@@ -132,6 +135,9 @@ def communicating_through(communicator: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(intercept(DistributedCommunicator, "initialize", lambda _: attach))
         stack.enter_context(intercept(DistributedCommunicator, "shutdown", lambda _: detach))
+        stack.enter_context(
+            intercept(DistributedCommunicator, "is_initialized", lambda _: attached)
+        )
         crypten.init()
         stack.enter_context(intercept(crypten, "init", repeatable))
         stack.enter_context(intercept(forked_parties, "run_forks", lambda _: refuse_fork))

@@ -1,6 +1,7 @@
 """The public ways to run a function on parties."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -159,4 +160,28 @@ def run_party(
     if rank < world_size:
         _require_callable(fn)
     results = join_job(Pool(), (fn, args, dict(kwargs or {})), place, checked).results
+    return results[0] if results else None  # type: ignore[return-value]
+
+
+def join(
+    fn: Callable[..., Result],
+    *args: Any,
+    roster: str | os.PathLike[str],
+    key: str | os.PathLike[str],
+    listen: str | None = None,
+    **options: Any,
+) -> Result:
+    """Runs one party of a job between organisations, over mutual TLS, and returns its result.
+
+    `key` tells its rank in the `roster` file; the dealer ignores `fn`, and returns None. `listen`
+    is the local "host:port", where that is not the roster's. Beside the options of `Parties`, less
+    `seed` and `transport`, there are `join_timeout` and `allow_different_programs`.
+    """
+    __tracebackhide__ = True
+    from mpcpack.runtime.hosts.tls.joining import join_roster, parse_membership
+
+    membership, checked = parse_membership(roster, key, listen, options)
+    if membership.roster.rank < checked.world_size:
+        _require_callable(fn)
+    results = join_roster(Pool(), (fn, args, {}), membership, checked).results
     return results[0] if results else None  # type: ignore[return-value]

@@ -1,6 +1,6 @@
 """Messages between parties.
 
-CrypTen -> communicator -> steps -> mailbox -> gloo or shm
+CrypTen -> communicator -> steps -> mailbox -> gloo, shm or tls
            (tensors)       (checks, cost, delay, faults, transcript)
 """
 

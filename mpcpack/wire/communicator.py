@@ -80,6 +80,7 @@ class PartyCommunicator(DistributedCommunicator):
     def begin_job(self, steps: Steps) -> None:
         self._steps = steps
         steps.mailbox.expected.clear()
+        steps.mailbox.allowance.offered = 0
         self._name = f"rank{self.rank}"
         self._open_receives: defaultdict[int | None, deque[torch.Tensor]] = defaultdict(deque)
         self.reset_communication_stats()
@@ -131,7 +132,7 @@ class PartyCommunicator(DistributedCommunicator):
             dtype=torch.long if given is None else given.dtype,
             device=device or getattr(given, "device", None),
         )
-        body = self._spread(f"{start} {describe([result])}", src, [])
+        body = self._await(f"{start} {describe([result])}", src, [result])
         return result.copy_(self._open("scatter", src, body, [result])[0])
 
     @crypten_statistics
@@ -186,9 +187,11 @@ class PartyCommunicator(DistributedCommunicator):
         tensors = [on_cpu(tensor) for tensor in targets]
         label = f"broadcast src={self._party(src)} {describe(tensors)}"
         if src == self.rank:
-            self._spread(label, src, [to_bytes(tensor) for tensor in tensors])
+            parts = [to_bytes(tensor) for tensor in tensors]
+            if outgoing := [(peer, parts) for peer in self._others]:
+                self._steps.collective(label, outgoing, (), len(outgoing))
             return
-        received = self._open("broadcast", src, self._spread(label, src, []), tensors)
+        received = self._open("broadcast", src, self._await(label, src, tensors), tensors)
         for target, tensor in zip(targets, received, strict=True):
             target.data.copy_(tensor)
 
@@ -233,7 +236,7 @@ class PartyCommunicator(DistributedCommunicator):
             outgoing = [(peer, parts) for peer in others]
             bodies = self._steps.collective(label, outgoing, others, self.world_size * len(others))
         elif dst == self.rank:
-            bodies = self._steps.collective(label, (), others, len(others))
+            bodies = self._steps.collective(label, (), others, len(others), sum(map(len, parts)))
         else:
             self._steps.collective(label, [(dst, parts)], (), len(others))
             return []
@@ -241,14 +244,10 @@ class PartyCommunicator(DistributedCommunicator):
         gathered.insert(self.rank, tensors)
         return gathered
 
-    def _spread(self, label: str, src: int, parts: list[Bytes]) -> Any:
-        """Sends `parts` from `src` to the others, who get the body."""
-        if src != self.rank:
-            return self._steps.collective(label, (), [src], len(self._others))[0]
-        if self._others:
-            outgoing = [(peer, parts) for peer in self._others]
-            self._steps.collective(label, outgoing, (), len(outgoing))
-        return None
+    def _await(self, label: str, src: int, likes: Sequence[torch.Tensor]) -> Bytes:
+        """This rank's part of what `src` sends to all the others."""
+        size = sum(like.nbytes for like in likes)
+        return self._steps.collective(label, (), [src], len(self._others), size)[0]
 
     def _open(
         self, name: str, source: int, body: Bytes, likes: Sequence[torch.Tensor]
@@ -265,6 +264,7 @@ class PartyCommunicator(DistributedCommunicator):
 
     def _receive_into(self, target: torch.Tensor, src: int | None) -> Request:
         self._steps.mailbox.expected.update(self._senders(src))
+        self._steps.mailbox.allowance.offered += target.nbytes
         self._open_receives[src].append(target)
         return Request(lambda: self._finish_receives(src, target))
 
@@ -276,7 +276,10 @@ class PartyCommunicator(DistributedCommunicator):
             label = f"recv src={'any' if src is None else src} {describe([target])}"
             peers = self._senders(src)
             self._steps.mailbox.expected -= Counter(peers)
-            self.last_sender, body = self._steps.receive(label, _content(target), peers)
+            self.last_sender, body = self._steps.receive(
+                label, _content(target), peers, target.nbytes
+            )
+            self._steps.mailbox.allowance.offered -= target.nbytes
             target.copy_(self._open("recv", self.last_sender, body, [target])[0])
 
     def _senders(self, src: int | None) -> list[int]:

@@ -12,8 +12,38 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mpcpack.compat.standing_in import wrapping_distributed
+from mpcpack.compat.standing_in import instead, wrapping_distributed
 from mpcpack.wire.communicator import PartyCommunicator, Request
+
+_WITHOUT_A_GROUP = (
+    *("init_process_group", "new_group", "barrier", "broadcast", "all_reduce", "reduce"),
+    *("send", "recv", "isend", "irecv", "batch_isend_irecv", "gather", "all_gather", "scatter"),
+    *("all_gather_into_tensor", "reduce_scatter", "all_to_all", "all_to_all_single"),
+    *("broadcast_object_list", "all_gather_object", "gather_object", "scatter_object_list"),
+    *("send_object_list", "recv_object_list", "get_rank", "get_world_size"),
+)
+
+
+class NoGroup:
+    """Stands for torch's process group in a job that has none."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def size(self) -> int:
+        return self._size
+
+
+def refusing_raw_calls() -> AbstractContextManager[None]:
+    """For a job without a process group. torch's own error would advise making one."""
+
+    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(
+            f"torch.distributed.{name} is refused in a job with a roster, since torch's own links "
+            "are in the clear. Use crypten.communicator.get(), whose messages go through TLS."
+        )
+
+    return wrapping_distributed({name: instead(partial(refuse, name)) for name in _WITHOUT_A_GROUP})
 
 
 def routing_raw_calls(communicator: PartyCommunicator) -> AbstractContextManager[None]:

@@ -4,12 +4,13 @@ Every party appends its introduction to one log and reads the log in order, so a
 verdict. An introduction is JSON: its rank, and the facts on which all must agree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from mpcpack.compat.settings import flatten
 from mpcpack.errors import PartyError, PartyTimeout
+from mpcpack.runtime.hosts.peers import printable
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.options import Options
 
@@ -39,9 +40,14 @@ def _processes(entry: Entry) -> int:
 
 
 def _differences(first: Entry, other: Entry) -> list[str]:
-    ours, theirs = first["facts"], other["facts"]
+    return differences(_name(first), first["facts"], _name(other), other["facts"])
+
+
+def differences(
+    one: str, ours: Mapping[str, Any], other: str, theirs: Mapping[str, Any]
+) -> list[str]:
     return [
-        f"  {fact}: {ours.get(fact)} on {_name(first)}, {theirs.get(fact)} on {_name(other)}"
+        printable(f"  {fact}: {ours.get(fact)} on {one}, {theirs.get(fact)} on {other}")
         for fact in {**ours, **theirs}
         if ours.get(fact) != theirs.get(fact)
     ]
@@ -61,23 +67,24 @@ def everyone_has_come(log: Sequence[Entry], own: Entry) -> bool:
     for entry in log:
         if "gave_up_after" in entry:
             raise missing(list(present.values()) or [own], entry["gave_up_after"])
-        if differences := _differences(log[0], entry):
-            raise _mismatch(differences, entry)
+        if found := _differences(log[0], entry):
+            raise mismatch(found, entry["rank"])
         if entry["rank"] in present:
             raise _duplicate(present[entry["rank"]], entry)
         present[entry["rank"]] = entry
         if len(present) == _processes(entry):
-            if differences := _differences(log[0], own):
-                raise _mismatch(differences, own)
+            if found := _differences(log[0], own):
+                raise mismatch(found, own["rank"])
             if present[own["rank"]]["id"] != own["id"]:
                 raise _duplicate(present[own["rank"]], own)
             return True
     return False
 
 
-def _mismatch(differences: list[str], entry: Entry) -> PartyError:
-    lines = ["the parties were started with a mismatch:", *differences, "Start them all alike."]
-    return PartyError("\n".join(lines), entry["rank"])
+def mismatch(found: list[str], rank: int, advice: str = "Start them all alike.") -> PartyError:
+    return PartyError(
+        "\n".join(["the parties were started with a mismatch:", *found, advice]), rank
+    )
 
 
 def missing(present: Sequence[Entry], seconds: float) -> PartyTimeout:

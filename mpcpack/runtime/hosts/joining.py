@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mpcpack.errors import DesyncError, PartyError, PartyTimeout
@@ -14,15 +15,17 @@ from mpcpack.runtime.config import job_config
 from mpcpack.runtime.hosts import addresses
 from mpcpack.runtime.hosts.admission import agreed_facts
 from mpcpack.runtime.hosts.peers import SILENCE_SECONDS, Hosts
+from mpcpack.runtime.hosts.store_hosts import StoreHosts
 from mpcpack.runtime.messages import Introduction, Joined, Seat
 from mpcpack.runtime.options import OPTION_NAMES, Options, parse_options, refuse_unknown
 from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.processes.failures import first_failure
 from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
 from mpcpack.runtime.processes.worker import Worker
-from mpcpack.runtime.shipping.calls import ship_call
+from mpcpack.runtime.shipping.calls import Shipment, ship_call
 from mpcpack.wire.conditions import is_count, is_number
 from mpcpack.wire.cost import Ledger
+from mpcpack.wire.transports.tls_session import LinkDamaged
 
 JOIN_SECONDS = 120.0
 
@@ -56,13 +59,19 @@ def parse_place(
         raise ValueError(f"master_addr must be a host name or an address, not {master_addr!r}")
     if not (str(master_port).isdigit() and 0 < int(master_port) < 65536):
         raise ValueError(f"master_port must be from 1 to 65535, not {master_port!r}")
-    if join_timeout is None:
-        join_timeout = min(JOIN_SECONDS, options.timeout or JOIN_SECONDS)
-    if not (is_number(join_timeout) and 0 < join_timeout < 1e8):
-        raise ValueError(f"join_timeout must be seconds above 0, not {join_timeout!r}")
+    join_timeout = parse_join_timeout(join_timeout, options)
     if interface is not None:
         addresses.check_interface(interface)
-    return Rendezvous(rank, master_addr, int(master_port), interface, join_timeout), options
+    host = master_addr.removeprefix("[").removesuffix("]")  # as an IPv6 address is often written
+    return Rendezvous(rank, host, int(master_port), interface, join_timeout), options
+
+
+def parse_join_timeout(seconds: Any, options: Options) -> float:
+    if seconds is None:
+        return min(JOIN_SECONDS, options.timeout or JOIN_SECONDS)
+    if not (is_number(seconds) and 0 < seconds < 1e8):
+        raise ValueError(f"join_timeout must be seconds above 0, not {seconds!r}")
+    return seconds
 
 
 def join_job(
@@ -84,11 +93,28 @@ def join_job(
         cleanup.callback(relay.release)
         cleanup.callback(relay.kill_and_wait)
         seat = _take_seat(relay, place, options, config)
-        hosts = Hosts(relay, world_size, seat.processes)
+        hosts = StoreHosts(relay, world_size, seat.processes)
+        connect = partial(_connect, pool, seat, hosts)
+        return run_among(hosts, pool, connect, shipments, options, config, console, timeline)
+
+
+def run_among(
+    hosts: Hosts,
+    pool: Pool,
+    connect: Callable[[], None],
+    shipments: dict[int, Shipment],
+    options: Options,
+    config: dict[str, Any],
+    console: Console | None,
+    timeline: bool,
+) -> Outcome:
+    """Runs the job once the hosts have met. `connect` starts the rank, and links it to the rest."""
+    __tracebackhide__ = True
+    with ExitStack() as cleanup:
         cleanup.callback(pool.close)
         cleanup.callback(hosts.leave)
         try:
-            _connect(pool, seat, hosts)
+            connect()
             outcome = pool.run_shipped(
                 shipments, options, config, console, timeline=timeline, hosts=hosts
             )
@@ -97,7 +123,7 @@ def join_job(
         except DesyncError:
             raise
         except BaseException as error:
-            _share_failure(error, pool, hosts, rank)
+            _share_failure(error, pool, hosts)
             raise
     ledgers = {**hosts.ledgers(), **dict(zip(shipments, outcome.ledgers, strict=True))}
     outcome.ledgers = [ledger for _, ledger in sorted(ledgers.items())]
@@ -163,8 +189,9 @@ def _connect(pool: Pool, seat: Seat, hosts: Hosts) -> None:
         ) from None
 
 
-def _share_failure(error: BaseException, pool: Pool, hosts: Hosts, rank: int) -> None:
+def _share_failure(error: BaseException, pool: Pool, hosts: Hosts) -> None:
     """Tells the others what kind of failure it was, or learns from them what broke the link."""
+    rank = hosts.rank
     if not pool.failures:
         what = (
             "timed out"
@@ -175,7 +202,9 @@ def _share_failure(error: BaseException, pool: Pool, hosts: Hosts, rank: int) ->
         return
     first = first_failure(pool.failures)
     if first.report.kind == "died":
-        hosts.announce_failure(rank, first.report.summary)
+        hosts.announce_failure(rank, first.report.summary.partition(":\n")[0])
+    elif isinstance(first.error, LinkDamaged):
+        raise hosts.damaged_link(first.error.peer) from None
     elif first.report.lost_peer is None:
         hosts.announce_failure(
             rank, f"raised {type(first.error).__name__}; its host has the details"

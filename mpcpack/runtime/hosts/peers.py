@@ -4,55 +4,74 @@ A host's state is JSON. It holds counts while all goes well. The lines that a pa
 host only once the parties are out of step, and an exception's message never does.
 """
 
-import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from operator import index
 from typing import Any
 
 from mpcpack.errors import DesyncError, PartyError
 from mpcpack.runtime.identity import party_name
-from mpcpack.runtime.messages import News
 from mpcpack.runtime.processes.supervisor import ElsewhereOutOfStep
-from mpcpack.runtime.processes.worker import Worker
 from mpcpack.wire.checks.status import Operand, Progress, Report, Step, Subject
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.sites import Site
 
 SILENCE_SECONDS = 10.0
-_REPORT_SECONDS = 1.5
-_PAUSE_SECONDS = 0.02
+SILENT = f"has been silent for {SILENCE_SECONDS:g} s: it died, or its link is cut"
+REPORT_SECONDS = 1.5
+PAUSE_SECONDS = 0.02
 
 
-class Hosts:
-    def __init__(self, relay: Worker, world_size: int, processes: int) -> None:
-        self._relay = relay
-        self._world_size = world_size
+class Hosts(ABC):
+    """A subclass carries the states between the hosts."""
+
+    def __init__(self, rank: int, world_size: int, processes: int) -> None:
+        self.rank = rank
+        self._world_size, self._processes = world_size, processes
         self._state: dict[str, Any] = {}
         self._others: dict[int, dict[str, Any]] = {
-            rank: {} for rank in range(processes) if rank != relay.rank
+            peer: {} for peer in range(processes) if peer != rank
         }
-        self._silences: Mapping[int, float] = {}
-        self._asked_at: float | None = None
-        self._master_lost = False
+
+    @abstractmethod
+    def leave(self) -> None:
+        """Posts the last state."""
+
+    @abstractmethod
+    def _refresh(self, patience: float) -> None:
+        """Posts this host's state, and takes the others' latest."""
+
+    @abstractmethod
+    def _raise_if_lost(self) -> None: ...
+
+    @abstractmethod
+    def _may_hear_from(self, peer: int) -> bool: ...
+
+    def title(self, rank: int) -> str:
+        return party_name(rank, self._world_size)
 
     def exchange(self, progress: Mapping[int, Progress]) -> dict[int, Progress]:
-        if self._relay.rank in progress:
-            self._state["progress"] = progress[self._relay.rank]
-        self._refresh(_PAUSE_SECONDS)
-        self._raise_failure()
-        return self._read("progress", _progress)
+        if self.rank in progress:
+            self._state["progress"] = progress[self.rank]
+        self._refresh(PAUSE_SECONDS)
+        if failure := self._announced_failure():
+            raise failure
+        if any("report" in state for state in self._others.values()):
+            raise ElsewhereOutOfStep
+        self._raise_if_lost()
+        return self._read("progress", self._progress)
 
     def compare(self, reports: Mapping[int, Report]) -> dict[int, Report]:
-        own = reports.get(self._relay.rank)
+        own = reports.get(self.rank)
         self._state["report"] = own and _without_paths(own)
-        parties = [rank for rank in range(self._world_size) if rank != self._relay.rank]
-        self._until(lambda: all("report" in self._others[rank] for rank in parties))
+        self._until_each(range(self._world_size), lambda state: "report" in state)
         files = (
             {os.path.basename(step.site.file): step.site.file for step in own.steps} if own else {}
         )
-        return self._read("report", lambda data: _report(data, files))
+        return self._read("report", lambda data: self._report(data, files))
 
     def announce_return(self, ledger: Ledger) -> None:
         self._state["ledger"] = vars(replace(ledger, entries={}))
@@ -61,7 +80,7 @@ class Hosts:
         return all("ledger" in state for state in self._others.values())
 
     def ledgers(self) -> dict[int, Ledger]:
-        ledgers = self._read("ledger", lambda data: Ledger(**data))
+        ledgers = self._read("ledger", _ledger)
         return {rank: ledger for rank, ledger in ledgers.items() if rank < self._world_size}
 
     def announce_failure(self, rank: int, what: str) -> None:
@@ -69,73 +88,39 @@ class Hosts:
 
     def explain_lost_link(self, peer: int) -> PartyError:
         """The peer may have left over another's failure, so the hosts get a moment to say so."""
-        self._until(lambda: bool(self._others[peer].keys() & {"failure", "report"}))
+        self._until_each([peer], lambda state: bool(state.keys() & {"failure", "report"}))
         if "report" in self._others[peer]:
             return DesyncError(f"the parties went separate ways; rank {peer} has the details", peer)
-        return self._announced_failure() or self._failed(peer, "died, or its connection broke")
+        return self._announced_failure() or self._gone(peer)
 
-    def _raise_failure(self) -> None:
-        if failure := self._announced_failure():
-            raise failure
-        if any("report" in state for state in self._others.values()):
-            raise ElsewhereOutOfStep
-        if self.all_returned():
-            return  # and so they may be gone, and the store with them
-        overdue = self._asked_at is not None and time.monotonic() - self._asked_at > SILENCE_SECONDS
-        if self._master_lost or overdue:
-            raise self._failed(0, "cannot be reached any more: it died, or the link to it is cut")
-        for rank, silence in self._silences.items():
-            if silence > SILENCE_SECONDS and not self._others[rank].get("left"):
-                what = f"has been silent for {SILENCE_SECONDS:g} s: it died, or its link is cut"
-                raise self._failed(rank, what)
+    def damaged_link(self, peer: int) -> PartyError:
+        what = f"found that bytes were altered on its link with {self.title(peer)}"
+        return self._failed(self.rank, f"{what}: a network fault, or an attack")
 
-    def leave(self) -> None:
-        """Posts the last state. Rank 0 holds the store, so it stays until the others have it."""
-        self._state["left"] = True
-        failed = "failure" in self._state or "report" in self._state
-        for _ in range(2):  # an answer may be due to the state before this one
-            self._refresh(_REPORT_SECONDS / 2)
-        if self._relay.rank == 0:
-            blamed = self._state.get("failure", [None])[0]
-            self._until(
-                lambda: all(
-                    own.get("left") or rank == blamed for rank, own in self._others.items()
-                ),
-                _REPORT_SECONDS if failed else SILENCE_SECONDS,
-            )
+    def _gone(self, peer: int) -> PartyError:
+        return self._failed(peer, "died, or its connection broke")
 
     def _announced_failure(self) -> PartyError | None:
-        announced = self._read("failure", lambda data: (int(data[0]), str(data[1])))
+        announced = self._read("failure", lambda data: (self._rank(data[0]), printable(data[1])))
         return next((self._failed(*failure) for failure in announced.values()), None)
 
     def _failed(self, rank: int, what: str) -> PartyError:
         self.announce_failure(rank, what)
-        return PartyError(f"{party_name(rank, self._world_size)} {what}", rank)
+        return PartyError(f"{self.title(rank)} {what}", rank)
 
-    def _until(self, done: Callable[[], bool], seconds: float = _REPORT_SECONDS) -> None:
-        deadline = time.monotonic() + seconds
-        self._refresh(_PAUSE_SECONDS)
-        while not (done() or self._master_lost) and time.monotonic() < deadline:
-            time.sleep(_PAUSE_SECONDS)  # the store cannot notify, only be asked
-            self._refresh(_PAUSE_SECONDS)
-
-    def _refresh(self, patience: float) -> None:
-        """Sends this host's state unless an answer is due, and takes the answer if it comes."""
-        if self._master_lost:
-            return
-        try:
-            if self._asked_at is None:
-                self._relay.channel.send(self._state)
-                self._asked_at = time.monotonic()
-            if not self._relay.channel.readable(patience):
-                return
-            news: News = self._relay.channel.receive()[0]
-        except (EOFError, OSError):
-            news = News({}, {}, master_lost=True)
-        self._asked_at, self._master_lost = None, news.master_lost
-        if not news.master_lost:
-            self._silences = news.silences
-            self._others = {rank: json.loads(text) for rank, text in news.states.items()}
+    def _until_each(
+        self,
+        ranks: Iterable[int],
+        done: Callable[[dict[str, Any]], object],
+        seconds: float = REPORT_SECONDS,
+    ) -> None:
+        deadline, peers = time.monotonic() + seconds, set(ranks) - {self.rank}
+        self._refresh(PAUSE_SECONDS)
+        while time.monotonic() < deadline and any(
+            self._may_hear_from(peer) and not done(self._others[peer]) for peer in peers
+        ):
+            time.sleep(PAUSE_SECONDS)  # the store cannot notify, only be asked
+            self._refresh(PAUSE_SECONDS)
 
     def _read(self, key: str, parse: Callable[[Any], Any]) -> dict[int, Any]:
         parsed = {}
@@ -147,6 +132,56 @@ class Hosts:
                 raise self._failed(rank, f"sent a malformed {key}") from error
         return parsed
 
+    def _rank(self, value: Any) -> int:
+        return range(self._processes).index(value)
+
+    def _progress(self, data: Any) -> Progress:
+        finished, waiting, sent, received, unread, collectives, history = data
+        if not len(sent) == len(received) == self._processes:
+            raise ValueError("not one count for each process")
+        needs = tuple(
+            (self._rank(peer), {"sent": "sent", "received": "received"}[counter], index(count))
+            for peer, counter, count in waiting
+        )
+        sent, received, unread = (tuple(map(index, counts)) for counts in (sent, received, unread))
+        return Progress(
+            bool(finished), needs, sent, received, unread, index(collectives), index(history)
+        )
+
+    def _report(self, data: Any, own_files: Mapping[str, str]) -> Report:
+        def site(file: str, line: int) -> Site:
+            # The source is shown only from a file of that name that this party itself ran.
+            elsewhere = f"<elsewhere>/{os.path.basename(printable(file))}"
+            return Site(own_files.get(file, elsewhere), index(line))
+
+        def step(number: int, place: int, label: str, at: Any, about: Any, by: str) -> Step:
+            subject = Subject(*map(index, about))
+            return Step(
+                index(number), index(place), printable(label), site(*at), subject, printable(by)
+            )
+
+        progress, steps, operands, mismatch, dropped = data
+        return Report(
+            self._progress(progress),
+            tuple(step(*one) for one in steps),
+            tuple(
+                Operand(index(number), printable(op), index(digest), site(*at))
+                for number, op, digest, at in operands
+            ),
+            (self._rank(mismatch[0]), index(mismatch[1])) if mismatch and steps else None,
+            dropped,
+        )
+
+
+def printable(value: object) -> str:
+    """Another host's text, with nothing in it that a terminal would act on."""
+    return "".join(letter if letter.isprintable() else "?" for letter in str(value)[:500])
+
+
+def _ledger(data: Any) -> Ledger:
+    counts: Any = {name: index(count) for name, count in dict(data).items() if name != "entries"}
+    return Ledger(**counts)
+
 
 def _without_paths(report: Report) -> Report:
     def short(item: Any) -> Any:
@@ -154,30 +189,4 @@ def _without_paths(report: Report) -> Report:
 
     return report._replace(
         steps=tuple(map(short, report.steps)), operands=tuple(map(short, report.operands))
-    )
-
-
-def _progress(data: Any) -> Progress:
-    finished, waiting, sent, received, unread, collectives, history = data
-    needs = tuple((int(peer), str(counter), int(count)) for peer, counter, count in waiting)
-    return Progress(
-        finished, needs, tuple(sent), tuple(received), tuple(unread), collectives, history
-    )
-
-
-def _report(data: Any, own_files: Mapping[str, str]) -> Report:
-    def site(file: str, line: int) -> Site:
-        # The source is shown only from a file of that name that this party itself ran.
-        return Site(own_files.get(file, f"<elsewhere>/{os.path.basename(file)}"), int(line))
-
-    progress, steps, operands, mismatch, dropped = data
-    return Report(
-        _progress(progress),
-        tuple(
-            Step(n, c, label, site(*at), Subject(*about), by)
-            for n, c, label, at, about, by in steps
-        ),
-        tuple(Operand(number, op, digest, site(*at)) for number, op, digest, at in operands),
-        mismatch and tuple(mismatch),
-        dropped,
     )

@@ -127,9 +127,10 @@ class Pool:
         seats: Sequence[Seat],
         shared: Sequence[Sequence[int]],
         hosts: OtherHosts | None = None,
+        console: Console | None = None,
     ) -> None:
         """Starts a process for each seat, and waits until it has joined the others."""
-        console = _Withheld()
+        withheld = _Withheld()
         try:
             for seat, descriptors in zip(seats, shared, strict=True):
                 name = party_name(seat.rank, seat.world_size)
@@ -137,11 +138,11 @@ class Pool:
                 with suppress(OSError):  # the supervisor finds out why
                     self._workers[-1].channel.send(seat)
             self._supervisor = Supervisor(self._workers, seats[0].world_size)
-            self._supervisor.begin(0, console, {})
+            self._supervisor.begin(0, console or withheld, {})
             self._supervisor.wait(seats[0].join_timeout, hosts=hosts)
         except BaseException:
             self.kill()
-            console.release()
+            withheld.release()
             raise
         self.shape = Shape(seats[0].world_size, seats[0].has_dealer, seats[0].transport)
 

@@ -32,6 +32,7 @@ from mpcpack.compat.parties import (
 from mpcpack.engine import dealer
 from mpcpack.runtime import environment
 from mpcpack.runtime.hosts import store_relay
+from mpcpack.runtime.hosts.tls.data_links import RosterSeat, open_mailbox
 from mpcpack.runtime.identity import Party, become
 from mpcpack.runtime.messages import Answer, Failed, Introduction, Job, Ready, Returned, Seat
 from mpcpack.runtime.processes.channel import Channel
@@ -41,7 +42,7 @@ from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import Mailbox
-from mpcpack.wire.raw_calls import routing_raw_calls
+from mpcpack.wire.raw_calls import NoGroup, refusing_raw_calls, routing_raw_calls
 from mpcpack.wire.sites import tracking_layers
 from mpcpack.wire.steps import OutOfStep, StepOptions, Steps
 from mpcpack.wire.transports.gloo import GlooTransport
@@ -116,6 +117,15 @@ def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
         return dist.group.WORLD, dist.new_group(list(range(seat.world_size)), _GLOO_TIMEOUT)
 
 
+def _link_by_gloo(seat: Seat, shared: list[int]) -> tuple[Mailbox, Any, Any]:
+    whole, parties = _make_groups(seat, shared.pop() if seat.hosts_store else None)
+    peers = [peer for peer in range(seat.processes) if peer != seat.rank]
+    transport: Transport = GlooTransport(whole, peers)
+    if seat.transport == "shm" and shared:  # not every system has memory files
+        transport = ShmTransport(shared.pop(), seat.rank, peers, transport)
+    return Mailbox(transport, seat.processes), whole, parties
+
+
 class _Rank:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -162,18 +172,21 @@ class _Rank:
     def _join(self, seat: Seat, shared: list[int]) -> None:
         self._seat = seat
         os.environ.update(environment.rank_variables(seat))
-        whole, parties = _make_groups(seat, shared.pop() if seat.hosts_store else None)
-        peers = [peer for peer in range(seat.processes) if peer != seat.rank]
-        transport: Transport = GlooTransport(whole, peers)
-        if seat.transport == "shm" and shared:  # not every system has memory files
-            transport = ShmTransport(shared.pop(), seat.rank, peers, transport)
-        self._mailbox = Mailbox(transport, seat.processes)
+        if isinstance(seat, RosterSeat):
+            self._mailbox = open_mailbox(seat, shared.pop())
+            whole, parties = NoGroup(seat.processes), NoGroup(seat.world_size)
+        else:
+            self._mailbox, whole, parties = _link_by_gloo(seat, shared)
         self._communicator = PartyCommunicator(seat.rank, seat.world_size, parties, whole)
         self._communicator.begin_job(
             Steps(self._mailbox, seat.rank, seat.world_size, StepOptions())
         )
         self._patches.enter_context(communicating_through(self._communicator))
-        self._patches.enter_context(routing_raw_calls(self._communicator))
+        self._patches.enter_context(
+            refusing_raw_calls()
+            if seat.transport == "tls"
+            else routing_raw_calls(self._communicator)
+        )
         self._patches.enter_context(tracking_layers())
         become(Party(seat.rank, seat.world_size))
 

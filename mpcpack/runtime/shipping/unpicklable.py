@@ -45,7 +45,7 @@ def culprit(
 def _parts(value: Any, *, is_job: bool) -> Iterator[Part]:
     if isinstance(value, FunctionType):
         user = "the function" if is_job else f"{value.__qualname__}()"
-        for name, used in _used_by(value):
+        for name, used in used_by(value):
             yield f"{name!r}, which {user} uses,", used
     elif isinstance(value, MethodType):
         yield from _attributes(value.__self__)
@@ -66,7 +66,7 @@ def _attributes(instance: Any) -> Iterator[Part]:
             yield f"self.{name}", value
 
 
-def _used_by(function: FunctionType) -> Iterator[Part]:
+def used_by(function: FunctionType) -> Iterator[Part]:
     yield from globals_of(function).items()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet

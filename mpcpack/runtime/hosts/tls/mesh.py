@@ -1,0 +1,143 @@
+"""The control links of one host: its state goes to every peer, and theirs come back.
+
+They run in a thread of the caller, so heartbeats go on whatever the rank or the supervisor does.
+"""
+
+import asyncio
+import json
+import socket
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpcpack.runtime.hosts.peers import SILENCE_SECONDS
+from mpcpack.runtime.hosts.tls.gate import CONTROL, Gate
+from mpcpack.runtime.hosts.tls.links import Link, Refused, is_damage
+from mpcpack.runtime.hosts.tls.roster import Roster
+from mpcpack.wire.transports.tls_session import LinkDamaged
+
+_BEAT_SECONDS = 0.5
+_PARTING_SECONDS = 1.5
+
+
+@dataclass
+class Peer:
+    facts: dict[str, Any]
+    dialled: bool  # whether it was this host's call that got through
+    state: dict[str, Any] = field(default_factory=dict)
+    ended: BaseException | None = None  # what ended the link; a TimeoutError for silence
+
+
+class Mesh:
+    """Its methods are for the caller's thread, and its coroutines for its own."""
+
+    def __init__(self, roster: Roster, listener: socket.socket, facts: Mapping[str, Any]) -> None:
+        self.peers: dict[int, Peer] = {}
+        self.gate = Gate(roster, CONTROL, facts, self._follow_new_links)
+        self._roster, self._listener = roster, listener
+        self._begun = False
+        self._state = b""
+        self._news = threading.Event()
+        self._followers: dict[Link, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._closing = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._call(self._open)
+
+    def post(self, state: Mapping[str, Any]) -> None:
+        if (text := json.dumps(state).encode()) != self._state:
+            self._state = text
+            self._loop.call_soon_threadsafe(self._wake_senders)
+
+    def wait_for_news(self, seconds: float) -> None:
+        self._news.wait(seconds)
+        self._news.clear()
+
+    def begin(self) -> None:
+        """From here on no link is made anew, and the port is the rank's until `take_port`."""
+        self._call(self._begin)
+
+    def take_port(self) -> None:
+        self._call(self._accept)
+
+    def close(self) -> None:
+        """Gives the peers a moment to take the last state."""
+        try:
+            self._call(self._close)
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def _call(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        asyncio.run_coroutine_threadsafe(work(), self._loop).result()
+
+    async def _open(self) -> None:
+        await self._accept()
+        self.gate.dial(self._roster.peers)
+
+    async def _accept(self) -> None:
+        self._accepting = self.gate.start(self.gate.accept(self._listener))
+
+    async def _begin(self) -> None:
+        self._begun = True
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+
+    async def _close(self) -> None:
+        self._closing = True
+        self._wake_senders()
+        if followers := [task for task, _ in self._followers.values()]:
+            await asyncio.wait(followers, timeout=_PARTING_SECONDS)
+        await self.gate.close()
+
+    def _wake_senders(self) -> None:
+        for _, changed in self._followers.values():
+            changed.set()
+
+    def _follow_new_links(self) -> None:
+        for rank, link in self.gate.links.items():
+            if link not in self._followers:
+                self.peers = {**self.peers, rank: Peer(link.hello["facts"], link.dialled)}
+                changed = asyncio.Event()
+                self._followers[link] = self.gate.start(self._follow(rank, changed)), changed
+        self._news.set()
+
+    async def _follow(self, rank: int, changed: asyncio.Event) -> None:
+        link, peer = self.gate.links[rank], self.peers[rank]
+        sender = asyncio.create_task(self._send_states(link, changed))
+        try:
+            while True:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    state = await link.receive()
+                if state is not None:
+                    peer.state = state
+                    self._news.set()
+                await asyncio.sleep(0)
+        except (OSError, EOFError, Refused) as error:
+            peer.ended = LinkDamaged(rank) if is_damage(error) else error
+            if not self._begun:  # it may come again
+                del self.gate.links[rank], self._followers[link]
+            self._news.set()
+        finally:
+            sender.cancel()
+            await asyncio.wait([sender])
+            link.close()
+
+    async def _send_states(self, link: Link, changed: asyncio.Event) -> None:
+        sent = b""
+        with suppress(OSError):  # the reader finds out why
+            while not (self._closing and sent is self._state):
+                changed.clear()
+                state = self._state
+                await link.send(b"" if state is sent else state)
+                sent = state
+                if not self._closing:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_BEAT_SECONDS):
+                            await changed.wait()
+            # Closing with unread heartbeats would reset the connection, and could lose that state.
+            link.session.socket.shutdown(socket.SHUT_WR)

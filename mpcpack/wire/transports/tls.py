@@ -1,0 +1,173 @@
+"""Messages over a TLS connection between each pair of processes.
+
+A frame is the header's length in two bytes, the body's in eight, the header and the body. Small
+frames go straight to the socket. Each link has a thread for large ones and for what the socket
+will not take, so sending never waits, and two ends that both send cannot block each other.
+"""
+
+import socket
+import ssl
+import struct
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpcpack.wire.allowance import Allowance
+from mpcpack.wire.transports.interface import Bytes, LinkLost
+from mpcpack.wire.transports.tls_session import LinkDamaged, Session
+
+PREFIX = struct.Struct("<HQ")
+_SMALL_BYTES = 1 << 16  # as under gloo, so that the same programs go on without their receiver
+_UNSENT_FRAMES = 64
+_CHUNK_BYTES = 1 << 18  # fits the processor's cache
+
+# If a TLS record's length is altered upwards, its reader waits for bytes that may never come. So
+# a link that falls idle sends more than any record can hold, in frames that have no header.
+_FILLER = PREFIX.pack(0, 0) * 1700
+_IDLE_SECONDS = 1.0
+
+
+class TlsTransport:
+    def __init__(self, sessions: Mapping[int, Session], allowance: Allowance) -> None:
+        for session in sessions.values():
+            session.socket.settimeout(None)
+        self._writers = {peer: _Writer(session, peer) for peer, session in sessions.items()}
+        self._readers = {
+            peer: FrameReader(session, peer, allowance) for peer, session in sessions.items()
+        }
+
+    def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
+        self._writers[peer].send(header, parts)
+
+    def receive(self, peer: int) -> tuple[bytes, Bytes]:
+        return self._readers[peer].receive()
+
+    def backlog(self, peer: int) -> int:
+        return self._writers[peer].backlog()
+
+    def settle(self, peer: int) -> None:
+        self._writers[peer].settle()
+
+
+class FrameReader:
+    def __init__(self, session: Session, peer: int, allowance: Allowance) -> None:
+        self._session, self._peer, self._allowance = session, peer, allowance
+        self._received = memoryview(bytearray(_CHUNK_BYTES))
+        self._prefix = memoryview(bytearray(PREFIX.size))
+        self._failure: Exception | None = None
+
+    def receive(self) -> tuple[bytes, Bytes]:
+        """After one error the place in the stream is lost, so every later call repeats it."""
+        if self._failure is None:
+            try:
+                return self._next_frame()
+            except ssl.SSLError:
+                self._failure = LinkDamaged(self._peer)
+            except (OSError, EOFError):
+                self._failure = LinkLost(self._peer)
+            except Exception as error:
+                self._failure = error
+        raise self._failure
+
+    def _next_frame(self) -> tuple[bytes, Bytes]:
+        header_size = size = 0
+        while not (header_size or size):
+            header_size, size = PREFIX.unpack(self._fill(self._prefix))
+        header = bytes(self._fill(memoryview(bytearray(header_size))))
+        self._allowance.check(self._peer, header, size)
+        body = np.empty(size, dtype=np.uint8)
+        self._fill(body.data)
+        return header, body
+
+    def _fill(self, target: memoryview) -> memoryview:
+        session, received = self._session, self._received
+        filled = session.decrypt_into(target)
+        while filled < len(target):
+            session.feed(received[: session.socket.recv_into(received)])
+            filled += session.decrypt_into(target[filled:])
+        return target
+
+
+class _Writer:
+    def __init__(self, session: Session, peer: int) -> None:
+        self._session, self._peer = session, peer
+        self._changed = threading.Condition()
+        # Each unsent frame's number and encrypted pieces. The thread leaves a frame here until it
+        # is out, so whoever finds this empty may use the socket.
+        self._unsent: deque[tuple[int, Iterator[bytes]]] = deque()
+        self._sent = 0
+        self._lent_until = 0  # the last frame that reads the caller's memory
+        self._broken = False
+        threading.Thread(target=self._write_behind, daemon=True).start()
+
+    def send(self, header: bytes, parts: Sequence[Bytes]) -> None:
+        size = sum(map(len, parts))
+        pieces: list[Any] = [PREFIX.pack(len(header), size) + header, *parts]
+        with self._changed:
+            if self._broken:
+                raise LinkLost(self._peer)
+            self._sent += 1
+            if len(pieces[0]) + size > _SMALL_BYTES:
+                self._lent_until = self._sent
+                rest = self._encrypted(pieces)
+            elif self._unsent:
+                rest = self._encrypted([b"".join(pieces)])
+            elif left := self._write_now(b"".join(pieces)):
+                rest = iter([left])
+            else:
+                return
+            self._unsent.append((self._sent, rest))
+            self._changed.notify_all()
+
+    def backlog(self) -> int:
+        if len(self._unsent) > _UNSENT_FRAMES:
+            return max(self._lent_until, self._sent - _UNSENT_FRAMES // 2)
+        return self._lent_until
+
+    def settle(self) -> None:
+        with self._changed:
+            last, unsent = self.backlog(), self._unsent
+            self._changed.wait_for(lambda: self._broken or not unsent or unsent[0][0] > last)
+            self._lent_until = 0
+            if unsent and unsent[0][0] <= last:
+                raise LinkLost(self._peer)
+
+    def _encrypted(self, pieces: list[Any]) -> Iterator[bytes]:
+        for piece in map(memoryview, pieces):
+            for start in range(0, len(piece), _CHUNK_BYTES):
+                yield self._session.encrypt(piece[start : start + _CHUNK_BYTES])
+
+    def _write_now(self, frame: bytes) -> bytes:
+        """Returns what the socket had no room for."""
+        try:
+            data = self._session.encrypt(frame)
+            return data[self._session.socket.send(data, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            return data
+        except OSError as error:
+            raise LinkLost(self._peer) from error
+
+    def _write_behind(self) -> None:
+        seen = filled = 0
+        try:
+            while True:
+                with self._changed:
+                    while not self._changed.wait_for(lambda: self._unsent, _IDLE_SECONDS):
+                        if self._session.socket.fileno() < 0:
+                            return
+                        if filled < seen == self._sent:
+                            filled = seen
+                            self._unsent.append((seen, self._encrypted([_FILLER])))
+                        seen = self._sent
+                for data in self._unsent[0][1]:
+                    self._session.socket.sendall(data)
+                with self._changed:
+                    self._unsent.popleft()
+                    self._changed.notify_all()
+        except OSError:
+            with self._changed:
+                self._broken = True
+                self._changed.notify_all()
