@@ -24,8 +24,8 @@ lint: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow
 
-# Parties in three network namespaces. Needs root and iproute2, and skips without them,
-# except as root with CI set.
+# Parties in three network namespaces. Needs root, iproute2, nftables and tcpdump, and skips
+# without them, except as root with CI set.
 test-hosts: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow -rs tests/hosts
 
@@ -51,7 +51,7 @@ pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/distilbert_sentiment.py
 
 # One benchmark alone: make bench BENCHMARKS=launching
-BENCHMARKS ?= launching packing protocols wire simulation test_suites growth weight_codecs deltas
+BENCHMARKS ?= launching packing protocols wire hosts simulation test_suites growth weight_codecs deltas
 bench: $(VENV)/.bench
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 

@@ -5,10 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+
+from mpcpack.runtime.hosts.tls import keys
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +24,22 @@ for step in itertools.count():
     (x * x).get_plain_text()
     if step == 10:
         print("running")
+"""
+MARKER = b"a marker that only the job knows"
+MARKED_DEMO = f"""
+import crypten, runpy
+assert crypten.communicator.get().broadcast_obj({MARKER!r}, 0) == {MARKER!r}
+runpy.run_path({str(DEMO)!r}, run_name="__main__")
+"""
+NAMES = ("alice", "bob", "carol")
+FIREWALL = """
+table inet firewall {{ chain input {{
+    type filter hook input priority 0; policy drop
+    ct state established accept
+    meta l4proto ipv6-icmp accept
+    tcp dport {port} accept
+}}
+}}
 """
 
 
@@ -54,6 +72,7 @@ class Cluster:
             )
             ip("-n", self._switch, "link", "set", port, "master", "bridge0", "up")
             ip("-n", host, "address", "add", f"192.0.2.{number + 1}/24", "dev", "eth0")
+            ip("-n", host, "address", "add", f"2001:db8::{number + 1}/64", "dev", "eth0", "nodad")
             for interface in ("lo", "eth0"):
                 ip("-n", host, "link", "set", interface, "up")
 
@@ -74,6 +93,52 @@ class Cluster:
             host, sys.executable, "-m", "mpcpack", "party", "--master-addr", MASTER, *arguments
         )
 
+    def write_roster(self, folder, address="192.0.2.{}"):
+        """Alice, Bob and the dealer Carol, each behind a firewall that opens one port."""
+        self._folder, tables = folder, []
+        for host, (name, table) in enumerate(
+            zip(NAMES, ["[party]", "[party]", "dealer"], strict=True)
+        ):
+            keys.generate(str(folder / name))
+            tables.append(
+                f'[{table}]\nname = "{name}"\ncertificate = "{name}.crt"\n'
+                f'address = "{address.format(host + 1)}:{7001 + host}"\n'
+            )
+            ip("netns", "exec", self._hosts[host], "nft", FIREWALL.format(port=7001 + host))
+        (folder / "roster.toml").write_text("\n".join(tables))
+
+    def member(self, host, command, *arguments, under=()):
+        files = (
+            "--roster",
+            self._folder / "roster.toml",
+            "--key",
+            self._folder / f"{NAMES[host]}.key",
+        )
+        return self.start(
+            host, sys.executable, *under, "-m", "mpcpack", command, *files, *arguments
+        )
+
+    @contextmanager
+    def capturing(self, path):
+        """Writes all that crosses the bridge to a file."""
+        command = ["tcpdump", "-i", "bridge0", "--immediate-mode", "-B", "65536", "-U", "-w", "-"]
+        with (
+            path.open("wb") as file,
+            subprocess.Popen(
+                ["ip", "netns", "exec", self._switch, *command], stdout=file, stderr=subprocess.PIPE
+            ) as tcpdump,
+        ):
+            try:
+                assert any(b"listening on" in line for line in tcpdump.stderr)
+                yield
+            finally:
+                tcpdump.terminate()
+                tcpdump.communicate()
+
+    def drop_addresses(self, family):
+        for host in self._hosts:
+            ip("-n", host, family, "address", "flush", "dev", "eth0")
+
     def cut(self, host):
         """Takes the port off the bridge. The host's link stays up, and its packets vanish."""
         ip("-n", self._switch, "link", "set", f"port{host}", "nomaster")
@@ -81,8 +146,8 @@ class Cluster:
 
 @pytest.fixture
 def cluster():
-    if shutil.which("ip") is None:
-        pytest.skip("network namespaces need iproute2's ip command")
+    if not all(map(shutil.which, ("ip", "nft", "tcpdump"))):
+        pytest.skip("these tests need iproute2, nftables and tcpdump")
     with ExitStack() as cleanup:
         try:
             made = Cluster(cleanup)
@@ -127,12 +192,85 @@ def test_the_demo_under_torchrun(cluster):
     )
 
 
-def test_the_demo_with_a_dealer_on_a_host_of_its_own(cluster):
-    dealer = cluster.party(2, "--dealer", "-n", 2, "--interface", "eth0")
-    assert_trained(
-        [cluster.party(rank, "--rank", rank, "-n", 2, "--provider", "TTP", DEMO) for rank in (0, 1)]
+def test_on_gloo_the_demo_runs_with_a_dealer_and_the_network_sees_what_is_sent(cluster, tmp_path):
+    script, capture = tmp_path / "marked.py", tmp_path / "capture"
+    script.write_text(MARKED_DEMO)
+    with cluster.capturing(capture):
+        dealer = cluster.party(2, "--dealer", "-n", 2, "--interface", "eth0")
+        flags = "-n", 2, "--provider", "TTP", script
+        assert_trained([cluster.party(rank, "--rank", rank, *flags) for rank in (0, 1)])
+        ((output, code),) = finish([dealer])
+    assert (code, len(output.splitlines())) == (0, 1)
+    assert "the links are in the clear" in output
+    assert MARKER in capture.read_bytes()
+
+
+def test_on_a_roster_the_demo_runs_behind_firewalls_and_the_network_sees_nothing(cluster, tmp_path):
+    script, capture = tmp_path / "marked.py", tmp_path / "capture"
+    script.write_text(MARKED_DEMO)
+    cluster.write_roster(tmp_path)
+    knock = "import socket; socket.create_connection(('192.0.2.1', 29500), 1)"
+    assert "timed out" in finish([cluster.start(1, sys.executable, "-c", knock)])[0][0]
+    doctors = [cluster.member(host, "doctor", "--wait", 120) for host in range(3)]
+    for output, code in finish(doctors):
+        assert (code, output.count("reached and verified")) == (0, 2), output
+    with cluster.capturing(capture):
+        dealer = cluster.member(2, "party")
+        torchrun = "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"
+        # torchrun's agent talks to itself, and the firewall has no rule for that.
+        cluster.start(1, "nft", "insert rule inet firewall input iif lo accept").wait()
+        bob = cluster.member(1, "party", "--cost", script, under=torchrun)
+        outputs = assert_trained([cluster.member(0, "party", "--cost", script), bob])
+        assert finish([dealer])[0][1] == 0
+    (sent,) = {re.search(r"[\d,]+ rounds, ([\d,]+) bytes", output)[1] for output in outputs}
+    captured = capture.read_bytes()
+    assert len(captured) > int(sent.replace(",", "")) > 0
+    assert MARKER not in captured
+    assert not any(word in captured for word in (b"alice", b"progress", b"precision_bits"))
+
+
+def test_gloo_finds_the_interface_towards_an_ipv6_master(cluster, tmp_path):
+    cluster.drop_addresses("-4")
+    (tmp_path / "meet.py").write_text("import crypten; crypten.communicator.get().barrier()")
+    flags = "-n", 2, "--master-addr", "2001:db8::1", tmp_path / "meet.py"
+    for output, code in finish([cluster.party(rank, "--rank", rank, *flags) for rank in (0, 1)]):
+        assert code == 0, output
+
+
+def test_parties_meet_again_when_elastic_torchrun_restarts_them(cluster, tmp_path):
+    """Rank 1's launcher is killed. The other agent then restarts without counting a failure."""
+    (tmp_path / "once.py").write_text(
+        f"""
+import crypten, os, pathlib, psutil, time
+failed, own = pathlib.Path({str(tmp_path / "failed")!r}), crypten.communicator.get()
+first = not failed.exists()
+own.barrier()
+if first:
+    if own.get_rank() == 1:
+        failed.touch()
+        psutil.Process().parent().parent().kill()
+    time.sleep(600)
+print("done after", os.environ["TORCHELASTIC_RESTART_COUNT"])
+"""
     )
-    assert finish([dealer]) == [("", 0)]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--max-restarts", 1]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"{MASTER}:29400"]
+    agents = [
+        cluster.start(
+            host,
+            *(
+                *torchrun,
+                "--local-addr",
+                f"192.0.2.{host + 1}",
+                "--rdzv-conf",
+                f"is_host={not host}",
+            ),
+            *("-m", "mpcpack", "party", tmp_path / "once.py"),
+        )
+        for host in (0, 1)
+    ]
+    for output, code in finish(agents):
+        assert (code, "done after" in output) == (0, True), output
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -149,3 +287,30 @@ def test_a_cut_link_ends_every_party(cluster, endless):
     assert [code for _, code in outputs] == [1, 1, 1]
     assert all("PartyError: rank 2 has been silent" in output for output, _ in outputs[:2])
     assert "PartyError: rank 0 cannot be reached" in outputs[2][0]
+
+
+@pytest.fixture
+def endless_roster(cluster, tmp_path):
+    (tmp_path / "endless.py").write_text(ENDLESS)
+    cluster.write_roster(tmp_path, "[2001:db8::{}]")
+    members = [cluster.member(host, "party", tmp_path / "endless.py") for host in range(3)]
+    for party in members[:2]:
+        assert any("running" in line for line in party.stdout)
+    return members
+
+
+def test_each_member_has_one_port_and_a_killed_one_is_named(cluster, endless_roster):
+    listening = finish([cluster.start(host, "ss", "-Hltun") for host in range(3)])
+    addresses = [[line.split()[4] for line in output.splitlines()] for output, _ in listening]
+    assert addresses == [[f"[2001:db8::{host + 1}]:{7001 + host}"] for host in range(3)]
+    endless_roster.pop(0).kill()
+    for output, code in finish(endless_roster, 60):
+        assert code == 1
+        assert "PartyError: rank 0 (alice) died" in output
+
+
+def test_a_cut_link_ends_every_member(cluster, endless_roster):
+    cluster.cut(1)
+    outputs = finish(endless_roster, 60)
+    assert all(code == 1 and "has been silent for 10 s" in output for output, code in outputs)
+    assert all("PartyError: rank 1 (bob)" in output for output, _ in outputs[::2])
