@@ -3,6 +3,7 @@
 torch pickles the entire storage behind a view, so sending `x[0]` would send all of `x`. It also
 turns a subclass of Parameter into a Parameter, and a leaf of another subclass into no leaf. Of an
 optimizer it keeps three attributes, so LBFGS and most subclasses would fail at their next step.
+It refuses a module with a parametrization, and a loader whose workers are running.
 """
 
 import copyreg
@@ -35,9 +36,20 @@ def reduce_torch(obj: Any) -> Any:
         return _reduce_tensor(obj)
     if issubclass(kind, optimizer) and kind.__getstate__ is optimizer.__getstate__:
         # A scheduler's wrapper around `step` would go on stepping the original.
-        state = {name: value for name, value in vars(obj).items() if name != "step"}
-        return copyreg.__newobj__, (kind,), state  # type: ignore[attr-defined]
+        return _with_state(kind, {key: value for key, value in vars(obj).items() if key != "step"})
+    if kind is torch.utils.data.DataLoader:
+        return _with_state(kind, {**vars(obj), "_iterator": None})
+    base: Any = kind.__base__
+    is_generated = (
+        issubclass(kind, torch.nn.Module) and kind.__name__ == "Parametrized" + base.__name__
+    )
+    if is_generated and torch.nn.utils.parametrize.is_parametrized(obj):
+        return _new_parametrized, (base, list(obj.parametrizations)), base.__getstate__(obj)
     return NotImplemented
+
+
+def _with_state(kind: type, state: dict[str, Any]) -> Any:
+    return copyreg.__newobj__, (kind,), state  # type: ignore[attr-defined]
 
 
 def _reduce_tensor(obj: Any) -> Any:
@@ -74,7 +86,17 @@ def _is_alone(tensor: Any) -> bool:
     return bool(tensor.is_contiguous() and tensor.untyped_storage().nbytes() <= tensor.nbytes)
 
 
-# Packed values name the next two functions by their module path.
+# Packed values name the next three functions by their module path.
+def _new_parametrized(base: Any, names: list[str]) -> Any:
+    from torch.nn.utils import parametrize
+
+    module = base.__new__(base)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    return module
+
+
 def _as_kind(kind: type, data: Any, requires_grad: bool) -> Any:
     import torch
 

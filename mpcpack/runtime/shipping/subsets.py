@@ -1,10 +1,14 @@
-"""A `Subset` refers to its whole dataset. Inside `per_rank`, the other ranks' rows stay behind."""
+"""A `Subset` refers to its whole dataset, and so does a loader that samples a part of one.
+
+Inside `per_rank`, the other ranks' rows stay behind.
+"""
 
 import copy
 import logging
 import operator
 import pickle
 import sys
+from itertools import pairwise
 from typing import Any
 
 
@@ -49,15 +53,32 @@ class _Rows:
 def reduce_subset(obj: Any) -> Any:
     """What a pickler's `reducer_override` should give: NotImplemented if this is no Subset."""
     data = sys.modules.get("torch.utils.data")
-    if data is None or type(obj) is not data.Subset or hasattr(obj, "_narrowed"):
+    if data is None:
         return NotImplemented
-    return _only(obj, range(len(obj))).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if issubclass(type(obj), data.Subset) and "_narrowed" not in vars(obj):
+        part = _only(obj, range(len(obj.indices)))
+    elif type(obj) is data.DataLoader and (indices := _sampled(obj)) is not None:
+        part = copy.copy(obj)
+        vars(part).update(dataset=_only(obj.dataset, indices), _iterator=None)
+    else:
+        return NotImplemented
+    return part.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _sampled(loader: Any) -> Any:
+    """The rows that a loader reads, if it reads the same ones in every epoch and names them."""
+    from torch.utils.data import BatchSampler, SubsetRandomSampler
+
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if type(sampler) is BatchSampler:
+        sampler = sampler.sampler
+    return sampler.indices if type(sampler) is SubsetRandomSampler else None
 
 
 def _only(whole: Any, indices: Any) -> Any:
     import numpy
     import torch
-    from torch.utils.data import Subset, TensorDataset
+    from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
     numbers = [operator.index(index) for index in indices]
     if type(whole) in (list, tuple) or isinstance(whole, torch.Tensor | numpy.ndarray):
@@ -65,7 +86,18 @@ def _only(whole: Any, indices: Any) -> Any:
     part: Any = copy.copy(whole)
     if type(whole) is TensorDataset:
         part.tensors = tuple(_only(tensor, numbers) for tensor in whole.tensors)
-    elif type(whole) is Subset:
+    elif type(whole) is StackDataset and isinstance(whole.datasets, dict):
+        part.datasets = {key: _only(dataset, numbers) for key, dataset in whole.datasets.items()}
+    elif type(whole) is StackDataset:
+        part.datasets = tuple(_only(dataset, numbers) for dataset in whole.datasets)
+    elif type(whole) is ConcatDataset:
+        numbers = [range(len(whole))[number] for number in numbers]
+        spans = pairwise([0, *whole.cumulative_sizes])
+        part.datasets = [
+            _only(dataset, [number - start for number in numbers if start <= number < end])
+            for dataset, (start, end) in zip(whole.datasets, spans, strict=True)
+        ]
+    elif isinstance(whole, Subset):
         part.dataset = _only(whole.dataset, [whole.indices[number] for number in numbers])
         part._narrowed = True
     else:

@@ -9,7 +9,16 @@ import pytest
 import torch
 from crypten.common.serial import register_safe_class
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    StackDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 from mpcpack import current_party, launch, pack_values, per_rank, unpack_values
 from mpcpack.compat import tensor_pickling
@@ -135,15 +144,51 @@ def test_an_optimizer_goes_on_with_its_parameters(warm, kind):
     assert torch.equal(packed.param_groups[0]["params"][0], expected)
 
 
+@pytest.mark.parametrize("way", ["weight_norm", "spectral_norm", "orthogonal"])
+def test_a_parametrized_layer_stays_parametrized(warm, way):
+    layer, x = getattr(parametrizations, way)(nn.Linear(2, 2)).eval(), torch.ones(2)
+    (there, returned), _ = warm().run(lambda own: (own(x), own), layer)
+    torch.testing.assert_close(there, layer(x))
+    for copy in (returned, unpack_values(pack_values(layer), allow_pickle=True)):
+        assert copy.state_dict().keys() == layer.state_dict().keys()
+        torch.testing.assert_close(copy(x), layer(x))
+        assert type(parametrize.remove_parametrizations(copy, "weight")) is nn.Linear
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_loader_leaves_its_running_workers_behind(warm):
+    loader = DataLoader([1, 2], None, num_workers=1, persistent_workers=True)
+    try:
+        assert warm().run(list, loader) == [list(loader)] * 2 == warm().run(list, loader)
+    finally:
+        loader._iterator._shutdown_workers()
+
+
 def test_a_librarys_closure_uses_the_ranks_own_library(warm):
     closure = eval("lambda: _handlerList", vars(logging))
     assert warm().run(lambda: closure() is logging._handlerList) == [True, True]
 
 
-@pytest.mark.parametrize("whole", [TensorDataset(ROWS), ROWS, ROWS.numpy(), list(ROWS.split(1))])
+class Part(Subset):
+    pass
+
+
+WHOLES = [
+    TensorDataset(ROWS),
+    ROWS,
+    ROWS.numpy(),
+    list(ROWS.split(1)),
+    StackDataset(ROWS, ROWS),
+    ConcatDataset([TensorDataset(ROWS[:1]), TensorDataset(ROWS[1:])]),
+]
+
+
+@pytest.mark.parametrize("whole", WHOLES)
 def test_per_rank_sends_only_the_rows_of_a_subset(warm, whole):
-    parts = Subset(Subset(whole, [1, 2, 0]), [1, -1]), Subset(whole, torch.tensor([3, 1]))
-    loaders = per_rank(*(DataLoader(part) for part in parts))
+    loaders = per_rank(
+        DataLoader(Part(Subset(whole, [1, 2, 0]), torch.tensor([1, -1]))),
+        DataLoader(whole, sampler=SubsetRandomSampler([-1, 1])),
+    )
     shipments = ship_call(print, (loaders,), {}, range(2), 2)
     assert [rows_in(shipment.pickled) for shipment in shipments] == [{OWN}, {OTHER}]
     read = warm().run(lambda loader: [int(batch[0]) for batch in loader], loaders)
