@@ -109,6 +109,47 @@ def test_a_failure_gives_none_and_logs_its_cause(caplog, mishap, logged):
     assert [part for part in logged if part not in caplog.text] == []
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_death_is_noticed_while_the_ranks_own_child_lives(caplog):
+    reader, writer = os.pipe()
+
+    def die():
+        if os.fork() == 0:
+            os.close(writer)
+            os.read(reader, 1)
+        os._exit(3)
+
+    with open(reader), open(writer, "w"):
+        assert run_multiprocess(1)(die)() is None
+    assert "rank 0 exited with code 3" in caplog.text
+
+
+def test_a_model_that_was_converted_before_the_call_runs_and_a_local_class_comes_back():
+    class Net(torch.nn.Linear):
+        pass
+
+    model, x = Net(300, 300), torch.ones(300, 300)
+    converted = crypten.nn.from_pytorch(model, x)
+
+    @run_multiprocess(world_size=2)
+    def predict():
+        return converted.encrypt()(crypten.cryptensor(x[:1])).get_plain_text(), model
+
+    for scores, returned in predict():
+        torch.testing.assert_close(scores, model(x[:1]), atol=0.01, rtol=0)
+        assert torch.equal(returned(x), model(x))
+
+
+@pytest.mark.slow
+def test_a_caller_that_has_used_cuda_keeps_the_start_method_that_it_chose(monkeypatch, request):
+    method = multiprocessing.get_start_method(allow_none=True)
+    request.addfinalizer(lambda: multiprocessing.set_start_method(method, force=True))
+    multiprocessing.set_start_method("spawn", force=True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    inherited = run_multiprocess(1)(eval)("__import__('torch').cuda.is_initialized()")
+    assert inherited == [False]
+
+
 def test_a_result_that_cannot_be_pickled_is_a_failure(caplog):
     assert run_multiprocess(1)(threading.Lock)() is None
     assert "cannot pickle" in caplog.text

@@ -5,6 +5,7 @@ seeds, open files. Each rank runs `crypten.init()`, which draws fresh keys from 
 """
 
 import ctypes
+import io
 import logging
 import multiprocessing
 import os
@@ -18,8 +19,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial, wraps
 from multiprocessing.connection import Connection, wait
+from types import FunctionType
 from typing import Any
 
+import cloudpickle
 import crypten
 import torch
 from crypten.communicator import DistributedCommunicator
@@ -28,6 +31,18 @@ from mpcpack import _system
 from mpcpack.compat import starting, tensor_pickling
 
 _SETTLE_SECONDS = 1.0  # for the cause to show itself, should its echo have come first
+_LOOK_SECONDS = 1.0  # a dead rank's own children hold its pipes open, so no wait would end
+
+
+class _ResultPickler(cloudpickle.Pickler):
+    """Copies a lambda or a local class. The caller knows the rest of its script by name."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_named = isinstance(obj, type | FunctionType) and "<" not in obj.__qualname__
+        if is_named and obj.__module__ == "__main__":
+            return NotImplemented
+        reduced = tensor_pickling.reduce_torch(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
 @dataclass
@@ -111,7 +126,10 @@ def _without_communicator() -> Iterator[None]:
 
 def _fork(name: str, call: Callable[[], Any], variables: dict[str, str]) -> _Rank:
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(
+    # A fork cannot use CUDA after its parent has, which is why programs choose another method.
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    context: Any = multiprocessing.get_context(chosen if torch.cuda.is_initialized() else "fork")
+    process = context.Process(
         target=_live, args=(call, variables, theirs, _stop_openmp_threads()), name=name
     )
     with theirs, warnings.catch_warnings():
@@ -137,7 +155,7 @@ def _live(
     starting.supervised = True
     try:
         crypten.init()
-        result = tensor_pickling.dumps(call())
+        _ResultPickler(result := io.BytesIO()).dump(call())
         if crypten.is_initialized():
             crypten.uninit()
     except BaseException as error:
@@ -146,7 +164,7 @@ def _live(
         # Before the connections close, so that the failures which follow from this come later.
         pipe.send((None, (time.monotonic(), traceback.format_exc())))
         raise SystemExit(1) from None
-    pipe.send((result, None))
+    pipe.send((result.getvalue(), None))
 
 
 def _deal() -> None:
@@ -162,11 +180,11 @@ def _watch(ranks: list[_Rank]) -> None:
             deadline = time.monotonic() + _SETTLE_SECONDS
         sources = [rank.process.sentinel for rank in running]
         sources += [rank.pipe for rank in running if not rank.pipe.closed]
-        ready = wait(sources, deadline and deadline - time.monotonic())
-        if not ready:
+        ready = wait(sources, deadline - time.monotonic() if deadline else _LOOK_SECONDS)
+        if deadline and not ready:
             return
         for rank in running:
-            if rank.process.sentinel in ready or rank.pipe in ready:
+            if rank.process.sentinel in ready or rank.pipe in ready or not rank.process.is_alive():
                 rank.read()
             if rank.process.sentinel in ready:
                 rank.process.join()
