@@ -1,0 +1,81 @@
+"""Stable sorting by Batcher's merge exchange, a network whose pairs depend on the length alone."""
+
+from collections.abc import Iterator
+
+import crypten
+import torch
+
+from mpcpack.engine.functions.arithmetic import add, mul, neg, sub
+from mpcpack.engine.functions.comparisons import less, when_negative
+from mpcpack.engine.functions.layout import narrow
+from mpcpack.engine.functions.values import (
+    Value,
+    differentiable,
+    fraction_bits,
+    is_secret,
+    reinterpret,
+)
+
+# Up to this length a value and its position share one ring element, and so one comparison.
+# Among n values, no two may then differ by 2^63 / n steps of the encoding.
+_LONGEST_PACKED = 2**14
+
+Pairs = tuple[torch.Tensor, torch.Tensor]
+
+
+def _stages(size: int) -> Iterator[Pairs]:
+    """The positions that each stage compares. No position is in two pairs of one stage."""
+    places = torch.arange(size)
+    strides = [2**power for power in reversed(range(max(size - 1, 0).bit_length()))]
+    for stride in strides:
+        merges = [(wider - stride, stride) for wider in strides if wider > stride]
+        for distance, residue in [(stride, 0), *merges]:
+            left = places[: size - distance]
+            if len(left := left[left & stride == residue]):
+                yield left, left + distance
+
+
+def _gaps(x: Value, pairs: Pairs) -> Value:
+    return x.index_select(-1, pairs[1]).sub(x.index_select(-1, pairs[0]))
+
+
+def _exchanged(x: Value, pairs: Pairs, gaps: Value) -> Value:
+    """Swaps the pairs whose gaps are given. A zero leaves its pair alone."""
+    return x.index_add(-1, pairs[0], gaps).index_add(-1, pairs[1], gaps.neg())
+
+
+def sort(x: Value, descending: bool = False) -> tuple[Value, Value]:
+    """The last axis in order, and where each value came from. Equal values keep their order."""
+    if not is_secret(x):
+        return tuple(torch.sort(x, stable=True, descending=descending))  # type: ignore[return-value]
+    size = x.shape[-1]
+    weight = size if size <= _LONGEST_PACKED else 0
+    swaps: list[tuple[Pairs, Value]] = []
+    with crypten.no_grad():
+        values = reinterpret(neg(x) if descending else x.clone(), 0)
+        keys = add(values.mul(weight), torch.arange(size))
+        for pairs in _stages(size):
+            key_gaps, value_gaps = _gaps(keys, pairs), _gaps(values, pairs)
+            if weight:
+                swap, key_gaps, value_gaps = when_negative(key_gaps, value_gaps)
+            else:
+                order = sub(value_gaps, less(key_gaps, 0))
+                swap, _, key_gaps, value_gaps = when_negative(order, key_gaps, value_gaps)
+            keys, values = _exchanged(keys, pairs, key_gaps), _exchanged(values, pairs, value_gaps)
+            if x.requires_grad:
+                swaps.append((pairs, swap))
+        indices = sub(keys, values.mul(weight))
+        result = reinterpret(neg(values) if descending else values, fraction_bits(x))
+
+    def gradient(grad: Value) -> Value:
+        for pairs, swap in reversed(swaps):
+            grad = _exchanged(grad, pairs, mul(_gaps(grad, pairs), swap))
+        return grad
+
+    return differentiable(result, (x, gradient)), indices
+
+
+def topk(x: Value, count: int, largest: bool = True) -> tuple[Value, Value]:
+    """The extreme values of the last axis, in order, and their indices."""
+    values, indices = sort(x, descending=largest)
+    return narrow(values, -1, 0, count), narrow(indices, -1, 0, count)
