@@ -12,6 +12,7 @@ from mpcpack.compat import (  # noqa: F401
     stubs,
     tensor_pickling,
     training,
+    vocabulary,
 )
 from mpcpack.compat.patching import active_patches, apply_patches, intercept, skipped_patches
 

@@ -245,14 +245,6 @@ def take() -> None:
 
 
 @repair
-def torch_function() -> None:
-    """torch.cat on CrypTensors warns that torch will need __torch_function__ as a classmethod."""
-    import crypten
-
-    replace(crypten.CrypTensor, "__torch_function__", classmethod)
-
-
-@repair
 def plaintext_cat() -> None:
     """crypten.cat ignored dim when no tensor was encrypted."""
     import crypten

@@ -86,19 +86,6 @@ def _sharing(world_size: int) -> Callable[[Any], Any]:
     return wrap
 
 
-def _explaining(dispatch: Callable[..., Any]) -> Callable[..., Any]:
-    def dispatch_or_explain(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return dispatch(*args, **kwargs)
-        except NotImplementedError as error:
-            raise NotImplementedError(
-                f"{error} Call the tensor's own method instead. If a torch module made this call, "
-                "use mpcpack.convert(module, dummy_input) in its place."
-            ) from None
-
-    return dispatch_or_explain
-
-
 def _describe(tensor: Any) -> str:
     return f"MPCTensor(simulated, {tensor.get_plain_text()})"
 
@@ -113,7 +100,6 @@ def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[N
     hooks: list[Hook] = [
         (ArithmeticSharedTensor, "__init__", _sharing(world_size)),
         (BinarySharedTensor, "__init__", _sharing(world_size)),
-        (MPCTensor, "__torch_function__", _explaining),
         (MPCTensor, "__repr__", instead(_describe)),
     ]
     with ExitStack() as stack:

@@ -83,12 +83,12 @@ def test_a_view_takes_a_transposed_gradient(warm):
     check_with_gradient(warm(2), turned, turned, CUBE.flatten())
 
 
-def test_a_correction_that_crypten_lacks_is_refused(warm):
+def test_a_correction_that_crypten_lacks_is_not_ignored(warm):
     def party():
-        with pytest.raises(ValueError, match="correction of 0 or 1, not 2"):
-            crypten.cryptensor(CUBE).var(correction=2)
+        return crypten.cryptensor(CUBE).var(0, correction=0.5).get_plain_text()
 
-    warm(2).run(party)
+    expected = CUBE.var(0, correction=0.5)
+    torch.testing.assert_close(warm(2).run(party)[0], expected, atol=0.01, rtol=0.01)
 
 
 def test_batchnorm_still_normalizes_by_the_biased_variance(warm):

@@ -223,7 +223,7 @@ def test_takes_a_model_encrypted_in_a_process_of_one_party():
         (lambda: simulate(X), TypeError, "function or a model"),
         (lambda: simulate(abs, X, world_size=0), ValueError, "from 1 to"),
         (lambda: simulate(abs, X, config={"precision_bits": 8}), ValueError, "encoder.precision"),
-        (lambda: simulate(lambda x: torch.nn.ReLU()(x), X), NotImplementedError, "mpcpack.convert"),
+        (lambda: simulate(lambda x: x[x > 0], X), NotImplementedError, "torch.where"),
         (lambda: simulate(abs, mpcpack.per_rank(X, X)), TypeError, "each party's tensor"),
         (lambda: simulate(abs, torch.nn.ReLU()), TypeError, "mpcpack.convert"),
         (lambda: simulate(lambda x: simulate(abs, x), X), TypeError, "already encrypted"),

@@ -1,0 +1,7 @@
+"""Torch's functions, methods and optimizers on CrypTensors. `compat` hands over to it.
+
+    torch.std(x) ── calls ── first time ──> tracing ──> a plan of primitives, kept by shapes
+                      └───── every time ──> the plan runs on engine.functions
+
+Tracing runs torch's own code on dummies, so every argument means what it means to torch.
+"""

@@ -1,0 +1,51 @@
+"""The losses whose own code looks at values, or would lose digits. The others decompose."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mpcpack.vocabulary.registry import rule
+
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+@rule("binary_cross_entropy")
+def _binary_cross_entropy(
+    p: Tensor, target: Tensor, weight: Any = None, reduction: int = 1
+) -> Tensor:
+    def log(x: Tensor) -> Tensor:
+        return torch.where(x > 0, x.log(), -100)
+
+    losses = (target - 1) * log(1 - p) - target * log(p)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+def _gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """Torch's looks for a negative variance, so it is given stand-ins to check the rest."""
+    var = torch.as_tensor(var, dtype=input.dtype)
+    stand_in = torch.ones_like(var) if var.dim() else 1.0
+    functional.gaussian_nll_loss(
+        *map(torch.ones_like, (input, target)), stand_in, reduction=reduction
+    )
+    var = var.unsqueeze(-1) if var.shape == input.shape[:-1] else var
+    var = var + (var.clamp(min=eps) - var).detach()
+    losses = (var.log() + (input - target).square() / var + full * math.log(math.tau)) / 2
+    return _reduced(losses, _REDUCTIONS[reduction])
+
+
+WITHOUT_CHECKS: dict[Any, Callable[..., Any]] = {functional.gaussian_nll_loss: _gaussian_nll_loss}
