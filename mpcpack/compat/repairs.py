@@ -94,6 +94,20 @@ def tuple_cache() -> None:
 
 
 @repair
+def ring_limits() -> None:
+    """NaN was shared as 0 or nonsense, like a value or a product that the ring cannot hold."""
+    from crypten.encoder import FixedPointEncoder
+    from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
+
+    from mpcpack.compat.fixed import limits
+
+    replace(FixedPointEncoder, "encode", limits.only_what_fits)
+    replace(ArithmeticSharedTensor, "square_", limits.room_for_square)
+    for kind in (ArithmeticSharedTensor, BinarySharedTensor):
+        replace(kind, "__init__", limits.only_the_owner_refuses)
+
+
+@repair
 def encoding() -> None:
     """NumPy floats lost their fractions, float16 overflowed, and large integers were rounded."""
     from crypten.encoder import FixedPointEncoder

@@ -125,6 +125,26 @@ def gradient_formulas() -> None:
 
 
 @repair
+def losses() -> None:
+    """Cross-entropy was wrong unless the scores were a matrix, and targets got no gradient."""
+    import crypten
+    from crypten.gradients import FUNCTION_REGISTRY
+
+    from mpcpack.compat.autograd import losses
+
+    replace(FUNCTION_REGISTRY["cross_entropy"], "forward", lambda _: losses.cross_entropy_forward)
+    replace(FUNCTION_REGISTRY["cross_entropy"], "backward", lambda _: losses.cross_entropy_backward)
+    for name in losses.TARGET_SLOPES:
+        replace(FUNCTION_REGISTRY[name], "forward", partial(losses.training_the_target, name))
+        replace(FUNCTION_REGISTRY[name], "backward", partial(losses.with_target_gradient, name))
+    replace(crypten.nn.loss._Loss, "__init__", losses.any_reduction)
+    for name in losses.ELEMENTWISE:
+        replace(getattr(crypten.nn.loss, name), "forward", partial(losses.elementwise, name))
+    replace(crypten.nn.CrossEntropyLoss, "forward", lambda _: losses.cross_entropy)
+    replace(crypten.nn.CrossEntropyLoss, "__getattribute__", losses.keeping_public_targets)
+
+
+@repair
 def certain_dropout() -> None:
     """With p = 1, dropout divided by zero under autograd, and dropped in evaluation mode too."""
     from crypten import CrypTensor

@@ -15,6 +15,7 @@ from crypten.common.functions import pooling
 from crypten.encoder import FixedPointEncoder
 from crypten.mpc.primitives import ArithmeticSharedTensor
 
+from mpcpack.compat.fixed.limits import check_product
 from mpcpack.compat.patching import intercept
 
 Method = Callable[..., Any]
@@ -68,6 +69,10 @@ def arithmetic(original: Method) -> Method:
     @wraps(original)
     def apply(self: Any, y: Any, op: str, inplace: bool = False, *args: Any, **kwargs: Any) -> Any:
         scale, is_secret = self.encoder._scale, isinstance(y, ArithmeticSharedTensor)
+        if op not in _SUMS:
+            check_product(
+                *(each.encoder._precision_bits for each in (self, y if is_secret else self))
+            )
         mixed = y.encoder._scale != scale if is_secret else scale == 1 and _has_fraction(y)
         if mixed and op in _SUMS:
             self = self if inplace else self.shallow_copy()

@@ -170,7 +170,7 @@ def _backward(output: Any, sources: dict[str, Any]) -> dict[str, torch.Tensor]:
         raise ValueError(
             "There are no gradients to check: no output is differentiable in a floating-point "
             "input or parameter. Return the tensor itself, without get_plain_text() or detach(). "
-            "CrypTen also has no gradient for comparisons, x[i], split, unbind, repeat and prod."
+            "Comparisons have no gradient."
         )
     sum(terms[1:], terms[0]).backward()
     return {

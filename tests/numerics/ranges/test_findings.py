@@ -116,9 +116,6 @@ def test_a_converted_model_has_wider_domains_of_its_own(compare):
         (lambda x: x.repeat(2, 1).trace(), 1e14, "trace", 2e14, 2**47),
         (lambda x: x.index_add(0, torch.arange(2), x), 1e14, "index_add", 2e14, 2**47),
         (lambda x: x.scatter_add(0, torch.arange(2), x), 1e14, "scatter_add", 2e14, 2**47),
-        (lambda x: x, 1e15, "encrypt", 1e15, 2**47),
-        (lambda x: crypten.cryptensor([1e15], src=1), 0.0, "encrypt", 1e15, 2**47),
-        (lambda x: x, -math.inf, "encrypt", -math.inf, 2**47),
     ],
 )
 def test_ring_overflow_is_named(compare, fn, x, operation, value, limit):
@@ -128,6 +125,15 @@ def test_ring_overflow_is_named(compare, fn, x, operation, value, limit):
     assert finding.value == pytest.approx(value)
     assert finding.valid == (-limit, limit)
     assert (result.simulated - result.plain).abs().min() > limit
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [(abs, 1e15), (abs, -math.inf), (lambda x: crypten.cryptensor([1e15], src=1), 0.0)],
+)
+def test_an_input_beyond_the_ring_is_refused(compare, fn, x):
+    with pytest.raises(ValueError, match=r"2\^47 or more"):
+        compare(fn, torch.tensor([x, x]))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,219 @@
+"""The losses of `crypten.nn`, with torch's shapes, targets and reductions.
+
+A mean over targets of the scores' shape runs CrypTen's fused method, at CrypTen's cost. The rest is
+written in recorded operations.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import crypten
+import torch
+from torch.nn import functional
+
+from mpcpack.compat.autograd.graph import needs_gradient
+from mpcpack.compat.patching import Method
+
+_IGNORED = -100  # torch's ignore_index
+
+
+def _class_dim(scores: Any) -> int:
+    return 1 if scores.dim() > 1 else 0
+
+
+def cross_entropy_forward(ctx: Any, pred: Any, target: Any, skip_forward: bool = False) -> Any:
+    """CrypTen divided by the first side, which is the number of samples only in a matrix."""
+    assert pred.size() == target.size(), "input and target must have the same size"
+    softmax = pred.softmax(_class_dim(pred))
+    ctx.save_multiple_for_backward([softmax, target])
+    if skip_forward:
+        return softmax.new(0)
+    return softmax.log(input_in_01=True).mul_(target).neg_().sum().div_(_samples(pred))
+
+
+def _samples(scores: Any) -> int:
+    return int(scores.nelement() // scores.size(_class_dim(scores)))
+
+
+def cross_entropy_backward(ctx: Any, gradient: Any) -> Any:
+    softmax, target = ctx.saved_tensors
+    if torch.is_tensor(target):  # secret probabilities are taken to sum to 1, which saves a round
+        total = target.sum(_class_dim(target), keepdim=True)
+        softmax = softmax if torch.allclose(total.float(), torch.ones(())) else softmax.mul(total)
+    return softmax.sub(target).div_(_samples(target)).mul_(gradient)
+
+
+def _logs(probability: Any) -> Any:
+    return crypten.stack([probability, 1 - probability]).log(input_in_01=True).unbind()
+
+
+def _log_odds(probability: Any) -> Any:
+    of_one, of_zero = _logs(probability)
+    return of_one - of_zero
+
+
+def _flipped(logit: Any, alpha: float) -> Any:
+    """RAPPOR's probability. To CrypTen, an alpha of 0 means no flipping."""
+    probability = logit.sigmoid()
+    return probability * (2 * alpha - 1) + (1 - alpha) if alpha else probability
+
+
+# For each fused method, minus the derivative of the loss by the target.
+TARGET_SLOPES: dict[str, Callable[..., Any]] = {
+    "binary_cross_entropy": lambda x: _log_odds(x) / x.nelement(),
+    "binary_cross_entropy_with_logits": lambda x: x / x.nelement(),
+    "cross_entropy": lambda x: x.log_softmax(_class_dim(x)) / _samples(x),
+    "rappor_loss": lambda x, alpha: _log_odds(_flipped(x, alpha)) / x.nelement(),
+}
+
+
+def training_the_target(name: str, original: Method) -> Method:
+    """A target that required a gradient, such as a teacher's output, got none."""
+
+    @wraps(original)
+    def forward(ctx: Any, scores: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = original(ctx, scores, target, *args, **kwargs)
+        alpha = [*args[:1], kwargs.get("alpha")][:1] if name == "rappor_loss" else []
+        ctx.non_differentiable = []
+        ctx.save_for_backward([scores, *alpha] if needs_gradient(target) else None)
+        return loss
+
+    return forward
+
+
+def with_target_gradient(name: str, original: Method) -> Method:
+    @wraps(original)
+    def backward(ctx: Any, gradient: Any) -> Any:
+        *ctx.context, operands = ctx.saved_tensors
+        of_scores = original(ctx, gradient)
+        if operands is None:
+            return of_scores
+        return of_scores, TARGET_SLOPES[name](*operands).mul(gradient).neg()
+
+    return backward
+
+
+def any_reduction(original: Method) -> Method:
+    @wraps(original)
+    def init(self: Any, reduction: str = "mean", skip_forward: bool = False) -> None:
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
+        original(self, "mean", skip_forward)
+        self.reduction = reduction
+
+    return init
+
+
+def _binary(probability: Any, target: Any) -> Any:
+    of_one, of_zero = _logs(probability)
+    return target * (of_zero - of_one) - of_zero
+
+
+def _binary_with_logits(logit: Any, target: Any) -> Any:
+    positive_part = logit * logit.ge(0)
+    return positive_part - logit * target + ((logit - positive_part * 2).exp() + 1).log()
+
+
+# Each loss, element by element: on secrets, and torch's.
+ELEMENTWISE: dict[str, tuple[Method, Method]] = {
+    "BCELoss": (_binary, functional.binary_cross_entropy),
+    "BCEWithLogitsLoss": (_binary_with_logits, functional.binary_cross_entropy_with_logits),
+    "L1Loss": (lambda x, y: (x - y).abs(), functional.l1_loss),
+    "MSELoss": (lambda x, y: (x - y).square(), functional.mse_loss),
+    "RAPPORLoss": (_binary, functional.binary_cross_entropy),
+}
+
+
+def _reduced(losses: Any, reduction: str) -> Any:
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def in_torch(name: str, loss: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """What a loss module of this name gives on plain tensors."""
+    if name == "CrossEntropyLoss":
+        x, y = _aligned(x, y)
+        y = y.to(x.dtype) if x.shape == y.shape else y.round().long()
+        return functional.cross_entropy(x, y, reduction=loss.reduction)
+    x = _flipped(x, loss.alpha) if name == "RAPPORLoss" else x
+    return ELEMENTWISE[name][1](x, y.to(x.dtype), reduction=loss.reduction)
+
+
+def elementwise(name: str, original: Method) -> Method:
+    @wraps(original)
+    def forward(self: Any, x: Any, y: Any) -> Any:
+        assert x.size() == y.size(), "input and target must have the same size"
+        if torch.is_tensor(x):
+            return in_torch(name, self, x, y)
+        if self.reduction == "mean":
+            return original(self, x, y)
+        x = _flipped(x, self.alpha) if name == "RAPPORLoss" else x
+        return _reduced(ELEMENTWISE[name][0](x, y), self.reduction)
+
+    return forward
+
+
+def _aligned(scores: Any, target: Any) -> tuple[Any, Any]:
+    """As torch takes them. CrypTen also takes shapes that differ only in sides of one."""
+    dim, shape = _class_dim(scores), scores.size()
+    indices = shape[:dim] + shape[dim + 1 :]
+    if target.size() == shape:
+        return scores, target
+    is_one_hot = [side for side in shape if side != 1] == [n for n in target.size() if n != 1]
+    is_integer = torch.is_tensor(target) and not target.is_floating_point()
+    if target.size() == indices and (is_integer or not is_one_hot):
+        return scores, target
+    if is_one_hot:
+        return scores.squeeze(), target.squeeze()
+    raise ValueError(
+        f"For scores of shape {list(shape)}, the target must be class indices of shape "
+        f"{list(indices)} or probabilities of shape {list(shape)}, not {list(target.size())}."
+    )
+
+
+def _one_hot(indices: Any, scores: Any) -> Any:
+    """All zeros for an index that is to be ignored."""
+    dim = _class_dim(scores)
+    count, column = scores.size(dim), indices.unsqueeze(dim)
+    classes = torch.arange(count + 1, device=scores.device)
+    classes = classes.view(-1, *[1] * (scores.dim() - 1 - dim))
+    if not torch.is_tensor(indices):
+        below = column.detach().lt(classes - 0.5)  # unlike eq, this forgives rounding
+        return below.narrow(dim, 1, count) - below.narrow(dim, 0, count)
+    one_hot = column == classes[:-1]
+    if (wrong := indices[~one_hot.any(dim) & (indices != _IGNORED)]).numel():
+        raise IndexError(f"Target {wrong[0].item()} is out of bounds for {count} classes.")
+    return one_hot.float()
+
+
+def cross_entropy(self: Any, x: Any, y: Any) -> Any:
+    """The target is class indices or probabilities, and either may be public or secret."""
+    if torch.is_tensor(x) and (self.encrypted or not torch.is_tensor(y)):
+        x = crypten.cryptensor(x)
+    if torch.is_tensor(x):
+        return in_torch("CrossEntropyLoss", self, x, y)
+    x, y = _aligned(x, y)
+    all_count = x.size() == y.size() or (torch.is_tensor(y) and not (y == _IGNORED).any())
+    target = y if x.size() == y.size() else _one_hot(y, x)
+    secret = crypten.cryptensor(target) if torch.is_tensor(target) else target
+    if self.reduction == "mean" and all_count:
+        return x.cross_entropy(secret, skip_forward=self.skip_forward)
+    losses = (x.log_softmax(_class_dim(x)) * secret).sum(_class_dim(x)).neg()
+    if self.reduction != "mean":
+        return _reduced(losses, self.reduction)
+    if torch.is_tensor(target):
+        return losses.sum() / max(int(target.sum()), 1)
+    # A count can be beyond the reach of CrypTen's reciprocal; a share of the batch is not.
+    return losses.mean() * (target.sum() / losses.nelement()).reciprocal()
+
+
+def keeping_public_targets(original: Method) -> Method:
+    """CrypTen encrypts a loss's plain arguments before `forward` can see that they are indices."""
+
+    @wraps(original)
+    def look_up(self: Any, name: str) -> Any:
+        if name == "forward" and type(self).forward is crypten.nn.CrossEntropyLoss.forward:
+            return object.__getattribute__(self, name)
+        return original(self, name)
+
+    return look_up

@@ -1,0 +1,89 @@
+"""Refuses the values and products that the 64-bit ring cannot hold."""
+
+import inspect
+from functools import wraps
+from typing import Any
+
+import crypten.communicator as comm
+import numpy as np
+import torch
+
+from mpcpack.compat.patching import Method
+
+_RING_BITS = 63
+# With this many fractional bits in a product, not even 1 * 1 can be truncated.
+_PRODUCT_BITS = 62
+
+
+class UnencodableError(ValueError):
+    """Its message never shows the value, which may be a secret."""
+
+
+def _size_of_largest(value: Any) -> float:
+    if isinstance(value, list):
+        value = torch.tensor(value, dtype=torch.float)
+    if isinstance(value, int | float):
+        return abs(value)
+    if not isinstance(value, torch.Tensor) or not value.numel() or value.is_complex():
+        return 0
+    low, high = torch.aminmax(value.detach())
+    return max(-low.item(), high.item())  # both are NaN if any element is
+
+
+def only_what_fits(original: Method) -> Method:
+    @wraps(original)
+    def encode(self: Any, x: Any, device: Any = None) -> Any:
+        bits = self._precision_bits
+        is_ring_element = bits == 0 and isinstance(x, torch.Tensor) and not x.is_floating_point()
+        if not is_ring_element and not (size := _size_of_largest(x)) < 2.0 ** (_RING_BITS - bits):
+            if size != size:
+                raise UnencodableError(
+                    "Cannot encode NaN: fixed point has none. Fill in the missing values first, "
+                    "for instance with torch.nan_to_num, and share a mask of them if you need one."
+                )
+            raise UnencodableError(
+                f"Cannot encode an infinity, or any value of 2^{_RING_BITS - bits} or more in "
+                f"size, with {bits} fractional bits. Scale or clamp the values first; in a mask, "
+                "use a large finite number, such as -1e4."
+            )
+        return original(self, x, device)
+
+    return encode
+
+
+def only_the_owner_refuses(original: Method) -> Method:
+    """On the other parties the tensor is a placeholder, which gives nothing but its shape."""
+    signature = inspect.signature(original)
+
+    @wraps(original)
+    def init(self: Any, tensor: Any = None, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(self, tensor, *args, **kwargs)
+        except UnencodableError:
+            # The owner shares zeros too, so that its generators stay in step with the others'.
+            shape = tensor.shape if isinstance(tensor, torch.Tensor) else np.shape(tensor)
+            zeros = torch.zeros(shape, device=getattr(tensor, "device", None))
+            original(self, zeros, *args, **kwargs)
+            arguments = signature.bind(self, tensor, *args, **kwargs).arguments
+            if comm.get().get_rank() == arguments.get("src", 0):
+                raise
+
+    return init
+
+
+def check_product(first_bits: int, second_bits: int) -> None:
+    if first_bits + second_bits >= _PRODUCT_BITS and first_bits and second_bits:
+        raise ValueError(
+            f"Cannot multiply values with {first_bits} and {second_bits} fractional bits: the "
+            f"product has {first_bits + second_bits}, which leaves no room in the 64-bit ring. "
+            "Use fewer bits: with p of them, a product must stay well below 2^(63 - 2p)."
+        )
+
+
+def room_for_square(original: Method) -> Method:
+    @wraps(original)
+    def square_(self: Any) -> Any:
+        check_product(self.encoder._precision_bits, self.encoder._precision_bits)
+        return original(self)
+
+    return square_
