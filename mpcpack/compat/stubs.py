@@ -25,6 +25,7 @@ ORDER = (
     "overflow",
     "openings",
     "layers",
+    "steps",
     "fingerprints",
     "simulation",
     "engine",
@@ -77,8 +78,8 @@ def observable(owner: Any, *names: str) -> None:
         return observed
 
     for name in names:
-        point = _defining(owner, name)
-        replace(*point, lambda original, point=point: stubbed(point, original))  # type: ignore[misc]
+        if (point := _defining(owner, name)) not in _stubs:
+            replace(*point, partial(stubbed, point))
 
 
 def observable_names(owner: Any) -> list[str]:
@@ -199,7 +200,9 @@ def observer_stubs() -> None:
         ]
         observable(kind, "share", *methods)
     observable(crypten.mpc.MPCTensor, *_TENSOR_METHODS)
-    observable(crypten.nn.Module, "__call__", "__getattribute__", "encrypt")
+    observable(crypten.nn.Module, "__call__", "__getattribute__", "encrypt", "update_parameters")
+    observable(crypten.CrypTensor, "__new__")
+    observable(crypten, "cat", "no_grad", "rand", "randn", "stack")
     for name in _LOSSES:
         observable(crypten.gradients.get_grad_fn(name), "forward")
 

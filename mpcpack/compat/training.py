@@ -145,6 +145,17 @@ def losses() -> None:
 
 
 @repair
+def adaptive_layers() -> None:
+    """Adaptive pooling layers refused a plain tensor, and misread a size of `(None, b)`."""
+    from crypten import nn
+
+    from mpcpack.compat.autograd.layers import adaptive_pool
+
+    replace(nn.AdaptiveAvgPool2d, "forward", lambda _: adaptive_pool("adaptive_avg_pool2d"))
+    replace(nn.AdaptiveMaxPool2d, "forward", lambda _: adaptive_pool("adaptive_max_pool2d"))
+
+
+@repair
 def certain_dropout() -> None:
     """With p = 1, dropout divided by zero under autograd, and dropped in evaluation mode too."""
     from crypten import CrypTensor

@@ -3,6 +3,7 @@
 from functools import wraps
 from typing import Any
 
+import crypten
 import torch
 from crypten.common.functions import pooling
 from crypten.common.util import _grad_input_padding
@@ -94,6 +95,19 @@ def global_average(self: Any, input: Any) -> Any:
     """CrypTen's began with a shallow copy, which has no gradient."""
     assert input.dim() > 2, "input needs to have more than two dimensions"
     return input.mean(tuple(range(2, input.dim())), keepdim=True)
+
+
+def adaptive_pool(method: str) -> Method:
+    """CrypTen's layers went round the tensor's method, and so round its repairs and torch's own."""
+
+    def forward(self: Any, input_tensor: Any, output_size: Any = None) -> Any:
+        size = self.output_size if output_size is None else output_size
+        assert size is not None, f"{type(self).__name__} requires an output_size"
+        size = size.long().tolist() if torch.is_tensor(size) else size
+        owner = torch.nn.functional if torch.is_tensor(input_tensor) else crypten.CrypTensor
+        return getattr(owner, method)(input_tensor, size)
+
+    return forward
 
 
 def batchnorm_forward(original: Method) -> Method:

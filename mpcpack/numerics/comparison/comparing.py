@@ -10,6 +10,7 @@ from mpcpack.numerics.comparison import agreement, report
 from mpcpack.numerics.comparison.agreement import Tolerance
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves
 from mpcpack.numerics.comparison.floats import FLOATS
+from mpcpack.numerics.comparison.magnification import find_magnification
 from mpcpack.numerics.comparison.program import Outcome, Program, prepare
 from mpcpack.numerics.comparison.recommendation import Calibration, Recommendation
 from mpcpack.numerics.ranges.monitor import monitoring
@@ -59,7 +60,9 @@ class Comparison:
         self.max_error: float = agreement.largest_error(plain, encrypted)
         self.ranges: list[Range] = [each for each in range_log.ranges.values() if each.calls]
         self.truncation_probability: float = range_log.truncation_probability
-        self.findings: list[Finding] = range_log.findings or self._blamed(range_log)
+        self.findings: list[Finding] = (
+            range_log.findings or self._blamed(range_log) or self._magnified()
+        )
 
     def _blamed(self, range_log: RangeLog) -> list[Finding]:
         """Rounding away part of a tensor is routine, and a fault only if the result shows it."""
@@ -71,6 +74,17 @@ class Comparison:
         if any(each.has_vanished_values for each in results):
             return [each for each in suspects if each.operation == "encrypt"][:1]
         return []
+
+    def _magnified(self) -> list[Finding]:
+        plain, *others = self._outcomes
+        tolerance = self._tolerance()
+        if any(
+            agreement.difference_in_form(plain, other)
+            or agreement.largest_excess(plain, other, tolerance) <= 1
+            for other in others
+        ):
+            return []
+        return find_magnification(self._calibration, tolerance)
 
     def _tolerance(self, atol: float | None = None, rtol: float | None = None) -> Tolerance:
         if atol is None and rtol is None:
@@ -103,8 +117,8 @@ class Comparison:
             )
             if any(each.is_far_off for each in agreement.deviations(plain, encrypted)):
                 sections.append(
-                    "The results are far apart all the same. Look for a small error that a later "
-                    "step magnifies, for secret randomness, or for data that differs by rank."
+                    "The results are far apart all the same. Look for secret randomness, for data "
+                    "that differs by rank, or for a method that differs from torch's."
                 )
         return "\n\n".join(filter(None, sections))
 
@@ -222,7 +236,7 @@ def diagnose(comparison: Comparison, atol: float | None, rtol: float | None) -> 
             return f"The encrypted run matches plaintext only by luck.\n\n{comparison}"
         return None
     text = f"The encrypted run does not match plaintext: {problems[0]}.\n\n{comparison}"
-    if comparison.findings or difference:
+    if difference or any(each.kind != "magnification" for each in comparison.findings):
         return text
     if agreement.largest_excess(plain, simulated, tolerance) <= 1:
         text += "\nThe simulation does match, so the cause is chance or the real parties."

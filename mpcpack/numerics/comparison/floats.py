@@ -1,7 +1,7 @@
 """Lets a function written for CrypTen run on torch's floats, exact functions and autograd."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +12,12 @@ from crypten.gradients import BaseAutogradContext, get_grad_fn
 from crypten.mpc import MPCTensor
 from torch.nn import functional
 
-from mpcpack.compat import intercept
 from mpcpack.compat.standing_in import instead
+from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.numerics.comparison.captures import map_leaves
+
+observable(ConvertedModel, "encrypt", "forward")
 
 
 def _comparison(name: str) -> Callable[..., Any]:
@@ -49,12 +51,12 @@ def _extreme(extreme: Callable[..., Any], position: Callable[..., Any]) -> Calla
 
 
 def _loss(loss: Callable[..., torch.Tensor]) -> Callable[..., Any]:
-    # CrypTen passes no gradient to a target.
-    return lambda x, target, skip_forward=False: loss(x, target.detach().to(x.dtype))
+    return lambda x, target, skip_forward=False: loss(x, target.to(x.dtype))
 
 
-def _cross_entropy(scores: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    return -(scores.log_softmax(min(1, scores.dim() - 1)) * target).sum() / len(target)
+def _rappor_loss(x: Any, target: Any, alpha: float, skip_forward: bool = False) -> Any:
+    probability = x.sigmoid() * (2 * alpha - 1) + (1 - alpha) if alpha else x.sigmoid()
+    return functional.binary_cross_entropy(probability, target.to(x.dtype))
 
 
 def _batchnorm(
@@ -71,6 +73,10 @@ def _batchnorm(
     return functional.batch_norm(
         x, running_mean, running_var, weight, bias, training, momentum, eps
     )
+
+
+def _hardtanh(x: Any, min_value: float = -1, max_value: float = 1, **options: Any) -> Any:
+    return functional.hardtanh(x, **{"min_val": min_value, "max_val": max_value} | options)
 
 
 def _max_pool2d(x: Any, kernel_size: Any, padding: Any = 0, stride: Any = None, **kw: Any) -> Any:
@@ -98,8 +104,10 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
     "binary_cross_entropy": _loss(functional.binary_cross_entropy),
     "binary_cross_entropy_with_logits": _loss(functional.binary_cross_entropy_with_logits),
     "cossin": lambda x: (x.cos(), x.sin()),
-    "cross_entropy": _loss(_cross_entropy),
+    "cross_entropy": _loss(functional.cross_entropy),
+    "dot": lambda x, y, weights=None: (x * y * (1 if weights is None else weights)).sum(),
     "get_plain_text": _plain_text,
+    "hardtanh": _hardtanh,
     "inv_sqrt": lambda x: x.rsqrt(),
     "log": lambda x, input_in_01=False: torch.log(x),
     "max": _extreme(torch.max, _argmax),
@@ -108,6 +116,7 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
     "new": lambda x, *args, **kwargs: crypten.cryptensor(*args, **kwargs),
     "polynomial": lambda x, coeffs: sum(c * x**power for power, c in enumerate(coeffs, start=1)),
     "pos_pow": lambda x, p: x.pow(p),
+    "rappor_loss": _rappor_loss,
     "reciprocal": lambda x, input_in_01=False: torch.reciprocal(x),
     "shallow_copy": lambda x: x.view_as(x),
     "take": _take,
@@ -141,11 +150,11 @@ class FloatTensor(torch.Tensor):
         torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
 
-for _name, _method in _CRYPTEN_METHODS.items():
-    setattr(FloatTensor, _name, _method)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(FloatTensor, _name, _comparison(_name))
-    setattr(FloatTensor, f"__{_name}__", _comparison(_name))
+    _CRYPTEN_METHODS |= {_name: _comparison(_name), f"__{_name}__": _comparison(_name)}
+for _name, _method in _CRYPTEN_METHODS.items():
+    _method.__code__ = _method.__code__.replace(co_name=_name)  # for tracebacks and findings
+    setattr(FloatTensor, _name, _method)
 
 
 class Floats(NamedTuple):
@@ -181,24 +190,36 @@ def _in_the_clear(kind: type[torch.Tensor], forward: Callable[..., Any]) -> Call
     return clear_forward
 
 
+def _making(floats: Floats, new: Callable[..., Any]) -> Callable[..., Any]:
+    """Python skips `__init__` if `__new__` gives an object of another class."""
+    return lambda cls, *args, **kwargs: floats(*args, **kwargs) if args or kwargs else new(cls)
+
+
+def _taking_plaintext(look_up: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda module, name: name == "SUPPORTS_PLAINTEXT_INPUTS" or look_up(module, name)
+
+
+def _dropping_no_gradient(update: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda model, learning_rate, grad_threshold=None: update(
+        model, learning_rate, grad_threshold
+    )
+
+
 @contextmanager
 def computing_in_floats(floats: Floats) -> Iterator[None]:
     """Inside the block, whatever CrypTen is asked to encrypt becomes a float tensor."""
     kind = floats.kind
-    replacements = [
-        (type(MPCTensor), "__call__", lambda cls, *args, **kw: floats(*args, **kw)),
-        (crypten, "cat", torch.cat),
-        (crypten, "stack", torch.stack),
-        (crypten, "rand", lambda *size, **kw: torch.rand(*size).as_subclass(kind)),
-        (crypten, "randn", lambda *size, **kw: torch.randn(*size).as_subclass(kind)),
-        (crypten, "no_grad", torch.no_grad),
-        (crypten, "enable_grad", torch.enable_grad),
-        (crypten.nn.Module, "SUPPORTS_PLAINTEXT_INPUTS", True),
-        (ConvertedModel, "encrypt", lambda model, *args, **kw: model),
+    hooks: list[Hook] = [
+        (MPCTensor, "__new__", partial(_making, floats)),
+        (crypten, "cat", instead(torch.cat)),
+        (crypten, "stack", instead(torch.stack)),
+        (crypten, "rand", instead(lambda *size, **kw: torch.rand(*size).as_subclass(kind))),
+        (crypten, "randn", instead(lambda *size, **kw: torch.randn(*size).as_subclass(kind))),
+        (crypten, "no_grad", instead(torch.no_grad)),
+        (crypten.nn.Module, "__getattribute__", _taking_plaintext),
+        (crypten.nn.Module, "update_parameters", _dropping_no_gradient),
+        (ConvertedModel, "encrypt", instead(lambda model, *args, **kw: model)),
+        (ConvertedModel, "forward", partial(_in_the_clear, kind)),
     ]
-    with ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            stack.enter_context(intercept(owner, name, instead(replacement)))
-        stack.enter_context(intercept(ConvertedModel, "forward", partial(_in_the_clear, kind)))
-        stack.enter_context(torch.enable_grad())
+    with observing("plaintext", hooks), torch.enable_grad():
         yield

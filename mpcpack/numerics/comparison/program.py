@@ -14,7 +14,7 @@ import crypten.communicator as comm
 import numpy
 import torch
 
-from mpcpack.compat import intercept
+from mpcpack.compat.stubs import observing
 from mpcpack.models.conversion import trace
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebind
@@ -82,7 +82,7 @@ def _undoing_encryption() -> Iterator[None]:
         return save_and_encrypt
 
     try:
-        with intercept(crypten.nn.Module, "encrypt", saving_first):
+        with observing("plaintext", [(crypten.nn.Module, "encrypt", saving_first)]):
             yield
     finally:
         for table, contents in chain.from_iterable(saved.values()):
@@ -148,7 +148,7 @@ def _opened_output(value: Any) -> Any:
     return _opened(value)
 
 
-def _encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
+def encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
     numbers = tensor.float() if tensor.element_size() < 4 else tensor
     return crypten.cryptensor(numbers.detach(), requires_grad=requires_grad)
 
@@ -191,7 +191,7 @@ class Program:
     def run(self) -> Outcome:
         """Runs on whatever CrypTen stands for now: real parties, or a simulation."""
         with crypten.enable_grad():
-            return self._run(self.fn, _encrypted)
+            return self._run(self.fn, encrypted)
 
     def run_simulated(self, settings: Settings, world_size: int, seed: int = 0) -> Outcome:
         with simulating(settings, world_size, seed):
@@ -199,7 +199,7 @@ class Program:
 
     def run_plain(self, settings: Settings, world_size: int, floats: Floats) -> Outcome:
         with simulating(settings, world_size), computing_in_floats(floats):
-            return self._run(self.fn, _encrypted)
+            return self._run(self.fn, encrypted)
 
     def run_torch(self, module: torch.nn.Module) -> Outcome:
         """Runs the module that `fn` was converted from."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from mpcpack.wire.sites import UNKNOWN_SITE, Site
 
-Kind = Literal["domain", "overflow", "precision", "truncation"]
+Kind = Literal["domain", "magnification", "overflow", "precision", "truncation"]
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:

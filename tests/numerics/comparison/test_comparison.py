@@ -7,6 +7,9 @@ import torch
 from crypten.config import cfg
 
 import mpcpack
+from mpcpack.numerics.comparison.floats import FLOATS
+from mpcpack.numerics.comparison.program import prepare
+from mpcpack.numerics.settings import active_settings
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 LABELS = torch.eye(6)[:4]
@@ -146,7 +149,7 @@ def test_gradients_come_from_torchs_autograd(compare):
 
 
 def test_a_large_error_without_a_finding_is_pointed_out(compare):
-    result = compare(lambda x: (x.exp() - 20) * 100, torch.tensor([3.0]))
+    result = compare(lambda x: x.sign() * 100, torch.tensor([0.0]))
     assert result.findings == []
     assert "far apart all the same" in str(result)
 
@@ -170,3 +173,34 @@ def test_a_function_that_cannot_run_in_floats_says_so(compare):
 def test_empty_results_and_programs_without_inputs_are_fine(compare):
     assert compare(lambda x: x * 2, torch.empty(0, 3)).max_error == 0
     assert compare(lambda: "text").encrypted == "text"
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4), (1, 4, 1), (2, 4, 3)])
+def test_the_plain_cross_entropy_is_torchs(compare, shape):
+    scores = torch.linspace(0, 3, math.prod(shape)).view(shape)
+    target = scores.flip(0).softmax(min(1, len(shape) - 1))
+
+    def losses(x, y):
+        return x.cross_entropy(y), crypten.nn.CrossEntropyLoss().encrypt()(x, y)
+
+    expected = torch.nn.functional.cross_entropy(scores, target)
+    torch.testing.assert_close(compare(losses, scores, target).plain, (expected, expected))
+
+
+def test_the_plain_run_shares_no_formula_with_cryptens_losses_and_layers(compare, monkeypatch):
+    def fn(x, y):
+        nn, image = crypten.nn, x.view(1, 1, 4, 6)
+        losses = nn.CrossEntropyLoss(), nn.BCEWithLogitsLoss(), nn.loss.RAPPORLoss(0.2)
+        pools = nn.AdaptiveAvgPool2d((None, 4)), nn.AdaptiveMaxPool2d(3), nn.BatchNorm2d(1)
+        return [loss(x, y) for loss in losses], [pool.encrypt()(image) for pool in pools]
+
+    def broken(*args, **kwargs):
+        raise AssertionError("a formula of CrypTen's ran")
+
+    result = compare(fn, X, LABELS, gradients=True)
+    assert result.max_error < 0.1
+    for function in crypten.gradients.FUNCTION_REGISTRY.values():
+        monkeypatch.setattr(function, "forward", broken)
+    monkeypatch.setattr(crypten.nn.module, "_adaptive_pool2d_helper", broken)
+    plain = prepare(fn, (X, LABELS)).run_plain(active_settings(), 2, FLOATS[0])
+    torch.testing.assert_close(plain.output, result.plain)
