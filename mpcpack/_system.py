@@ -1,11 +1,13 @@
 """Every call that only Linux has, each with what stands in for it elsewhere."""
 
 import ctypes
+import fcntl
 import math
 import mmap
 import os
 import signal
 import socket
+import struct
 import sys
 import threading
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ _libc = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE = 3
+_SIOCGIFADDR = 0x8915
 
 
 def usable_cores() -> int:
@@ -54,6 +57,28 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 def loopback_interface() -> str:
     return "lo" if sys.platform == "linux" else "lo0"
+
+
+def interface_addresses(probe: socket.socket) -> Iterator[tuple[bytes, str]]:
+    """This host's addresses in the family of `probe`, each with its interface.
+
+    Elsewhere only loopback is known, and for other routes gloo makes its own guess.
+    """
+    is_ipv6 = probe.family == socket.AF_INET6
+    if sys.platform != "linux":
+        yield (
+            socket.inet_pton(probe.family, "::1" if is_ipv6 else "127.0.0.1"),
+            loopback_interface(),
+        )
+    elif is_ipv6:
+        for line in Path("/proc/net/if_inet6").read_text().splitlines():
+            address, *_, name = line.split()
+            yield bytes.fromhex(address), name
+    else:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                request = struct.pack("40s", name.encode())
+                yield fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24], name
 
 
 def end_with_parent(parent: Any) -> None:

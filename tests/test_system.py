@@ -15,6 +15,7 @@ from crypten import communicator
 import mpcpack
 from mpcpack import _system
 from mpcpack.runtime import environment
+from mpcpack.runtime.hosts.addresses import interface_towards
 
 V1, V2 = "4:memory:/other\n2:cpu,cpuacct:/docker/a\n", "0::/pods/a\n"
 
@@ -74,6 +75,12 @@ def test_shm_works_under_a_file_size_limit_and_without_pythons_memfd(
     with parties:
         parties.run(resource.setrlimit, resource.RLIMIT_FSIZE, (limit, limit))
         assert parties.run(exchange_all_sizes) == [uses_memory] * 2
+
+
+def test_loopback_has_another_name_on_macos(monkeypatch):
+    assert interface_towards("127.0.0.1", 1) == "lo"
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert interface_towards("127.0.0.1", 1) == "lo0"
 
 
 HIDE_LINUX = """

@@ -1,18 +1,13 @@
 """Where a party listens, and through which network interface it reaches the others."""
 
 import errno
-import fcntl
 import os
 import socket
-import struct
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from mpcpack import _system
 from mpcpack.errors import PartyError
-
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def listen_as_master(host: str, port: int) -> socket.socket:
@@ -43,18 +38,5 @@ def interface_towards(host: str, port: int) -> str | None:
         with suppress(OSError), socket.socket(family, kind) as probe:
             probe.connect(address)  # chooses a route and sends nothing
             own = socket.inet_pton(family, probe.getsockname()[0].partition("%")[0])
-            return dict(_addresses(probe)).get(own)
+            return dict(_system.interface_addresses(probe)).get(own)
     return None
-
-
-def _addresses(probe: socket.socket) -> Iterator[tuple[bytes, str]]:
-    """This host's addresses in the family of `probe`, each with its interface."""
-    if probe.family == socket.AF_INET6:
-        for line in Path("/proc/net/if_inet6").read_text().splitlines():
-            address, *_, name = line.split()
-            yield bytes.fromhex(address), name
-        return
-    for _, name in socket.if_nameindex():
-        with suppress(OSError):
-            request = struct.pack("40s", name.encode())
-            yield fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)[20:24], name
