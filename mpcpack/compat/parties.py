@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
+from mpcpack.compat import starting
 from mpcpack.compat.patching import intercept
 
 
@@ -126,6 +127,7 @@ def communicating_through(communicator: Any) -> Iterator[None]:
         return init_again
 
     def refuse_fork(*args: Any, **kwargs: Any) -> None:
+        starting.refuse_parties_in_script()
         raise RuntimeError(
             "This code starts parties of its own, as crypten.mpc.run_multiprocess does, but it is "
             "already running as a party. Call the function directly, or run the script with "

@@ -2,28 +2,46 @@
 
 import logging
 import os
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from mpcpack.compat.patching import repair, replace
 
 # Set in the environment of a script that mpcpack runs on several ranks, and so in its children.
+# It names a file that a refusal leaves, since a script may not ask how its children ended.
 IN_SCRIPT = "MPCPACK_IN_SCRIPT"
-
+_REFUSAL = (
+    "This script starts parties of its own, but mpcpack already runs it on every rank, so each "
+    "rank would start a separate job. Run it with plain python, or have it call its function "
+    f"directly. If you do want a job within a rank, delete {IN_SCRIPT} from os.environ first."
+)
 _PATIENCE_SECONDS = 3.0
 supervised = False  # whether this process's parent has started the others, and watches them
 
 
 def refuse_parties_in_script() -> None:
     if IN_SCRIPT in os.environ:
-        raise RuntimeError(
-            "This script starts parties of its own, but mpcpack already runs it on every rank, so "
-            "each rank would start a separate job. Run it with plain python, or have it call its "
-            f"function directly. If you do want a job within a rank, delete {IN_SCRIPT} from "
-            "os.environ first."
-        )
+        with suppress(OSError):
+            Path(os.environ[IN_SCRIPT]).touch()
+        raise RuntimeError(_REFUSAL)
+
+
+@contextmanager
+def without_parties_of_its_own() -> Iterator[None]:
+    """Surrounds a script. Fails if it, or any process that it starts, tries to start parties."""
+    trace = Path(tempfile.gettempdir(), f"mpcpack-{os.urandom(16).hex()}")
+    os.environ[IN_SCRIPT] = str(trace)
+    try:
+        yield
+        if trace.exists():
+            raise RuntimeError(_REFUSAL)
+    finally:
+        trace.unlink(missing_ok=True)
 
 
 def _awaited(rank: str, world_size: int, has_dealer: bool) -> str:

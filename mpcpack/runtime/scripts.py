@@ -7,13 +7,14 @@ import runpy
 import sys
 import threading
 import tokenize
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from mpcpack.compat.starting import IN_SCRIPT
+from mpcpack.compat.starting import without_parties_of_its_own
 from mpcpack.errors import PartyError, PartyTimeout
 from mpcpack.runtime.identity import current_party
 from mpcpack.runtime.processes.failures import Failure
@@ -57,18 +58,17 @@ class Script:
             raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
     def __call__(self) -> None:
-        if current_party().world_size > 1:
-            os.environ[IN_SCRIPT] = "1"
         sys.argv = [self.target, *self.arguments]
         main = sys.modules["__main__"] = ModuleType("__main__")
         # As Python does after the script's own exit handlers. It closes the script's open files.
         atexit.register(vars(main).clear)
-        try:
-            self._execute(main)
-        except SystemExit as stop:
-            if stop.code not in (None, 0):
-                raise
-        _wait_for_threads()
+        with without_parties_of_its_own() if current_party().world_size > 1 else nullcontext():
+            try:
+                self._execute(main)
+            except SystemExit as stop:
+                if stop.code not in (None, 0):
+                    raise
+            _wait_for_threads()
 
     def _execute(self, main: ModuleType) -> None:
         if self.is_module:

@@ -11,8 +11,9 @@ import multiprocessing, os, crypten
 def party(rank):
     os.environ.update(RANK=str(rank), RENDEZVOUS="file://" + __file__ + ".store")
     crypten.init()
-with multiprocessing.get_context("fork").Pool(1) as pool:
-    pool.map(party, [0])
+child = multiprocessing.get_context("fork").Process(target=party, args=[0])
+child.start()
+child.join()
 """,
 }
 
@@ -25,11 +26,10 @@ def test_a_script_that_starts_its_own_parties_is_refused(tmp_path, way):
 
 
 @pytest.mark.slow
-def test_so_is_one_that_starts_them_in_new_interpreters(tmp_path, capsys):
+def test_so_is_one_that_starts_them_in_new_interpreters(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import subprocess, sys\n"
-        "subprocess.run([sys.executable, '-c', 'import crypten; crypten.init()'], check=True)"
+        "subprocess.run([sys.executable, '-c', 'import crypten; crypten.init()'])"
     )
-    with pytest.raises(mpcpack.PartyError):
+    with pytest.raises(mpcpack.PartyError, match="starts parties of its own"):
         mpcpack.launch(Script(str(script), (), is_module=False), timeout=120)
-    assert "starts parties of its own" in capsys.readouterr().err
