@@ -73,8 +73,10 @@ def command(
     Start it once on each host, in any order, by hand or under torchrun or Slurm.
 
     Between organisations, pass --roster and --key: all traffic goes through mutual TLS, and the
-    dealer needs no SCRIPT. Inside one cluster, pass --rank, --world-size and --master-addr: that
-    traffic is neither encrypted nor authenticated.
+    defaults are the native engine and the roster's dealer, who needs no SCRIPT.
+
+    Inside one cluster, pass --rank, --world-size and --master-addr: that traffic is neither
+    encrypted nor authenticated.
     """
     check_roster_options(
         roster, key, listen=listen, allow_different_programs=allow_different_programs

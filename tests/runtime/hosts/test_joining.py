@@ -10,8 +10,10 @@ import crypten
 import crypten.communicator as comm
 import pytest
 import torch
+from click.testing import CliRunner
 
 from mpcpack import DesyncError, PartyError, PartyTimeout, current_party, launch, run_party
+from mpcpack.cli import main
 from mpcpack.runtime.hosts import schedulers
 
 
@@ -169,3 +171,13 @@ def test_a_place_that_cannot_be_is_refused(place, options, message):
 def test_the_master_is_slurms_first_node(monkeypatch, nodes, first):
     monkeypatch.setenv("SLURM_STEP_NODELIST", nodes)
     assert schedulers.first_slurm_host() == first
+
+
+@pytest.mark.parametrize("seed", [[], ["--seed", "1"]])
+def test_the_command_says_what_a_cluster_does_not_hide(free_port, seed):
+    flags = f"--dealer -n 1 --master-addr 127.0.0.1 --master-port {free_port} --join-timeout 0.1"
+    said = CliRunner().invoke(main, ["party", *flags.split(), *seed]).stderr
+    assert (said.count("the links are in the clear"), said.count("a seed is set")) == (
+        1,
+        bool(seed),
+    )

@@ -4,7 +4,7 @@ Both ends of a pair dial, so it is enough that one can reach the other. After th
 sends a hello. The end with the lower certificate then picks the first connection that got so far.
 
 No connection waits for another. Those still to prove themselves are limited in number and time,
-and a newcomer displaces one from the busiest source, a silent one first.
+and a newcomer displaces an old one from the busiest source, a silent one first.
 """
 
 import asyncio
@@ -64,13 +64,19 @@ class Gate:
         for peer in peers:
             self.start(self._keep_dialling(peer, seconds))
 
+    def retire(self) -> None:
+        """Whoever calls from now on is a peer's next job, which will call again."""
+        self._hello = {**self._hello, "purpose": DOCTOR}
+
     async def accept(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
         while True:
             complete = len(self.links) == len(self._roster.peers)
             await asyncio.sleep(_IDLE_ACCEPT_SECONDS if complete else 0)
             try:
-                connection, source = await loop.sock_accept(listener)
+                connection, source = listener.accept()
+            except BlockingIOError:
+                await _readable(listener)  # asyncio's own accept loses a connection if cancelled
+                continue
             except OSError:  # out of descriptors, or the caller has gone again
                 self._displace()
                 await asyncio.sleep(_IDLE_ACCEPT_SECONDS)
@@ -78,6 +84,7 @@ class Gate:
             if len(self._unproven) >= MOST_UNPROVEN:
                 self._displace()
             try:
+                connection.setblocking(False)
                 link = Link(connection, self._context, dialled=False)
             except OSError:
                 connection.close()
@@ -103,7 +110,8 @@ class Gate:
         if sources:
             busiest = sources.most_common(1)[0][0]
             theirs = [link for link, (at, _) in self._unproven.items() if at.host == busiest]
-            link = min(theirs, key=lambda link: link.has_spoken)
+            # The newest are silent only because they have not been read yet.
+            link = min(theirs[: len(theirs) // 2 + 1], key=lambda link: link.has_spoken)
             self._unproven[link][1].cancel()
             self._turn_away(link, "too many connections had not finished the handshake")
 
@@ -218,3 +226,12 @@ class Gate:
             return False
         await link.send()  # four bytes after the hello never wait, so no other is chosen meanwhile
         return True
+
+
+async def _readable(listener: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(listener)

@@ -1,5 +1,6 @@
 """The other hosts of a roster: waiting for them, comparing what they came with, and their news."""
 
+import math
 import socket
 import time
 from collections.abc import Mapping
@@ -12,12 +13,13 @@ from mpcpack.runtime.hosts.peers import SILENT, Hosts
 from mpcpack.runtime.hosts.tls.links import Refused
 from mpcpack.runtime.hosts.tls.mesh import Mesh, Peer
 from mpcpack.runtime.hosts.tls.program import MAIN
-from mpcpack.runtime.hosts.tls.roster import Roster
+from mpcpack.runtime.hosts.tls.roster import Roster, log
 from mpcpack.wire.transports.tls_session import LinkDamaged
 
 ANY_PROGRAM = "any (--allow-different-programs)"
 _LINGER_SECONDS = 5.0  # after a mismatch, so that those who are still starting learn of it too
 _LOOK_SECONDS = 0.2
+_QUIET_SECONDS = 5.0
 
 
 class RosterHosts(Hosts):
@@ -33,6 +35,7 @@ class RosterHosts(Hosts):
     def meet(self, seconds: float) -> list[int]:
         """Waits until all have links with all, and agree. Returns those that this host dialled."""
         deadline, error = time.monotonic() + seconds, None
+        quiet_until = time.monotonic() + _QUIET_SECONDS
         while True:
             # A peer that vanishes may come again. One that left has had its say.
             peers = {
@@ -60,10 +63,14 @@ class RosterHosts(Hosts):
                 if gave_up or time.monotonic() > deadline:
                     self._state["gave up after"] = seconds = min(gave_up.values(), default=seconds)
                     raise self._missing(missing, seconds)
+                if missing and time.monotonic() > quiet_until:
+                    quiet_until, names = math.inf, " and ".join(map(self.title, missing))
+                    log.warning("mpcpack: waiting up to %g s for %s.", seconds, names)
             self.mesh.wait_for_news(_LOOK_SECONDS)
 
     def leave(self) -> None:
         self._state["left"] = True
+        self.mesh.gate.retire()
         self.mesh.post(self._state)
 
     def _refresh(self, patience: float) -> None:

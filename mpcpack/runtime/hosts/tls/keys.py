@@ -22,6 +22,8 @@ def generate(name: str) -> tuple[Path, Path]:
     if os.path.basename(name) in ("", ".", ".."):
         raise ValueError(f"{name!r} is no name for a key. Give one such as alice, or keys/alice.")
     key_path, certificate_path = Path(f"{name}.key"), Path(f"{name}.crt")
+    if not key_path.parent.is_dir():
+        raise ValueError(f"There is no folder {key_path.parent} to write the key to.")
     for path in (key_path, certificate_path):
         if os.path.lexists(path):
             raise FileExistsError(

@@ -9,9 +9,10 @@ import ssl
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any
 
-from mpcpack.runtime.hosts.tls.roster import Address, Roster
+from mpcpack.runtime.hosts.tls.roster import Address, Roster, log
 from mpcpack.wire.transports.tls_session import Session
 
 MOST_NOTE_BYTES = 8 << 20
@@ -38,7 +39,17 @@ def listen(address: Address) -> socket.socket:
                 raise
         else:
             listener.setblocking(False)
+            _warn_of_loopback(address, str(local[0]))
             return listener
+
+
+def _warn_of_loopback(address: Address, bound: str) -> None:
+    """Many systems resolve their own name to loopback."""
+    if ip_address(bound).is_loopback and address.host not in (bound, "localhost"):
+        log.warning(
+            "mpcpack: %s is %s here, where no other host can call it. Pass --listen 0.0.0.0:%d.",
+            *(address.host, bound, address.port),
+        )
 
 
 def why_not_listening(address: Address, error: OSError) -> str:

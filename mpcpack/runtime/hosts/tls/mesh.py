@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from mpcpack.runtime.hosts.peers import SILENCE_SECONDS
@@ -103,12 +104,15 @@ class Mesh:
             if link not in self._followers:
                 self.peers = {**self.peers, rank: Peer(link.hello["facts"], link.dialled)}
                 changed = asyncio.Event()
-                self._followers[link] = self.gate.start(self._follow(rank, changed)), changed
+                follower = self.gate.start(self._follow(rank, changed))
+                # Not in the task's own `finally`, which an early or second cancellation skips.
+                follower.add_done_callback(partial(_close, link))
+                self._followers[link] = follower, changed
         self._news.set()
 
     async def _follow(self, rank: int, changed: asyncio.Event) -> None:
         link, peer = self.gate.links[rank], self.peers[rank]
-        sender = asyncio.create_task(self._send_states(link, changed))
+        sender = self.gate.start(self._send_states(link, changed))
         try:
             while True:
                 async with asyncio.timeout(SILENCE_SECONDS):
@@ -125,7 +129,6 @@ class Mesh:
         finally:
             sender.cancel()
             await asyncio.wait([sender])
-            link.close()
 
     async def _send_states(self, link: Link, changed: asyncio.Event) -> None:
         sent = b""
@@ -141,3 +144,7 @@ class Mesh:
                             await changed.wait()
             # Closing with unread heartbeats would reset the connection, and could lose that state.
             link.session.socket.shutdown(socket.SHUT_WR)
+
+
+def _close(link: Link, follower: object) -> None:
+    link.close()

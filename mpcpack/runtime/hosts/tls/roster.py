@@ -18,6 +18,7 @@ from mpcpack.runtime.options import MAX_WORLD_SIZE
 
 _FIELDS = ("name", "address", "certificate")
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,9})?)?")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _TABLES_HINT = "Begin each party with [[party]], and the dealer with [dealer]."
 
 log = logging.getLogger("mpcpack")
@@ -132,7 +133,7 @@ def _read_members(file: Path) -> tuple[tuple[Member, ...], int]:
         try:
             members.append(_member(entry, file.absolute().parent))
         except ValueError as error:
-            name = f" ({entry['name']})" if "name" in entry else ""
+            name = f" ({entry['name']})" if entry.get("name") else ""
             raise ValueError(f"{party_name(rank, len(parties))}{name}: {error}") from None
     for first, second in combinations(members, 2):
         _refuse_alike(first, second)
@@ -152,10 +153,18 @@ def _read_toml(file: Path) -> dict[str, Any]:
             raise ValueError("it is a private key, not a roster.") from None
         place = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().split("\n")[-1]
-        hint = 'Put each value in straight quotes, as in name = "alice", and write paths with /.'
-        if line.lstrip().startswith("[") or "overwrite" in str(error):
-            hint = _TABLES_HINT
+        hint = _TABLES_HINT if "overwrite" in str(error) else _hint_for(line)
         raise ValueError(f"it is not valid TOML: {error}.\n  {line!r}\n{hint}") from None
+
+
+def _hint_for(line: str) -> str:
+    if not line.replace("\t", " ").isprintable():
+        return "The line has an invisible character, as mail and chat programs add. Retype it."
+    if line.lstrip().startswith("["):
+        return _TABLES_HINT
+    if "=" not in line:
+        return 'A line is a [table], a key = "value", or a # comment.'
+    return 'Put each value in straight quotes, as in name = "alice", and write paths with /.'
 
 
 def _entries(tables: Any) -> list[dict[str, Any]]:
@@ -178,7 +187,8 @@ def _member(entry: dict[str, Any], folder: Path) -> Member:
     for field in _FIELDS:
         if field not in entry:
             raise ValueError(f"the {field} is missing.")
-        if not (isinstance(value := entry[field], str) and value.strip() and value.isprintable()):
+        value = entry[field]
+        if not (isinstance(value, str) and value.strip()) or _CONTROL.search(value):
             raise ValueError(f"the {field} must be a line of text in quotes, not {value!r}.")
     address = parse_address(entry["address"])
     if address.host in ("0.0.0.0", "::"):

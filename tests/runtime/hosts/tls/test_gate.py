@@ -3,9 +3,10 @@
 import asyncio
 import json
 import random
+import socket
 import ssl
 import struct
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -17,7 +18,7 @@ from mpcpack import PartyError, PartyTimeout, current_party
 from mpcpack.cli import main
 from mpcpack.runtime.hosts.tls import gate, keys, links
 from mpcpack.runtime.hosts.tls.hosts import RosterHosts
-from mpcpack.runtime.hosts.tls.roster import load_roster
+from mpcpack.runtime.hosts.tls.roster import Address, load_roster
 from mpcpack.runtime.processes.supervisor import ElsewhereOutOfStep
 from mpcpack.wire.checks.status import out_of_step
 
@@ -30,14 +31,14 @@ def private_key(path):
     return serialization.load_pem_private_key(path.read_bytes(), None)
 
 
-def call(sides, name=None, *, newest=ssl.TLSVersion.TLSv1_3):
+def call(sides, name=None, *, newest=ssl.TLSVersion.TLSv1_3, over=None):
     """A TLS client at Alice's port, with that member's certificate."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.maximum_version = newest
     if name is not None:
         context.load_cert_chain(sides.folder / f"{name}.crt", sides.key(name))
-    return context.wrap_socket(sides.connect("alice"))
+    return context.wrap_socket(over or sides.connect("alice"))
 
 
 def heard_by(sides, name=None, **options):
@@ -74,6 +75,26 @@ def test_strangers_hear_nothing_are_logged_and_do_not_stop_the_job(
         assert reason in caplog.text
     assert "in all: too many connections had not finished the handshake" in caplog.text
     assert len(caplog.records) < 40
+
+
+def test_a_member_gets_through_in_the_midst_of_a_flood_from_its_own_address(sides, monkeypatch):
+    monkeypatch.setattr(gate, "MOST_UNPROVEN", 20)
+    roster = load_roster(sides.roster, sides.key("alice"))
+
+    def flood(count):
+        for _ in range(count):
+            sides.connect("alice").sendall(b"\x16")
+
+    with links.listen(roster.own.address) as listener:
+        flood(40)
+        bob = sides.connect("alice")
+        flood(5)
+        hosts = RosterHosts(roster, listener, {})  # so that it finds all of them waiting
+        try:
+            assert heard_by(sides, "carol")
+            assert heard_by(sides, "bob", over=bob)
+        finally:
+            hosts.mesh.close()
 
 
 def test_a_stalled_handshake_is_ended(sides, alice, caplog, monkeypatch):
@@ -144,6 +165,28 @@ def test_a_second_process_with_one_key_is_turned_away_alone(sides, caplog, wait_
     assert "started twice" in str(twin)
     assert "rank 1 (bob) has joined already" in caplog.text
     assert [one.result() for one in (*first, sides.start("carol"))] == [0, 1, None]
+
+
+def test_a_peers_next_job_is_not_taken_for_a_second_process(sides, alice, caplog, wait_until):
+    bob = load_roster(sides.roster, sides.key("bob"))
+    with links.listen(bob.own.address) as listener, ExitStack() as cleanup:
+        cleanup.callback(RosterHosts(bob, listener, {}).mesh.close)
+        assert wait_until(lambda: alice.mesh.peers)
+        alice.leave()
+        with call(sides, "bob") as connection:
+            connection.sendall(note({"protocol": 1, "purpose": "control", "id": "2", "facts": {}}))
+            while connection.recv(1 << 14):
+                pass
+    assert "started twice" not in caplog.text
+
+
+def test_a_host_that_knows_its_own_name_as_loopback_is_told(sides, caplog, monkeypatch):
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *a, **k: resolve("127.0.0.1", *a, **k))
+    for host in ("localhost", "127.0.0.1", "alice.example"):
+        links.listen(Address(host, sides.ports["alice"])).close()
+    (line,) = caplog.messages
+    assert "alice.example is 127.0.0.1 here" in line
 
 
 def whole_hello(sides):

@@ -96,16 +96,18 @@ def test_a_difference_is_named_on_every_host(sides, monkeypatch, bob, difference
         assert difference in str(error)
 
 
-def test_programs_may_differ_if_all_parties_say_so(sides):
+def test_programs_may_differ_if_all_say_so_and_one_host_may_be_unreachable(sides):
     allowed = {"allow_different_programs": True}
-    bob = {"fn": lambda: -product(), **allowed}
+    bob = {"fn": lambda: -product(), "listen": f"127.0.0.1:{sides.reserve_port()}", **allowed}
     assert sides.run(product, alice=allowed, bob=bob) == [42, -42, None]
 
 
-def test_those_who_wait_give_up_together_and_name_who_is_missing(sides, wait_until):
+def test_those_who_wait_give_up_together_and_name_who_is_missing(sides, monkeypatch, caplog):
+    monkeypatch.setattr(hosts, "_QUIET_SECONDS", 0)
     for error in sides.run(product, ("alice", "carol"), alice={"join_timeout": 2}):
         assert (type(error), error.rank) == (PartyTimeout, 1)
         assert f"rank 1 (bob) at 127.0.0.1:{sides.ports['bob']}: connection refused" in str(error)
+    assert caplog.text.count("waiting up to 2 s for rank 1 (bob)") == 1
 
 
 def test_an_exceptions_message_stays_on_its_host(sides):
@@ -155,6 +157,7 @@ class Router:
 
     def __init__(self, sides, cleanup):
         self.tamper = lambda data: data
+        self.is_cut = lambda: False
         self.listen = {}
         self._routes, self._partners, self._cleanup = {}, {}, cleanup
         for name in PAIR:
@@ -173,7 +176,7 @@ class Router:
         self._thread.join()
 
     def _forward(self):
-        while not self._stop.is_set():
+        while not (self._stop.is_set() or self.is_cut()):
             for end in select.select([*self._routes, *self._partners], [], [], 0.05)[0]:
                 if end in self._routes:
                     near, far = map(self._cleanup.enter_context, (end.accept()[0], socket.socket()))
@@ -223,7 +226,7 @@ def test_an_altered_byte_ends_the_job_and_names_the_link(sides, pair, router, li
 @pytest.mark.slow
 def test_a_cut_link_ends_both_sides(sides, pair, router):
     started = sides.folder / "started"
-    router.tamper = lambda data: b"" if started.exists() else data
+    router.is_cut = started.exists
     errors = pair(lambda: endless(started), **router.listen)
     assert [(type(error), error.rank) for error in errors] == [(PartyError, 1), (PartyError, 0)]
     assert all(f"silent for {mesh.SILENCE_SECONDS:g} s" in str(error) for error in errors)

@@ -29,6 +29,16 @@ def test_a_key_is_its_owners_alone_and_is_never_overwritten(tmp_path):
     assert "never overwritten" in again.output
 
 
+def test_a_folder_that_is_missing_is_named(tmp_path):
+    assert "There is no folder" in mpcpack("keygen", tmp_path / "keys" / "dave").output
+
+
+def test_a_name_may_be_any_line_of_text(sides):
+    name = "Zo\xeb\xa0\U0001f469\u200d\U0001f527"
+    sides.roster.write_text(sides.roster.read_text().replace('"bob"', f'"{name}"'), "utf-8")
+    assert load_roster(sides.roster, sides.key("bob")).own.name == name
+
+
 def test_the_key_tells_the_rank(sides):
     ranks = [load_roster(sides.roster, sides.key(name)).rank for name in ("bob", "carol", "alice")]
     assert ranks == [1, 2, 0]
@@ -70,6 +80,8 @@ def test_a_roster_means_the_same_however_it_was_saved(sides, retype):
         ("127.0.0.1", "https://localhost", "is not of the form"),
         ("127.0.0.1", "127.0.1", "is not of the form"),
         ('"bob"', "\u201cbob\u201d", "(?s)line 7.*straight quotes"),
+        ("name ", "name\xa0", "(?s)line 2.*invisible character"),
+        ("^", "```toml\n", "(?s)line 1.*A line is a"),
         ('"bob"', '"alice"', "'alice' is listed twice"),
         ('"bob"', "2", "must be a line of text"),
         ('name = "carol"', "", "the dealer: the name is missing"),
