@@ -81,6 +81,7 @@ class Pool:
     def __init__(self) -> None:
         self.shape: Shape | None = None
         self.failures: list[Failure] = []  # every rank's, after a job that failed
+        self.outlive_failures = False  # if all ranks have come to the job's end, and in step
         self._workers: list[Worker] = []
         self._supervisor: Supervisor | None = None
         self._jobs = itertools.count(1)
@@ -188,9 +189,10 @@ class Pool:
                 shipment = shipments.get(worker.rank)
                 supervisor.send(worker, job, [shipment.pickled] if shipment else [])
             replies = supervisor.wait(options.timeout, checks=options.checks, hosts=hosts)
-        except BaseException:
+        except BaseException as error:
             self.failures = list(supervisor.failures)
-            self.kill()
+            if not (self.outlive_failures and type(error) is PartyError and supervisor.is_idle()):
+                self.kill()
             raise
         spoilt = not options.checks and supervisor.left_messages()  # the next job would read them
         if hosts is None and (spoilt or not all(note.reusable for note, _ in replies.values())):

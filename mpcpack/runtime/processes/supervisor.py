@@ -77,7 +77,16 @@ class Supervisor:
 
     def all_alive(self) -> bool:
         self._handle_events(0)
-        return not self.failures and not any(worker.gone for worker in self._workers)
+        return not any(worker.gone for worker in self._workers)
+
+    def is_idle(self) -> bool:
+        """After a failure: whether every process is through with the job, and could run another."""
+        if any(failure.report.kind != "raised" for failure in self.failures):
+            return False
+        everyone = {worker.rank for worker in self._workers}
+        if everyone - self._settled() == {self._world_size}:  # the dealer has just been dismissed
+            self._wait_until(lambda: everyone <= self._settled(), _SETTLE_SECONDS)
+        return everyone <= self._settled() and self.all_alive() and not self.left_messages()
 
     def send(self, worker: Worker, note: object, body: Sequence[Any] = ()) -> None:
         """Never blocks. What the rank does not take at once goes out during the next wait."""

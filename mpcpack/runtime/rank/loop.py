@@ -133,6 +133,7 @@ class _Rank:
         self._lineage: ExitStack | None = None
         self._running: tuple[int, Steps] | None = None
         self._stage = ""
+        self._jobs = 0
         uplink.connect(channel)
 
     def live(self, seat: Seat, shared: list[int]) -> None:
@@ -207,8 +208,14 @@ class _Rank:
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
             self._seed(job, steps)  # after the imports that loading did, which may draw numbers
             self._stage = ""
-            with known_by_name(uplink.callers_classes), registered(entries):
-                result = fn(*args, **kwargs)
+            try:
+                with known_by_name(uplink.callers_classes), registered(entries):
+                    result = fn(*args, **kwargs)
+            except Exception:
+                if seat.has_dealer and seat.rank == 0 and seat.all_local:  # it may serve again
+                    with suppress(LinkLost):
+                        dealer.dismiss_dealer(mailbox, seat.world_size)
+                raise
             if steps.out_of_step:
                 raise OutOfStep
             if seat.has_dealer and seat.rank == 0:
@@ -236,7 +243,8 @@ class _Rank:
         reset_crypten(job.config)
         self._communicator.begin_job(steps)
         crypten.init()  # the last job may have called uninit
-        fingerprints.begin_job()
+        self._jobs += 1  # not job.number, in which the hosts of one job may differ
+        fingerprints.begin_job(self._jobs)
         if job.checks and self._lineage is None:
             self._lineage = ExitStack()
             self._lineage.enter_context(fingerprints.tracking())

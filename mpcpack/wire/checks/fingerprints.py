@@ -61,11 +61,11 @@ _ALIASES = {"radd": "add", "rmul": "mul", "rxor": "xor", "rand": "and", "ror": "
 
 
 class _State:
-    def __init__(self) -> None:
+    def __init__(self, start: int = 0) -> None:
         self.communicator = DistributedCommunicator.instance
         self.subject: tuple[int, int, int] | None = None  # set during an outermost call
-        self.zero_sharings = 0  # elements drawn, which all ranks must draw alike
-        self.new_secrets = 0
+        self.zero_sharings = start  # elements drawn, which all ranks must draw alike
+        self.new_secrets = start
         self.operand_count = 0
         self.operands: deque[tuple[Any, ...]] = deque(maxlen=4096)
 
@@ -73,9 +73,10 @@ class _State:
 _state = _State()
 
 
-def begin_job() -> None:
+def begin_job(number: int) -> None:
+    """Each job counts from a start of its own, since a secret may be kept for a later one."""
     global _state
-    _state = _State()
+    _state = _State(number << 40)
 
 
 def subject() -> tuple[int, int, int]:
