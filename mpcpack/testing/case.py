@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from mpcpack.errors import DesyncError, PartyError
 from mpcpack.runtime import current_party
@@ -17,9 +18,10 @@ from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.processes.forking import start_fork_server
 from mpcpack.runtime.processes.pool import Pool
 from mpcpack.runtime.shipping.calls import why_it_cannot_travel
-from mpcpack.testing.defaults import TIMEOUT
+from mpcpack.testing.defaults import TIMEOUT, body_of
 
 __unittest = True  # hides this module's frames from unittest's tracebacks
+_as_defined: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
 
 
 class _ClassPool:
@@ -48,7 +50,7 @@ class RankTest:
     def __init__(self, case: "MultiProcessTestCase") -> None:
         self._class, self._name = type(case), case._testMethodName
         self.given = dict(case._mpc_given)
-        defined = case._mpc_defined
+        defined = _as_defined.get(type(case), {})
         # A rank that imports the class has not run setUpClass.
         self._class_state = {
             name: value
@@ -62,7 +64,7 @@ class RankTest:
     def test_method(self) -> Callable[..., Any]:
         return getattr(self._class, self._name)
 
-    def __call__(self) -> None:
+    def __call__(self, /, **example: Any) -> None:
         for name, value in self._class_state.items():
             setattr(self._class, name, value)
         case, party = self._class(self._name), current_party()
@@ -71,7 +73,10 @@ class RankTest:
         random.seed(f"{random.random()} {party.rank}")
         try:
             case.setUp()
-            getattr(case, self._name)()
+            if example:
+                body_of(self.test_method)(case, **example)
+            else:
+                getattr(case, self._name)()
         finally:
             while case._cleanups:  # doCleanups would swallow their errors
                 function, args, kwargs = case._cleanups.pop()
@@ -106,12 +111,11 @@ class MultiProcessTestCase(unittest.TestCase):
     DEFAULT_WORLD_SIZE = 2
     MPC_OPTIONS: ClassVar[dict[str, Any]] = {}
 
-    _mpc_defined: ClassVar[dict[str, Any]] = {}
     _cleanups: list[Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._mpc_defined = {name: value for name, value in vars(cls).items() if name[0] != "_"}
+        _as_defined[cls] = {name: value for name, value in vars(cls).items() if name[0] != "_"}
 
     def __init__(self, methodName: str = "runTest") -> None:
         import torch
@@ -125,7 +129,7 @@ class MultiProcessTestCase(unittest.TestCase):
         if self.DEFAULT_WORLD_SIZE != MultiProcessTestCase.DEFAULT_WORLD_SIZE:
             self._mpc_options.setdefault("world_size", self.DEFAULT_WORLD_SIZE)
         self._mpc_given: dict[str, Any] = {}
-        self._mpc_run: Callable[[RankTest, dict[str, Any], Pool], None] = self._run_under_unittest
+        self._mpc_run: Callable[[RankTest, dict[str, Any]], None] = self._run_under_unittest
         self._mpc_known = {*vars(self), "_mpc_known", methodName, "tearDown"}
 
     def setUp(self, world_size: int | None = None) -> None:
@@ -181,9 +185,10 @@ class MultiProcessTestCase(unittest.TestCase):
             "provider": None,
             "config": None,
         }
-        self._mpc_run(RankTest(self), given, _ClassPool.of(type(self)))
+        self._mpc_run(RankTest(self), given)
 
-    def _run_under_unittest(self, test: RankTest, given: dict[str, Any], pool: Pool) -> None:
+    def _run_under_unittest(self, test: RankTest, given: dict[str, Any]) -> None:
+        pool = _ClassPool.of(type(self))
         options = parse_options(given.pop("world_size"), {"timeout": TIMEOUT, **given})
         if options.seed is None:
             options = replace(options, seed=int.from_bytes(os.urandom(4), "little"))

@@ -1,8 +1,9 @@
 """The pytest plugin. This module only routes hooks; the machinery loads with the first MPC test.
 
-In the test process, `running.Trial` takes a test's options from `marker` and its fixtures from
-`transfer`, and sends `in_rank.Harness` to warm ranks from `pool`. While the body runs there,
-`relaying` talks to `listening`. `verdicts` then makes one outcome of the ranks' endings.
+In the test process (controller/), `running.Trial` takes a test's options from `marker` and its
+fixtures from `fixture_transfer`. `jobs` sends a `Harness` to ranks from `warm_parties`. While the
+body runs there (rank/), `relaying` talks to `listening`. `verdicts` then makes one outcome of the
+ranks' endings.
 
 PYTEST_DONT_REWRITE
 """
@@ -10,6 +11,7 @@ PYTEST_DONT_REWRITE
 import os
 import sys
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -18,13 +20,15 @@ from mpcpack.testing.plugin import _unrewritten, flags, sniffing  # noqa: F401
 
 if TYPE_CHECKING:
     from mpcpack.runtime import Parties
+    from mpcpack.testing.plugin.controller.patches import PatchRecord
     from mpcpack.testing.plugin.controller.running import Trial
 
 _TRIAL = pytest.StashKey["Trial"]()  # in the config's stash, while an MPC test runs
+_PATCHES = pytest.StashKey["PatchRecord"]()  # in a run that has MPC tests
 _MARKER_HELP = (
-    "mpc(world_size=2, provider=, config=, timeout=, seed=, transport=, checks=, network=, "
-    "faults=, record=, fresh=False, max_rounds=, max_bytes=): run the test on every rank. "
-    "A list of values gives one test for each."
+    "mpc(world_size=2, engine=, provider=, config=, timeout=, seed=, transport=, checks=, "
+    "network=, faults=, record=, fresh=False, max_rounds=, max_bytes=): run the test on every "
+    "rank. A list of values gives one test for each."
 )
 
 
@@ -90,25 +94,40 @@ def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest
     return report
 
 
-def _is_mpc_test(item: pytest.Function) -> bool:
+def pytest_collection_finish(session: pytest.Session) -> None:
+    # A fixture that patches may be set up for an ordinary test, long before the first MPC test.
+    if any(map(_is_mpc_test, session.items)):
+        _patches_of(session.config)
+
+
+def _is_mpc_test(item: pytest.Item) -> bool:
+    if not isinstance(item, pytest.Function):
+        return False
     # A project may have fixtures of its own that are called party and parties.
-    if "_mpc_trial" in item.fixturenames or item.get_closest_marker("mpc"):
+    if {"_mpc_trial", "_mpc_rank"} & {*item.fixturenames} or item.get_closest_marker("mpc"):
         return True
     case = sys.modules.get("mpcpack.testing.case")
     return bool(case and item.cls and issubclass(item.cls, case.MultiProcessTestCase))
+
+
+def _patches_of(config: pytest.Config) -> "PatchRecord":
+    from mpcpack.testing.plugin.controller.patches import PatchRecord
+
+    return config.stash.setdefault(_PATCHES, PatchRecord())
 
 
 def _trial_of(item: pytest.Function) -> "Trial":
     if _TRIAL not in item.config.stash:
         from mpcpack.testing.plugin.controller.running import Trial
 
-        item.config.stash[_TRIAL] = Trial(item)
+        item.config.stash[_TRIAL] = Trial(item, _patches_of(item.config))
     return item.config.stash[_TRIAL]
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if isinstance(item, pytest.Function) and _is_mpc_test(item):
+def pytest_runtest_setup(item: Any) -> Generator[None, None, None]:
+    item.config.stash[flags.ITEM] = item
+    if _is_mpc_test(item):
         _trial_of(item)
     return (yield)
 
@@ -117,10 +136,23 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_fixture_setup(
     fixturedef: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest
 ) -> Generator[None, object, object]:
-    if (trial := request.config.stash.get(_TRIAL, None)) is None:
-        return (yield)
-    with trial.setting_up(fixturedef, request):
-        return (yield)
+    stash = request.config.stash
+    with ExitStack() as around:
+        if _PATCHES in stash:
+            around.enter_context(stash[_PATCHES].recording(request))
+        if trial := _trial_behind(request):
+            around.enter_context(trial.setting_up(fixturedef, request))
+        value = yield
+    _trial_behind(request)
+    return value
+
+
+def _trial_behind(request: pytest.FixtureRequest) -> "Trial | None":
+    """A fixture may ask for `party` as it runs, with `getfixturevalue`."""
+    stash = request.config.stash
+    if _TRIAL not in stash and "_mpc_rank" in request.fixturenames:
+        return _trial_of(stash[flags.ITEM])
+    return stash.get(_TRIAL, None)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -130,7 +162,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     return True if trial is not None and trial.run_if_for_ranks() else None
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # before Hypothesis reads a test's settings
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     if (trial := item.config.stash.get(_TRIAL, None)) is None:
@@ -146,6 +178,10 @@ def pytest_runtest_makereport(
     report = yield
     if (trial := item.config.stash.get(_TRIAL, None)) is not None:
         trial.amend(report, call)
+    elif call.excinfo is not None and "_mpc_verdict" in vars(call.excinfo.value):
+        from mpcpack.testing.plugin.controller.reports import Reports
+
+        Reports(item, ExitStack()).amend(report, call)  # a shared fixture's teardown
     return report
 
 
@@ -164,10 +200,18 @@ def _mpc_trial(request: pytest.FixtureRequest) -> "Trial":
     return _trial_of(request.node)
 
 
-@pytest.fixture
-def party(_mpc_trial: "Trial") -> Any:
+@pytest.fixture(scope="session")
+def _mpc_rank() -> None:
+    """Tells this plugin's `party` from a project's own."""
+
+
+@pytest.fixture(scope="session")
+def party(_mpc_rank: None) -> Any:
     """This rank's `mpcpack.Party`. A test or fixture that asks for it runs on every rank."""
-    return _mpc_trial.party()
+    from mpcpack.runtime import current_party
+    from mpcpack.testing.plugin.messages import RankFixture
+
+    return RankFixture("party", current_party)
 
 
 @pytest.fixture

@@ -22,10 +22,12 @@ class Flags(NamedTuple):
 
 
 SETTINGS = pytest.StashKey[Flags]()
+ITEM = pytest.StashKey[Any]()  # the test that is running, or that ran last
 
 _VALUES: dict[str, tuple[Any, str, str]] = {
     "world_size": (int, "N", "parties in a test whose marker does not say (default: 2)"),
     "provider": (str, "TFP|TTP", "provider in a test whose marker does not say"),
+    "engine": (str, "crypten|native", "engine in a test whose marker does not say"),
     "transport": (str, "gloo|shm", "transport in a test whose marker does not say (default: gloo)"),
     "timeout": (float, "SECONDS", f"time limit of an MPC test; 0 for none (default: {TIMEOUT})"),
     "seed": (int, "N", "replay the run that printed this seed (default: a new one)"),
@@ -74,7 +76,7 @@ def _path(config: pytest.Config, name: str) -> Path | None:
 
 
 def _defaults(config: pytest.Config) -> dict[str, Any]:
-    names = ("world_size", "provider", "transport", "timeout")
+    names = ("world_size", "provider", "engine", "transport", "timeout")
     given = {name: value for name in names if (value := _value(config, name)) is not None}
     if given.get("timeout") == 0:
         given["timeout"] = None

@@ -12,6 +12,7 @@ import pytest
 from mpcpack.compat.settings import flatten
 from mpcpack.runtime.config import flat_overrides
 from mpcpack.runtime.options import OPTION_NAMES, Options, parse_options, refuse_unknown
+from mpcpack.testing.defaults import body_of
 from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.wire.conditions import is_number
 
@@ -125,13 +126,8 @@ def _refuse_unfit(item: pytest.Function) -> None:
             )
     if "parties" in item.fixturenames:
         return
-    if inspect.iscoroutinefunction(item.obj):
+    if inspect.iscoroutinefunction(body_of(item.obj)):
         raise TypeError("An async test cannot run on ranks. Call asyncio.run() in a plain test.")
-    if getattr(item.obj, "is_hypothesis_test", False):
-        raise TypeError(
-            "Hypothesis must draw and shrink in one process. Ask for the `parties` fixture, and "
-            "pass each example to parties.run()."
-        )
 
 
 def complaint_about(item: pytest.Function) -> str | None:

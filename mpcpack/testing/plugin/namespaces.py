@@ -9,12 +9,16 @@ from functools import lru_cache
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import pytest
 
+from _mpcpack_hook import nested_code
+from mpcpack.runtime.shipping.calls import why_it_cannot_travel
 from mpcpack.runtime.shipping.importable import travels_by_value
+
+_LOOK_UPS = {"globals", "eval", "exec"}
 
 
 @lru_cache(maxsize=64)
@@ -44,12 +48,71 @@ class _ModuleView:
         self.__dict__ = namespace
 
 
-class Namespace:
-    """Made in the test process from a test's function, and sent with it."""
+def _globals_of(fn: Callable[..., Any]) -> dict[str, Any]:
+    return getattr(inspect.unwrap(fn), "__globals__", {})
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(name for each in nested_code(code) for name in each.co_names)
+
+
+def _mentioned(fn: Callable[..., Any]) -> set[str]:
+    """The names in a function, and in the functions and classes of its module that it leads to."""
+    namespace, names = _globals_of(fn), set()
+    pending: list[Any] = [fn, type(getattr(fn, "__self__", None))]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, type):
+            if value.__module__ == namespace.get("__name__"):
+                pending += [one for one in vars(value).values() if not isinstance(one, type)]
+        elif isinstance(value, FunctionType | MethodType | staticmethod | classmethod):
+            function = inspect.unwrap(getattr(value, "__func__", value))
+            if getattr(function, "__globals__", None) is namespace:
+                new = _names_in(function.__code__) - names
+                names |= new
+                pending += [namespace[name] for name in new if name in namespace]
+    return names
+
+
+class _LeftBehind:
+    def __init__(self, complaint: str) -> None:
+        self._complaint = complaint
+
+    def __repr__(self) -> str:
+        return f"<{self._complaint}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise TypeError(self._complaint)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(self._complaint)
+
+
+def _all_that_travel(namespace: dict[str, Any], world_size: int) -> dict[str, Any]:
+    """For code that looks a global up by a name that it computes."""
+    sent = {}
+    for name, value in list(namespace.items()):
+        if name.isidentifier() and not name.startswith("__"):
+            error = why_it_cannot_travel(value, world_size)
+            complaint = f"The global {name!r} cannot travel to the ranks: {error}"
+            sent[name] = _LeftBehind(complaint) if error else value
+    return sent
+
+
+class Namespace:
+    """Made in the test process from a test's or fixture's function, and sent with it."""
+
+    def __init__(self, fn: Callable[..., Any], world_size: int) -> None:
         self._fn = fn
-        names = self._names
+        names, mentioned = self._names, _mentioned(fn)
+        self.imports_hypothesis = "hypothesis" in mentioned
+        looks_up = mentioned & _LOOK_UPS or mentioned >= {"modules", "__name__"}
+        module = sys.modules.get(names.get("__name__", ""))
+        is_copied = module is None or travels_by_value(module) if looks_up else False
+        self._others = _all_that_travel(names, world_size) if is_copied else {}
         self._modules = {alias: v.__name__ for alias, v in names.items() if type(v) is ModuleType}
         self._borrowed = [
             (module, name, alias)
@@ -64,11 +127,12 @@ class Namespace:
 
     @property
     def _names(self) -> dict[str, Any]:
-        return getattr(inspect.unwrap(self._fn), "__globals__", {})
+        return _globals_of(self._fn)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Imports as the job is loaded: later, an import could use up the test's random numbers."""
         vars(self).update(state)
+        self._names.update(self._others)
         for module, name, alias in self._borrowed:
             if alias in self._names:
                 self._names[alias] = getattr(import_module(module), name, self._names[alias])

@@ -35,6 +35,10 @@ def style_of(config: pytest.Config) -> Style:
     )
 
 
+def start_of(item: pytest.Item) -> SourceLine:
+    return str(item.path), (item.location[1] or 0) + 1
+
+
 def _is_harness(trace: TracebackType) -> bool:
     frame = trace.tb_frame
     return "__unittest" in frame.f_globals or frame.f_code.co_filename.startswith(_HARNESS)

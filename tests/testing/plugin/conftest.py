@@ -4,6 +4,7 @@ import textwrap
 
 # pytester forgets the modules that a session imported, and these do not load twice.
 import crypten  # noqa: F401
+import hypothesis.strategies  # noqa: F401
 import numpy.random  # noqa: F401
 import pytest
 

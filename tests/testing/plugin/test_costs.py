@@ -93,3 +93,18 @@ def test_a_file_that_is_not_ours_is_refused_and_kept(pytester, run, flag, conten
 
 def test_comparing_with_a_missing_file_says_how_to_make_it(run):
     run("--mpc-cost-compare=nowhere").stderr.fnmatch_lines(["*Make it with --mpc-cost-save*"])
+
+
+def test_each_engine_is_compared_with_its_own_record(pytester, monkeypatch, write, run):
+    write(SUITE)
+    record = Path(shutil.copy(GOLDEN, pytester.path / "costs.json"))
+    monkeypatch.setenv("SIZE", "4")
+    native = "--mpc-engine=native", "-k", "opens"
+    result = run(*native, "--mpc-cost-compare=costs.json")
+    result.stdout.fnmatch_lines(["*no record of 1 test", "*1 passed*"])
+
+    run(*native, "--mpc-cost-save=costs.json").assert_outcomes(passed=1, deselected=1)
+    assert record.read_text() == GOLDEN.with_name("costs-v1-engines.json").read_text()
+    monkeypatch.setenv("SIZE", "5")
+    result = run(*native, "--mpc-cost-compare=costs.json")
+    result.stdout.fnmatch_lines(["*the cost grew: 80 bytes where it took 64"])

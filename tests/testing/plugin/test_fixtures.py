@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_ordinary_fixtures_run_once_and_reach_every_rank_by_value(write, run):
     write("""
         import threading
@@ -298,3 +301,116 @@ def test_a_rank_can_send_on_the_functions_of_its_test_module(write, run):
             assert sent is not job and sent() == 5
     """)
     run().assert_outcomes(passed=1)
+
+
+def test_patches_of_wider_fixtures_reach_the_ranks_or_are_named(pytester, write, run):
+    pytester.makepyfile(
+        library="""
+        A, B, TABLE, NESTED = 0, 0, {"gone": 1}, {"model": {"width": 1}}
+        def fetch(): return "real"
+        def send(): return "real"
+        """
+    )
+    write("""
+        import functools, threading
+        from unittest import mock
+        import library
+
+        @pytest.fixture(scope="session")
+        def early():
+            with pytest.MonkeyPatch.context() as patches:
+                patches.setattr(library, "A", 1)
+                patches.setitem(library.NESTED["model"], "width", 2)
+                yield
+
+        @pytest.fixture(scope="class")
+        def mocked():
+            started = mock.patch("library.fetch", return_value="fake")
+            started.start()
+            send = library.send
+            with (
+                mock.patch.object(library, "B", 2),
+                mock.patch.dict(library.TABLE, x=1, clear=True),
+                mock.patch("library.send", functools.wraps(send)(lambda: send() + "ly")),
+            ):
+                yield
+            started.stop()
+
+        @pytest.fixture(scope="class")
+        def locked():
+            with mock.patch("library.B", threading.Lock()):
+                yield
+
+        def state():
+            return library.A, library.NESTED["model"]["width"], library.B, library.TABLE
+
+        def test_plain(early): pass
+
+        class TestMocked:
+            def test_it(self, party, mocked):
+                assert state() == (1, 2, 2, {"x": 1}) and library.fetch() == "fake"
+                library.fetch.assert_called_once_with()
+                assert library.send() == "really"
+
+        class TestLocked:
+            def test_it(self, party, locked): pass
+
+        def test_undone(party):
+            assert state() == (1, 2, 0, {"gone": 1}) and library.fetch() == "real"
+    """)
+    result = run()
+    result.assert_outcomes(passed=3, failed=1)
+    text = result.reports["TestLocked.test_it"].longreprtext
+    assert "What mock.patch put in library.B cannot travel" in text
+
+
+def test_a_global_can_be_looked_up_by_a_computed_name(write, run):
+    write("""
+        import threading
+        SMALL, LARGE, LOCK = 1, 2, threading.Lock()
+
+        def look_up(name):
+            return globals()[name]
+
+        @pytest.fixture
+        def size(party):
+            return eval("LARGE")
+
+        def test_direct(party):
+            assert globals()["SMALL"] == 1
+            with pytest.raises(TypeError, match="The global 'LOCK' cannot travel"):
+                globals()["LOCK"].acquire()
+
+        def test_helper(party): assert look_up("LARGE") == 2
+        def test_fixture(size): assert size == 2
+        def test_module(party): assert getattr(sys.modules[__name__], "SMALL") == 1
+    """)
+    run().assert_outcomes(passed=4)
+
+
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="pytest 9 has the fixture")
+def test_subtests_are_reported_once_for_all_ranks(write, run):
+    write("""
+        def test_it(party, subtests):
+            for number in range(3):
+                with subtests.test("square", number=number):
+                    square = crypten.cryptensor([number]).square().get_plain_text().item()
+                    assert party.rank == 0 or square != 1
+            with subtests.test("later"):
+                pytest.skip("not today")
+
+        def test_passes(party, subtests):
+            with subtests.test(): pass
+    """)
+    result = run()
+    assert result.outcomes == {
+        "test_it [square] (number=0)": "passed",
+        "test_it [square] (number=1)": "failed",
+        "test_it [square] (number=2)": "passed",
+        "test_it [later]": "skipped",
+        "test_it": "failed",
+        "test_passes (<subtest>)": "passed",
+        "test_passes": "passed",
+    }
+    text = result.reports["test_it [square] (number=1)"].longreprtext
+    assert "1.0 != 1" in text and "failed on rank 1" in text

@@ -5,7 +5,6 @@ from typing import Any
 
 import pytest
 
-from mpcpack.runtime.processes.pool import Pool
 from mpcpack.testing.case import MultiProcessTestCase, RankTest
 from mpcpack.testing.plugin.flags import SETTINGS
 
@@ -13,7 +12,7 @@ from mpcpack.testing.plugin.flags import SETTINGS
 def take_over(
     item: pytest.Function,
     marked: Callable[[], dict[str, Any]],
-    run: Callable[[RankTest, dict[str, Any], Pool], None],
+    run: Callable[[RankTest, dict[str, Any]], None],
 ) -> None:
     case = item.instance
     if not isinstance(case, MultiProcessTestCase):

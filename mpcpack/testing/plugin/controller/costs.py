@@ -23,6 +23,11 @@ def _is_record(record: Any) -> bool:
     return isinstance(record, dict) and all(type(record.get(k)) is t for k, t in _FIELDS.items())
 
 
+def _key(test: str, record: Record) -> str:
+    """Each engine has a line of its own. The default one goes unnamed."""
+    return f"{test} on {record['engine']}" if "engine" in record else test
+
+
 def load(path: Path) -> dict[str, Record]:
     try:
         document = json.loads(path.read_bytes())
@@ -47,7 +52,8 @@ def save(path: Path, tests: Mapping[str, Record]) -> None:
     """Keeps what the file says of tests that did not run. One line a test keeps diffs short."""
     from mpcpack.packing.files import atomic_write
 
-    merged = {**(load(path) if path.exists() else {}), **tests}
+    merged = load(path) if path.exists() else {}
+    merged.update((_key(test, record), record) for test, record in tests.items())
     lines = [f"    {json.dumps(test)}: {json.dumps(merged[test])}" for test in sorted(merged)]
     head = f'{{\n  "kind": "{_KIND}",\n  "version": {_VERSION},\n  "tests": {{\n'
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,8 +69,8 @@ def recorded(config: pytest.Config) -> dict[str, Record]:
 
 
 def earlier(config: pytest.Config, test: str, record: Record) -> Record | None:
-    """What --mpc-cost-compare has for this test on the same parties."""
-    before = recorded(config).get(test)
+    """What --mpc-cost-compare has for this test on the same parties and engine."""
+    before = recorded(config).get(_key(test, record))
     is_alike = before and all(before[name] == record[name] for name in ("world_size", "provider"))
     return before if is_alike else None
 
@@ -87,10 +93,15 @@ class Tab:
         head, name, _ = item.nodeid.rpartition(item.name)  # xdist may have appended a group
         self.name = head + name or item.nodeid
 
-    def add(self, cost: "Cost", shape: "Shape") -> None:
+    def add(self, cost: "Cost", shape: "Shape", engine: str) -> None:
         self._jobs.append(cost)
         provider = "TTP" if shape.has_dealer else "TFP"
         self._parties = {"world_size": shape.world_size, "provider": provider}
+        if engine != "crypten":
+            self._parties["engine"] = engine
+
+    def clear(self) -> None:
+        self._jobs.clear()
 
     def record(self) -> Record | None:
         rounds, size = sum(job.rounds for job in self._jobs), sum(job.bytes for job in self._jobs)

@@ -1,12 +1,10 @@
-"""Decides, in the test process, how each fixture and each monkeypatch gets to the ranks."""
+"""Decides, in the test process, how each fixture gets to the ranks."""
 
 import copyreg
-import inspect
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import pytest
@@ -16,9 +14,12 @@ from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.failures import Failure
 from mpcpack.runtime.processes.pool import Pool
 from mpcpack.runtime.shipping.calls import ship_call
-from mpcpack.runtime.shipping.importable import import_path
+from mpcpack.testing.defaults import is_property_test
+from mpcpack.testing.plugin import tracebacks
+from mpcpack.testing.plugin.controller.examples import bare
+from mpcpack.testing.plugin.controller.patches import PatchRecord
 from mpcpack.testing.plugin.messages import Patch, RankFixture, attributes_of
-from mpcpack.testing.plugin.rank import builtin_fixtures
+from mpcpack.testing.plugin.rank import builtin_fixtures, endings
 
 _BUILTIN_FIXTURES: dict[type, Callable[..., Any]] = {
     pytest.MonkeyPatch: builtin_fixtures.monkeypatch,
@@ -28,8 +29,11 @@ _BUILTIN_FIXTURES: dict[type, Callable[..., Any]] = {
 
 
 class FixtureTransfer:
-    def __init__(self, item: pytest.Function) -> None:
-        self._item = item
+    def __init__(self, item: pytest.Function, record: PatchRecord, *, is_shared: bool) -> None:
+        self._item, self._record = item, record
+        # A shared fixture must not see the patches of the test that happens to need it first.
+        self.patches = record.in_force().copy if is_shared else record.in_force
+        self.subtests: Any = None  # pytest's own, if the ranks have asked for it
         self._rank_fixtures: dict[int, RankFixture] = {}
         self._by_value: dict[str, Any] = {}
         self.fixtures: list[RankFixture] = []  # those that ask for `party`, in order of set-up
@@ -53,6 +57,21 @@ class FixtureTransfer:
                     patches.setitem(attributes, name, prepared)
             yield
 
+    @contextmanager
+    def pickling(self) -> Iterator[None]:
+        """Takes out of the way what would keep a job from travelling as it is."""
+        __tracebackhide__ = True
+        reducers: Any = vars(copyreg)["dispatch_table"]
+        with pytest.MonkeyPatch.context() as patches, self._record.lifted():
+            # A function carries its marks, and they hold the parameters of all its tests.
+            patches.setitem(reducers, pytest.Mark, lambda mark: (type(None), ()))
+            # A class travels whole, and what @given wraps around a method cannot.
+            for base in getattr(self._item.cls, "__mro__", ()):
+                for name, member in list(vars(base).items()):
+                    if isinstance(member, FunctionType) and is_property_test(member):
+                        patches.setattr(base, name, bare(member))
+            yield
+
     def _prepared(self, name: str, value: Any) -> Any:
         if isinstance(value, RankFixture):
             return value
@@ -72,26 +91,18 @@ class FixtureTransfer:
             )
             return RankFixture(name, builtin_fixtures.capture, {"name": next(kinds, "capsys")})
         if isinstance(value, pytest.FixtureRequest):
-            node = builtin_fixtures.Node(name=self._item.name, nodeid=self._item.nodeid)
+            node = builtin_fixtures.Node(name=value.node.name, nodeid=value.node.nodeid)
             facts = {"node": node, "path": self._item.path, "fixturename": value.fixturename}
             if hasattr(value, "param"):
                 facts["param"] = self._by_value[f"{value.fixturename}'s parameter"] = value.param
             return RankFixture(name, builtin_fixtures.request, facts)
         if name == "record_property" and getattr(value, "__module__", "") == "_pytest.junitxml":
             return RankFixture(name, builtin_fixtures.record_property)
+        if name == "subtests" and type(value).__name__.lower() == "subtests":
+            self.subtests, item = value, self._item
+            facts = {"style": tracebacks.style_of(item.config), "place": tracebacks.start_of(item)}
+            return RankFixture(name, endings.Subtests, facts)
         return None
-
-    def patches(self) -> list[Patch]:
-        """What has been changed with the monkeypatch fixture, and does not travel anyway."""
-        monkeypatch = self._item.funcargs.get("monkeypatch")
-        found = []
-        # pytest offers no public list of the changes.
-        for is_item, record in ((False, "_setattr"), (True, "_setitem")):
-            for target, key, _ in getattr(monkeypatch, record, ()):
-                if target is not os.environ and (path := import_path(target)):
-                    value = _present(target, key, is_item)
-                    found.append(Patch(sys.modules[path[0]], path[1:], is_item, key, value))
-        return found
 
     def why_not_sent(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], world_size: int
@@ -100,7 +111,7 @@ class FixtureTransfer:
 
         def trouble(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BaseException | None:
             try:
-                with leaving_marks_behind():
+                with self.pickling():
                     ship_call(fn, args, kwargs, range(world_size), world_size)
             except Exception as error:
                 return error
@@ -111,12 +122,7 @@ class FixtureTransfer:
                 return _refusal(name, error.__cause__ or error)
         for patch in self.patches():
             if error := trouble(id, patch):
-                target = ".".join([patch.module.__name__, *patch.path, str(patch.key)])
-                return (
-                    f"What monkeypatch put in {target} cannot travel "
-                    f"to the ranks: {str(error.__cause__ or error).rstrip('.')}.\n"
-                    "Give the fixture that patches it a `party` argument, and it runs in each rank."
-                )
+                return _patch_refusal(patch, error.__cause__ or error)
         for fixture in self.fixtures:
             if error := trouble(fixture.function):
                 return f"In the fixture {fixture.name!r}: {error}"
@@ -126,14 +132,31 @@ class FixtureTransfer:
     def why_not_loaded(
         self, failures: Sequence[Failure], pool: Pool, options: Options
     ) -> str | None:
-        """Names the fixture that was pickled, but that the ranks could not unpickle."""
+        """Names the fixture or patch that was pickled, but that the ranks could not unpickle."""
+
+        def trouble(value: Any) -> BaseException | None:
+            try:
+                with self.pickling():
+                    pool.run(id, [value], {}, replace(options, faults=()))
+            except PartyError as error:
+                return error.__cause__ or error
+            return None
+
         if any(failure.report.summary.startswith("could not load") for failure in failures):
             for name, value in self._by_value.items():
-                try:
-                    pool.run(id, [value], {}, replace(options, faults=()))
-                except PartyError as error:
-                    return _refusal(name, error.__cause__ or error)
+                if error := trouble(value):
+                    return _refusal(name, error)
+            for patch in self.patches():
+                if error := trouble(patch):
+                    return _patch_refusal(patch, error)
         return None
+
+
+def _patch_refusal(patch: Patch, cause: BaseException) -> str:
+    return (
+        f"What {patch.tool} put in {patch} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
+        "Give the fixture that patches it a `party` argument, and it runs in each rank."
+    )
 
 
 def _refusal(name: str, cause: BaseException) -> str:
@@ -143,21 +166,3 @@ def _refusal(name: str, cause: BaseException) -> str:
         "Ask for plain values, or make this one in a fixture that has a `party` argument, "
         "which runs in each rank."
     )
-
-
-@contextmanager
-def leaving_marks_behind() -> Iterator[None]:
-    """A function carries its marks, and they hold the parameters of all its tests."""
-    __tracebackhide__ = True
-    reducers: Any = vars(copyreg)["dispatch_table"]
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setitem(reducers, pytest.Mark, lambda mark: (type(None), ()))
-        yield
-
-
-def _present(target: Any, key: Any, is_item: bool) -> tuple[Any, ...]:
-    if is_item:
-        return (target[key],) if key in target else ()
-    if inspect.isclass(target):  # getattr would unwrap a staticmethod
-        return (vars(target)[key],) if key in vars(target) else ()
-    return (getattr(target, key),) if hasattr(target, key) else ()

@@ -14,7 +14,18 @@ from _pytest.assertion import util as assertions  # see relaying.py
 
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.processes.console import Console, Stream
-from mpcpack.testing.plugin.messages import Comparison, Ending, Logged, Property, Warned
+from mpcpack.testing.plugin.controller.examples import ExampleRun
+from mpcpack.testing.plugin.messages import (
+    Comparison,
+    Draw,
+    Ending,
+    Logged,
+    Noted,
+    Observed,
+    Property,
+    Subtest,
+    Warned,
+)
 from mpcpack.testing.plugin.rank.builtin_fixtures import CAPTURES
 
 _QUIT = ("q", "quit", "exit")
@@ -23,8 +34,17 @@ _QUIT = ("q", "quit", "exit")
 class Listener(Console):
     """`in_test_process` is for a test that runs here, whose capsys and caplog hear the ranks."""
 
-    def __init__(self, item: pytest.Function, world_size: int, *, in_test_process: bool) -> None:
+    def __init__(
+        self,
+        item: pytest.Function,
+        world_size: int,
+        example: ExampleRun | None,
+        *,
+        when: str = "call",
+        in_test_process: bool = False,
+    ) -> None:
         super().__init__()
+        self._example, self._when = example, when
         self._item, self._config, self._world_size = item, item.config, world_size
         asked = set(item.fixturenames) if in_test_process else set()
         self._passes_output, self._passes_logs = bool(asked & CAPTURES), "caplog" in asked
@@ -34,6 +54,7 @@ class Listener(Console):
         self._debugging = False
         self._post_mortem: Ending | None = None
         self.endings: dict[int, list[Ending]] = {}
+        self.subtests: dict[Subtest, dict[int, list[Ending]]] = {}
         self.opened_debugger = False
         self.quit_debugger = False
 
@@ -68,6 +89,10 @@ class Listener(Console):
                 _warn(value)
         elif isinstance(value, Property) and tuple(value) not in self._item.user_properties:
             self._item.user_properties.append((value.name, value.value))
+        elif isinstance(value, Subtest):
+            self.subtests.setdefault(value, {})
+        elif isinstance(value, Noted | Observed) and self._example is not None:
+            self._example.hear(rank, value)
 
     @cached_property
     def _formatter(self) -> logging.Formatter:
@@ -90,7 +115,11 @@ class Listener(Console):
         if isinstance(question, Comparison):
             explain = getattr(assertions, "_reprcompare", None)
             return explain(*question) if explain else None
-        self.endings.setdefault(rank, []).append(question)
+        if isinstance(question, Draw):
+            return self._example and self._example.draw(question)
+        part = question.subtest
+        endings = self.endings if part is None else self.subtests.setdefault(part, {})
+        endings.setdefault(rank, []).append(question)
         if question.kind != "failed" or not self._wants_post_mortem():
             return False
         self._post_mortem, self.opened_debugger = question, True
@@ -98,8 +127,9 @@ class Listener(Console):
 
     def _wants_post_mortem(self) -> bool:
         expected = self._item.get_closest_marker("xfail") is not None
-        done = self.opened_debugger or self.quit_debugger
-        return self._config.getoption("usepdb", False) and not (expected or done)
+        done = self.opened_debugger or self.quit_debugger or self._when != "call"
+        shrinking = self._example is not None and not self._example.is_final
+        return self._config.getoption("usepdb", False) and not (expected or done or shrinking)
 
     @contextmanager
     def debugging(self, rank: int) -> Iterator[None]:
@@ -127,7 +157,7 @@ class Listener(Console):
         order = ("stdout", "stderr", "log")
         for rank, kind in sorted(self._sections, key=lambda key: (key[0], order.index(key[1]))):
             title = f"{kind} {party_name(rank, self._world_size)}"
-            self._item.add_report_section("call", title, "".join(self._sections[rank, kind]))
+            self._item.add_report_section(self._when, title, "".join(self._sections[rank, kind]))
 
 
 def _warn(warned: Warned) -> None:

@@ -9,6 +9,7 @@ from mpcpack.errors import DesyncError, PartyError
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.processes.failures import Failure, format_frames
 from mpcpack.testing.plugin.messages import Ending
+from mpcpack.testing.plugin.tracebacks import users_traceback
 
 
 class Verdict(NamedTuple):
@@ -62,7 +63,8 @@ def _failure(
     world_size: int,
 ) -> Verdict:
     deaths = [failure for failure in failures if failure.report.kind == "died"]
-    raised = [failure.error for failure in failures if failure.report.kind == "raised"]
+    in_order = sorted(failures, key=lambda failure: failure.rank)
+    raised = [failure.error for failure in in_order if failure.report.kind == "raised"]
     first = groups[0][min(groups[0])]
     # xfail(raises=...) sees this exception, so it may stand for all only if they are of one type.
     cause: BaseException = PartyError(first.text, min(groups[0]))
@@ -71,7 +73,9 @@ def _failure(
             cause = raised[0]
         elif first.raised == pytest.fail.Exception.__name__:
             cause = pytest.fail.Exception(first.text.removeprefix("Failed: "))
-    return Verdict(cause.with_traceback(None), longrepr=_longrepr(groups, deaths, world_size))
+    # Hypothesis tells one bug from another by the last line of the traceback.
+    cause.__traceback__ = users_traceback(cause.__traceback__)
+    return Verdict(cause, longrepr=_longrepr(groups, deaths, world_size))
 
 
 def judge(
@@ -89,6 +93,10 @@ def judge(
         return Verdict(error.with_traceback(None))
     if ending := early.get("exit"):
         return Verdict(pytest.exit.Exception(ending.text, ending.detail))
+    if ending := early.get("rejected"):
+        from hypothesis.errors import UnsatisfiedAssumption
+
+        return Verdict(UnsatisfiedAssumption(ending.text))
     if ending := early.get("xfailed"):
         return Verdict(pytest.xfail.Exception(ending.text))
     if ending := early.get("skipped"):
