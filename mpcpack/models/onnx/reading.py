@@ -2,6 +2,7 @@
 
 import re
 from ast import literal_eval
+from bisect import bisect
 from collections import ChainMap
 from typing import Any
 
@@ -58,6 +59,8 @@ def operator_of(node: NodeProto) -> str:
 def unused_name(name: str, taken: set[str]) -> str:
     """Adds to `taken` the name, or a numbered form of it."""
     candidate, number = name, 0
+    if name in taken:  # a graph may have thousands of nameless nodes
+        number = bisect(range(1, len(taken)), False, key=lambda n: f"{name}_{n}" not in taken)
     while candidate in taken:
         number += 1
         candidate = f"{name}_{number}"
@@ -77,13 +80,15 @@ class Reading:
         self.problems: list[Problem] = []
         self._types: dict[str, int] = {}
         self._names: set[str] = set()
-        self._computed: set[str] = set()
+        self._values: set[str] = set()
         self._branches = 0
         graph = model.graph
         self._read_initializers(graph, ChainMap())
         self.inputs = [self._input(e) for e in graph.input if e.name not in self.initializers]
-        self._read_nodes(self._typed(model), ChainMap(), {})
-        self.outputs = [entry.name for entry in graph.output]
+        self._values.update(entry.name for entry in graph.input)
+        scope: ChainMap[str, str] = ChainMap()
+        self._read_nodes(self._typed(model), scope, {})
+        self.outputs = [scope.get(entry.name, entry.name) for entry in graph.output]
 
     def holds_integers(self, name: str) -> bool:
         return (
@@ -134,6 +139,7 @@ class Reading:
             name = scope.get(tensor.name, tensor.name)
             self.initializers[name] = self._tensor(tensor, name)
             self._types[name] = tensor.data_type
+            self._values.add(name)
         for sparse in graph.sparse_initializer:
             self.problems.append(("sparse tensors are not supported", sparse.values.name))
 
@@ -160,29 +166,31 @@ class Reading:
             layer = _layer_of(node)
             name = f"{layer}.{node.op_type}" if layer else node.name.lstrip("/") or node.op_type
             name = name.removeprefix(f"{ROOT}/")
-            inputs, outputs = (
-                [scope.get(n, n) for n in names] for names in (node.input, node.output)
-            )
+            inputs = [scope.get(name, name) for name in node.input]
             attributes = {a.name: self._attribute(a, layer or name) for a in node.attribute}
-            if op == "Constant" and self._read_literal(outputs[0], attributes):
-                continue
             if op == "If" and inputs:
                 for key, taken in [("then_branch", True), ("else_branch", False)]:
                     branch = attributes.pop(key, GraphProto())
                     inputs += self._read_branch(branch, scope, guards | {inputs[0]: taken})
             elif op == "CastLike" and self._types.get(inputs[-1]):
                 op, attributes["to"] = "Cast", self._types[inputs.pop()]
+            outputs = [output and self._define(output, scope) for output in node.output]
+            if op == "Constant" and self._read_literal(outputs[0], attributes):
+                continue
             while inputs and not inputs[-1]:
                 inputs.pop()
             integers = [self.holds_integers(name) for name in inputs]
             name = unused_name(name, self._names)
             self._add(Operation(name, layer, op, inputs, outputs, attributes, integers, guards))
 
+    def _define(self, name: str, scope: ChainMap[str, str]) -> str:
+        """Old exporters reuse a name for an operation in place. Each value gets its own."""
+        known = scope.get(name, name)
+        scope[name] = fresh = unused_name(known, self._values)
+        self._types.setdefault(fresh, self._types.get(known, 0))
+        return fresh
+
     def _add(self, step: Operation) -> None:
-        for name in filter(None, step.outputs):
-            if name in self._computed:
-                raise ConversionError(f"The ONNX model is malformed: it computes {name!r} twice.")
-            self._computed.add(name)
         self.steps.append(step)
         result = step.outputs[0] if step.outputs else ""
         if not self.holds_integers(result):

@@ -23,7 +23,7 @@ ONNX_ERRORS = (
     ValueError,
 )
 _OLDEST_OPSET = 13
-_MOST_NODES = 1_000_000
+_MOST_NODES = 200_000
 _EXPORT_AGAIN = f"Export it again at opset {_OLDEST_OPSET} or later."
 _REWRITTEN = ("Constant", "If", "Scatter", "Upsample")  # they become other steps, or none
 _ASSERTION = re.compile(r".*Assertion `.*?` failed\W*", re.DOTALL)

@@ -151,6 +151,7 @@ def test_local_functions_that_never_end_are_refused(last):
         convert(model)
 
 
-def test_a_value_that_is_computed_twice_is_refused():
-    with pytest.raises(ConversionError, match="computes 'y' twice"):
-        convert(parse("m (float[2] x) => (float[2] y) { y = Relu(x) y = Neg(x) }"))
+def test_a_name_that_is_reused_means_its_latest_value():
+    body = "x = Neg(x) y = Relu(x) y = Add(y, x) y_1 = Mul(y, w) w = Neg(w) y = Add(y_1, w)"
+    model = convert(parse(f"m (float[2] x) => (float[2] y) <float w = {{3}}> {{ {body} }}"))
+    assert model(torch.tensor([1.0, -2])).tolist() == [-6, 9]
