@@ -53,9 +53,14 @@ def fixed(value: Value) -> Value:
 
 
 def widened(value: Value) -> Value:
-    """Half floats become float32, in which a converted model computes."""
-    half = torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16)
-    return value.float() if half else value
+    """Half floats become float32, and integers that torch cannot compute in int64."""
+    if not torch.is_tensor(value):
+        return value
+    if value.dtype is torch.uint64 and (value.long() < 0).any():
+        raise ValueError("uint64 values of 2^63 and more are not supported")
+    if value.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return value.long()
+    return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
 
 
 def representable(public: Value) -> torch.Tensor:

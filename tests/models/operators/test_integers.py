@@ -86,3 +86,12 @@ def test_the_upper_half_of_uint64_is_refused():
     model = convert(parse("y = Cast <to=13> (a)", given="int64", result="uint64"))
     with pytest.raises(ValueError, match="uint64"):
         model(torch.tensor([-1]))
+    with pytest.raises(ValueError, match="uint64"):
+        model(torch.tensor([2**63], dtype=torch.uint64))
+
+
+@pytest.mark.parametrize("kind", ["uint16", "uint32", "uint64"])
+def test_inputs_may_have_the_unsigned_types_that_torch_cannot_compute_in(kind):
+    model = convert(parse("s = Add(a, b) y = Div(s, b)", 2, kind, kind))
+    a, b = (torch.from_numpy(np.array(values, kind)) for values in ([7, 65535], [2, 1]))
+    assert model(a, b).tolist() == [4, 0 if kind == "uint16" else 65536]
