@@ -4,6 +4,8 @@ The fingerprint has two numbers. `secrets` follows which sharings went in and th
 operations; `operands` follows the public values applied on the way. Neither ever reads a share or
 a value that is being encrypted. Both add up as the tensors do, so `a + b` and `b + a` agree.
 
+A tensor and its views share a sum of the writes to any of them, which counts in each one's print.
+
 Only the outermost call counts. What CrypTen does inside it is the same on every rank.
 """
 
@@ -112,7 +114,30 @@ def _primitive(value: Any) -> Any:
 
 
 def _print_of(primitive: Any) -> Print:
-    return primitive.__dict__.get("_lineage", _UNKNOWN)
+    fields = primitive.__dict__
+    lineage: Print = fields.get("_lineage", _UNKNOWN)
+    return _sum(lineage, fields["_writes"]) if "_writes" in fields else lineage
+
+
+def _sum(first: Any, second: Any, sign: int = 1) -> Print:
+    return (first[0] + sign * second[0]) & MASK, (first[1] + sign * second[1]) & MASK
+
+
+def _set_print(primitive: Any, lineage: Print) -> None:
+    if (writes := primitive.__dict__.get("_writes")) is None:
+        primitive._lineage = lineage
+    else:
+        writes[:] = _sum(lineage, primitive._lineage, -1)
+
+
+def _link_if_view(primitive: Any, source: Any) -> None:
+    base = getattr(primitive._tensor, "_base", None)
+    if base is None or primitive is source or not isinstance(source, _PRIMITIVES):
+        return
+    if base is source._tensor or base is getattr(source._tensor, "_base", None):
+        source.__dict__.setdefault("_lineage", _UNKNOWN)
+        primitive._writes = source.__dict__.setdefault("_writes", [0, 0])
+        primitive._lineage = _sum(primitive._lineage, primitive._writes, -1)
 
 
 def _precision_of(primitive: Any) -> int:
@@ -185,12 +210,13 @@ def _along_dims(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     return _general(op, (args[0], *plain_dims(args[1:end], count), *args[end:]), kwargs)
 
 
-def _mark(result: Any, lineage: Print) -> None:
+def _mark(result: Any, lineage: Print, source: Any = None) -> None:
     if isinstance(result, tuple | list):
         for place, part in enumerate(result):
-            _mark(part, (mix(lineage[0], place), lineage[1]))
+            _mark(part, (mix(lineage[0], place), lineage[1]), source)
     elif (primitive := _primitive(result)) is not None:
-        primitive._lineage = lineage
+        _set_print(primitive, lineage)
+        _link_if_view(primitive, source)
 
 
 def _operation(method: Method, op: str, derive: Callable[..., tuple[int, int, int]]) -> Method:
@@ -210,7 +236,7 @@ def _operation(method: Method, op: str, derive: Callable[..., tuple[int, int, in
         finally:
             state.subject = None
         if not opens:
-            _mark(args[0] if op == "setitem" else result, (secrets, operands))
+            _mark(args[0] if op == "setitem" else result, (secrets, operands), *args[:1])
         return result
 
     return tracked
@@ -227,7 +253,7 @@ def _same_secret(method: Method) -> Method:
     def tracked(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
         if _state.subject is None:
-            result._lineage = self.__dict__.get("_lineage", _UNKNOWN)
+            _mark(result, _print_of(self), self)
         return result
 
     return tracked
@@ -237,7 +263,8 @@ def _copying(method: Method) -> Method:
     @wraps(method)
     def tracked(self: Any, other: Any) -> Any:
         _, factor = broadcast_factors(self._tensor.size(), other._tensor.size())
-        self._lineage = tuple(factor * number & MASK for number in _print_of(other))
+        secrets, operands = _print_of(other)
+        _set_print(self, (factor * secrets & MASK, factor * operands & MASK))
         return method(self, other)
 
     return tracked

@@ -31,6 +31,13 @@ def copied():
     return target.get_plain_text()
 
 
+def written(view, write, opened=lambda whole, sibling: whole):
+    whole = table() + secret()
+    sibling = whole.t()
+    write(view(whole))
+    return opened(whole, sibling).get_plain_text()
+
+
 def one_rank_reveals():
     price = secret()
     if rank() == 0:
@@ -152,6 +159,22 @@ DESYNCS = {
         "different secrets",
     ),
     "broadcast copy": (copied, "different secrets"),
+    "write to a row": (
+        lambda: written(lambda x: x[0], lambda row: row.mul_(2 + rank())),
+        "different secrets|public values",
+    ),
+    "write to a view of a view": (
+        lambda: written(lambda x: x.view(-1).split(2)[1], lambda part: part.add_(rank())),
+        "public values",
+    ),
+    "write under a view": (
+        lambda: written(lambda x: x, lambda x: x.mul_(2 + rank()), lambda _, sibling: sibling),
+        "different secrets|public values",
+    ),
+    "copy to a view": (
+        lambda: written(lambda x: x[0], lambda row: row.copy_([secret(), secret()][rank()])),
+        "different secrets",
+    ),
     "rows": (lambda: table(3 + rank(), 2).sum(0).get_plain_text(), "broadcast_size=True"),
     "precision": (lambda: secret(precision=16 + rank()).get_plain_text(), "rank 0: 16, rank 1: 17"),
     "config": (other_config, "precision"),
@@ -219,6 +242,19 @@ def test_correct_rank_dependent_code_and_a_slow_rank_stay_quiet(warm):
     nothing, result, _ = warm(3).run(job)
     assert nothing is None
     torch.testing.assert_close(result, torch.tensor([64.0, 1, 49]), atol=0.01, rtol=0)
+
+
+def test_views_that_one_rank_only_reads_and_writes_to_copies_stay_quiet(warm):
+    def job():
+        x = table() + secret()
+        if rank():
+            x.t()[0].clone().mul_(5)
+            x[[0]].add_(3)
+        x[1].mul_(2)
+        x.view(-1).add_(1)
+        return x.get_plain_text().tolist()
+
+    assert warm().run(job) == [[[2, 3], [3, 5]]] * 2
 
 
 def test_terms_of_different_shapes_may_be_summed_in_any_order(warm):
