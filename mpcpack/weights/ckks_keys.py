@@ -113,9 +113,9 @@ class Key:
         room = 2.0 ** level.total_coeff_modulus_bit_count()
         if not remaining or inner.scale * self.context.global_scale >= room:
             raise PackError(
-                "These ciphertexts have been averaged as often as their key allows. "
-                "Decrypt and encrypt them again, average all the parties at once, or use a "
-                "context with more moduli."
+                "The key leaves no room to average these ciphertexts: each average uses up a "
+                "middle modulus, and needs room for the square of the scale. Decrypt and encrypt "
+                "them again, average all the parties at once, or use more or larger moduli."
             )
         # Rescaling divides by the last modulus, and TenSEAL takes that for the scale.
         return vector * (weight * dropped / inner.scale) if weight * dropped > 1 else None

@@ -185,7 +185,7 @@ def test_the_largest_values_can_be_averaged_twice_but_not_three_times(owner, pub
     once = average([encoded[0], encoded[0]], key=public)
     twice = average([once, encoded[1]], [9, 1], key=public)
     torch.testing.assert_close(owner.decode(twice), torch.full((4096,), 0.9 * 2**18))
-    with pytest.raises(PackError, match="as often as their key allows"):
+    with pytest.raises(PackError, match="no room to average"):
         average([twice, twice], key=public)
 
 

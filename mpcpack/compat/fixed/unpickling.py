@@ -152,6 +152,12 @@ def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
         try:
             old = old_checkpoints.Checkpoint(stream) if old_checkpoints.is_old(stream) else None
             names = old.names if old else get_unsafe_globals_in_checkpoint(stream)
+        except pickle.UnpicklingError as error:
+            raise pickle.UnpicklingError(
+                f"{source} cannot be read safely ({error}). It is damaged, or was saved with a "
+                "pickle_protocol other than torch's default. allow_pickle=True reads any protocol, "
+                "and lets the file run any code."
+            ) from error
         except (ValueError, RuntimeError, EOFError) as error:
             if not (is_path and source.endswith(".safetensors")):  # a recent torch reads these
                 raise _not_torchs(source) from error

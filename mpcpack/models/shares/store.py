@@ -128,7 +128,8 @@ def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
         if proposal["layout"] != proposals[0]["layout"]:
             raise PackError(
                 f"Ranks 0 and {rank} are saving different things: their shared tensors differ in "
-                "number, key, shape or precision. Pass the same value on every party."
+                "number, key, shape or precision. Pass the same value on every party. If only its "
+                "source knows a secret's shape, all must share it with broadcast_size=True."
             )
     with off_the_record(), as_if_opening(shared):
         crypten.communicator.get().barrier()

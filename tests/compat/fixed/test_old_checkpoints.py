@@ -55,6 +55,16 @@ def test_another_class_is_refused_by_name():
         crypten.load(saved(Settings()))
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_another_pickle_protocol_is_named_as_the_cause(tmp_path, is_zip):
+    file = tmp_path / "a.pt"
+    torch.save(torch.ones(2), file, pickle_protocol=4, _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(pickle.UnpicklingError, match=r"a.pt .*pickle_protocol.*allow_pickle"):
+        crypten.load(file)
+    assert crypten.load(file, allow_pickle=True).tolist() == [1, 1]
+
+
 def test_a_tensor_whose_data_is_left_out_is_refused():
     data = saved(torch.ones(1000)).read()
     listing = data.rindex(b"\x80\x02]")

@@ -135,6 +135,7 @@ def test_a_model_of_the_users_own_class_needs_an_instance(warm, tmp_path, refuse
             "",
         ),
         (PackError, "different things", lambda: [secret(2), secret(2)][: rank() + 1], ""),
+        (PackError, "broadcast_size=True", lambda: secret(2).repeat(2 + rank()), ""),
         (OSError, "is a file", lambda: secret(2), "rank-1.shares"),
     ],
 )
