@@ -8,11 +8,8 @@ sentences were written by a language model.
     python launchers/distilbert_sentiment.py
 """
 
-import sys
-from typing import Any
-
 import torch
-from pretrained import run_and_report
+from pretrained import import_transformers, run_and_report
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -40,24 +37,14 @@ SENTENCES = [
 ]
 
 
-def _transformers() -> Any:
-    # CrypTen installs torchvision, which transformers then imports, and which fails to import
-    # beside a CPU build of torch. Text needs none of it.
-    sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    return transformers
-
-
 def load_model() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    model = _transformers().AutoModelForSequenceClassification.from_pretrained(NAME)
+    model = import_transformers().AutoModelForSequenceClassification.from_pretrained(NAME)
     ones = torch.ones(1, 8, dtype=torch.long)
     return model, {"input_ids": ones, "attention_mask": ones}
 
 
 def load_sentences() -> list[torch.Tensor]:
-    tokenizer = _transformers().AutoTokenizer.from_pretrained(NAME)
+    tokenizer = import_transformers().AutoTokenizer.from_pretrained(NAME)
     batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
     return [batch["input_ids"], batch["attention_mask"]]
 

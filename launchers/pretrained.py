@@ -1,6 +1,7 @@
-"""What the two pretrained jobs share: timing inside a party, and the report."""
+"""What the pretrained jobs share: the roles, the options, and the classifiers' report."""
 
 import resource
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,17 @@ import torch
 import mpcpack
 
 OWNER, CLIENT = 0, 1
+OPTIONS = {"provider": "TTP"}
+
+
+def import_transformers() -> Any:
+    # CrypTen installs torchvision, which transformers then imports, and which fails to import
+    # beside a CPU build of torch. Text needs none of it.
+    sys.modules.setdefault("torchvision", None)  # type: ignore[arg-type]
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    return transformers
 
 
 def infer(load_model: Callable[[], tuple[Any, Any]], load_inputs: Callable[[], list[Any]]) -> Any:

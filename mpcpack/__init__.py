@@ -21,6 +21,7 @@ from mpcpack.errors import (
 if _TYPE_CHECKING:
     from mpcpack.models import (
         convert,
+        generate,
         load_shares,
         pack_model,
         reveal_model,
@@ -59,6 +60,7 @@ __all__ = [
     "compare",
     "convert",
     "current_party",
+    "generate",
     "join",
     "launch",
     "load_shares",
@@ -83,7 +85,7 @@ _load = _lazy_names(
         "wire": "Fault Network",
         "runtime": "Parties Party current_party join launch per_rank run_multiprocess run_party",
         "models": "convert pack_model unpack_model share_model reveal_model "
-        "save_shares load_shares",
+        "save_shares load_shares generate",
         "numerics": "Comparison compare simulate",
     },
 )

@@ -15,12 +15,14 @@ from mpcpack._lazy import lazy_names
 
 if TYPE_CHECKING:
     from mpcpack.models.conversion import convert
+    from mpcpack.models.generation import generate
     from mpcpack.models.shares import load_shares, save_shares
     from mpcpack.models.sharing import reveal_model, share_model
     from mpcpack.models.storage.documents import pack_model, unpack_model
 
 __all__ = [
     "convert",
+    "generate",
     "load_shares",
     "pack_model",
     "reveal_model",
@@ -33,6 +35,7 @@ __getattr__ = lazy_names(
     __name__,
     {
         "conversion": "convert",
+        "generation": "generate",
         "storage.documents": "pack_model unpack_model",
         "shares": "load_shares save_shares",
         "sharing": "reveal_model share_model",

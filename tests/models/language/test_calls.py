@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+import mpcpack
+from mpcpack import ConversionError, convert
+
+IDS = torch.tensor([[0, 0, 7, 9, 3, 30], [5, 1, 39, 2, 8, 11]])
+MASK = (IDS != 0).long()
+
+
+def assert_same_logits(ours, theirs):
+    real = MASK[:, -ours.shape[1] :].bool()
+    torch.testing.assert_close(ours[real], theirs[:, -ours.shape[1] :][real], rtol=0, atol=1e-4)
+
+
+def assert_called_like(model, original):
+    expected = original(IDS, attention_mask=MASK).logits
+    assert_same_logits(model(IDS, attention_mask=MASK).logits, expected)
+    assert_same_logits(model(IDS).logits, original(IDS).logits)
+    first = model(IDS[:, :4], MASK[:, :4], logits_to_keep=1)
+    assert first.logits.shape == (2, 1, 40)
+    rest = model(IDS[:, 4:], MASK, past_key_values=first.past_key_values)
+    assert_same_logits(rest.logits, expected)
+
+
+def test_it_is_called_like_the_original_after_packing(family):
+    assert_called_like(mpcpack.unpack_model(mpcpack.pack_model(family.converted)), family.torch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_it_converts_without_torchscript(name, tiny, without_torchscript):
+    assert_called_like(convert(tiny(name)), tiny(name))
+
+
+@pytest.mark.slow
+def test_it_survives_a_trip_through_onnx(pair):
+    exported = mpcpack.utils.pytorch_to_onnx(pair("llama").torch, IDS)
+    assert_called_like(convert(exported), pair("llama").torch)
+
+
+def test_the_weights_are_the_parameters_and_tied_ones_stay_tied(pair):
+    for models in map(pair, ["gpt2", "llama"]):
+        assert "lm_head.weight" not in models.converted.weights()
+        assert set(models.converted.weights()) == set(dict(models.torch.named_parameters()))
+
+
+def test_a_half_model_converts_and_comes_back_as_it_was(tiny):
+    original = tiny("llama").bfloat16()
+    attention = original.config._attn_implementation
+    converted = convert(original, IDS)
+    back = converted.to_pytorch()
+    torch.testing.assert_close(back.state_dict(), original.state_dict(), rtol=0, atol=0)
+    assert original.config._attn_implementation == back.config._attn_implementation == attention
+    assert_called_like(converted, original.float())
+
+
+def test_with_the_cache_turned_off_it_is_an_ordinary_model(pair):
+    original = pair("llama").torch
+    converted = convert(original, {"input_ids": IDS, "attention_mask": MASK, "use_cache": False})
+    assert list(converted(IDS, MASK)) == ["logits"]
+    with pytest.raises(TypeError, match="without a dummy_input"):
+        mpcpack.generate(converted, IDS, max_new_tokens=1)
+
+
+def test_a_model_without_keys_and_values_is_refused_by_name(tiny):
+    with pytest.raises(ConversionError, match="dummy_input"):
+        convert(tiny("mamba", num_hidden_layers=1))
+
+
+def test_a_mask_must_cover_the_cache(pair):
+    model = pair("gpt2").converted
+    cache = model(IDS).past_key_values
+    with pytest.raises(ValueError, match=r"\[2, 7\].*the cached ones too"):
+        model(IDS[:, :1], MASK[:, :1], past_key_values=cache)

@@ -1,0 +1,100 @@
+import sys
+
+import crypten
+import pytest
+import torch
+
+import mpcpack
+from mpcpack import generate, per_rank
+
+PROMPTS = [[7, 9], [5, 1, 39, 2], [12, 30, 4]]
+PADDED = torch.tensor([[0, 0, 7, 9], [5, 1, 39, 2], [12, 30, 4, 0]])  # on either side
+MASK = (PADDED != 0).long()
+NEW = 3
+
+
+def assert_greedy(model, prompts, text, tolerance=0.02):
+    """Each new token is torch's best, which torch finds with no padding and no cache."""
+    for prompt, new in zip(prompts, text[:, -NEW:].long(), strict=True):
+        ids = torch.cat([torch.tensor(prompt), new])[None]
+        logits = model(ids, use_cache=False).logits[0, -NEW - 1 : -1]
+        assert (logits.amax(1) - logits[range(NEW), new]).max() <= tolerance
+
+
+def answer(packed, ids, mask):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        shared = mpcpack.share_model(packed and mpcpack.unpack_model(packed), src=0)
+        ids, mask = (crypten.cryptensor(x, src=1) for x in (ids, mask))
+        return generate(shared, ids, max_new_tokens=NEW, attention_mask=mask).get_plain_text(dst=1)
+
+
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_secret_padded_batch_gets_torchs_tokens(family, warm, world_size):
+    def only(rank, value, other):
+        return per_rank(*(value if r == rank else other for r in range(world_size)))
+
+    parties = warm(world_size, seed=0, transport="shm")
+    inputs = only(1, PADDED, 0 * PADDED), only(1, MASK, 0 * MASK)
+    texts = parties.run(answer, only(0, mpcpack.pack_model(family.converted), None), *inputs)
+    assert texts[0] is None
+    assert texts[1][:, :-NEW].tolist() == PADDED.tolist()
+    assert not texts[1].frac().any()
+    assert_greedy(family.torch, PROMPTS, texts[1])
+
+
+@pytest.mark.parametrize("mask", [MASK, MASK.bool(), MASK.float()])
+def test_a_model_that_is_not_encrypted_generates_in_the_clear(family, mask):
+    text = generate(family.converted, PADDED, max_new_tokens=NEW, attention_mask=mask)
+    assert text[:, :-NEW].equal(PADDED)
+    assert_greedy(family.torch, PROMPTS, text, tolerance=1e-4)
+
+
+def test_the_prompt_and_the_mask_may_be_public(pair):
+    llama = pair("llama")
+
+    def run(model, ids):
+        public = generate(model, PADDED, max_new_tokens=NEW, attention_mask=MASK)
+        assert isinstance(public, crypten.CrypTensor)
+        return public, generate(model, ids, max_new_tokens=NEW)
+
+    public, unmasked = mpcpack.simulate(run, llama.converted, PADDED[1:2])
+    assert_greedy(llama.torch, PROMPTS, public)
+    assert_greedy(llama.torch, PROMPTS[1:2], unmasked)
+
+
+def test_no_new_token_gives_the_prompt(pair):
+    assert generate(pair("gpt2").converted, PADDED, max_new_tokens=0).equal(PADDED)
+
+
+def test_progress_shows_only_on_a_terminal(pair, capsys, monkeypatch):
+    model = pair("gpt2").converted
+    generate(model, PADDED, max_new_tokens=2)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    generate(model, PADDED, max_new_tokens=2)
+    assert "1/2 tokens\r" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"max_new_tokens": -1}, "max_new_tokens must be"),
+        ({"max_new_tokens": 14}, "17 tokens, but the model has 16 positions"),
+        ({"temperature": -0.5}, "temperature must be"),
+        ({"temperature": float("nan")}, "temperature must be"),
+        ({"top_k": 0}, "top_k must be"),
+        ({"input_ids": PADDED[0]}, r"\[batch, tokens\], not \[4\]"),
+        ({"input_ids": PADDED[:, :0]}, r"\[batch, tokens\], not \[3, 0\]"),
+        ({"input_ids": "Hello"}, "not str"),
+        ({"attention_mask": MASK[:1]}, r"attention_mask must be a tensor of shape \[3, 4\]"),
+    ],
+)
+def test_bad_arguments_are_named(pair, change, message):
+    with pytest.raises(ValueError, match=message):
+        generate(pair("gpt2").converted, **{"input_ids": PADDED, "max_new_tokens": 1} | change)
+
+
+def test_a_torch_model_must_be_shared_first(pair):
+    with pytest.raises(TypeError, match="share_model"):
+        generate(pair("gpt2").torch, PADDED, max_new_tokens=1)
