@@ -13,6 +13,7 @@ from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import language, signatures
 from mpcpack.models.onnx.attention_masks import applies_mask, feeding_softmax, softened
 from mpcpack.models.operators import OPERATORS, Context
+from mpcpack.models.operators.caches import Blocks
 from mpcpack.models.program import Input, Operation, Program
 from mpcpack.models.torch_copies import copy_module, named_tensors
 from mpcpack.models.weights import RunningVariance, Weight
@@ -171,6 +172,8 @@ class ConvertedModel(crypten.nn.Graph):
 
     def _handed_out(self, value: Value) -> Value:
         """A copy, since the value may be a weight or a constant of the model."""
+        if isinstance(value, Blocks):  # a copy would have to be opened again
+            return value
         if isinstance(value, list):
             return [self._handed_out(item) for item in value]
         return (lift(value) if self.encrypted else value).clone()

@@ -12,6 +12,7 @@ import torch
 
 from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.errors import ConversionError
+from mpcpack.models.operators.caches import Blocks
 
 Nesting = list[Any]
 
@@ -29,7 +30,7 @@ class Record(dict[str, Value]):
 
 
 def is_tensor(value: object) -> bool:
-    return torch.is_tensor(value) or is_secret(value)
+    return torch.is_tensor(value) or is_secret(value) or isinstance(value, Blocks)
 
 
 def describe(value: Any, name: str, tensors: dict[str, Value]) -> Nesting:

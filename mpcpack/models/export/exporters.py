@@ -89,7 +89,8 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
     # The exporter's own tracer cannot enter a module that is already compiled.
     compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
-    apart = nullcontext({}) if compiled or model.exports_weights else _weights_as_inputs(model)
+    embedded = compiled or model.exports_weights
+    apart: Any = nullcontext({}) if embedded else _weights_as_inputs(model)
     with _exporting(model), _without_graph_dumps(model), unflatten_at_any_size(), apart as weights:
         torch.onnx.export(
             torch.jit.trace(model, _examples(model), check_trace=False) if compiled else model,

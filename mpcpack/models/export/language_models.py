@@ -49,6 +49,7 @@ class TraceableLanguageModel(Traceable):
             # Rotary frequencies follow from the configuration, and need more digits than 16 bits.
             if name.endswith("inv_freq") and self.roles[name] == "buffer":
                 self.roles[name] = "setting"
+        self.roles |= {name: "cache" for name, x in self.inputs.items() if x.dim() == 4}
 
     def _dummy_arguments(self, dummy_input: None) -> tuple[dict[str, Any], int]:
         root = getattr(self, ROOT)

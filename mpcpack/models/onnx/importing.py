@@ -7,6 +7,7 @@ from onnx import ModelProto
 from torch import Tensor
 
 from mpcpack.models.graph import ConvertedModel
+from mpcpack.models.onnx import caching
 from mpcpack.models.onnx.fusing import fuse
 from mpcpack.models.onnx.reading import Reading, unused_name
 from mpcpack.models.onnx.secrecy import Role, Secrecy
@@ -98,7 +99,10 @@ def import_onnx(
     else:
         _rename(reading, names)
     fuse(reading, roles or {})
+    caches = {name for name, role in (roles or {}).items() if role == "cache"}
+    caching.multiply_caches_directly(reading, caches)
     _prune(reading)
+    caching.keep_caches_in_blocks(reading, caches)
     secrecy = Secrecy(reading, roles)
     tensors = reading.initializers | reading.literals
     weights = {name: t for name, t in tensors.items() if secrecy.is_weight(name, t)}

@@ -14,7 +14,8 @@ from mpcpack.models.onnx.reading import Reading
 from mpcpack.models.operators import OPERATORS
 from mpcpack.models.program import Operation, Problem
 
-Role = Literal["parameter", "buffer", "attribute", "setting"]  # a setting is public
+# A setting is public. A cache is an input of a language model.
+Role = Literal["parameter", "buffer", "attribute", "setting", "cache"]
 
 _LAYERS_WITH_WEIGHTS = {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "PRelu", "BatchNormalization"),

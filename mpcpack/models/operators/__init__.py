@@ -2,6 +2,7 @@
 
 from mpcpack.models.operators import (  # noqa: F401
     activations,
+    caches,
     convolution,
     elementwise,
     indexing,

@@ -82,7 +82,7 @@ INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger"}
 # The operators of other domains that the tables above describe.
 FOREIGN_OPERATORS = {
     "com.microsoft": {"QuantizeLinear", "DequantizeLinear", "QGemm"},
-    "mpcpack": {"If", "UnitRms"},
+    "mpcpack": {"If", "UnitRms", "CacheAppend", "CacheScores", "CacheAverage"},
 }
 
 # Classical models keep what they learned in attributes.

@@ -3,6 +3,7 @@ import torch
 
 import mpcpack
 from mpcpack import ConversionError, convert
+from mpcpack.models.operators import caches
 
 IDS = torch.tensor([[0, 0, 7, 9, 3, 30], [5, 1, 39, 2, 8, 11]])
 MASK = (IDS != 0).long()
@@ -73,3 +74,19 @@ def test_a_mask_must_cover_the_cache(pair):
     cache = model(IDS).past_key_values
     with pytest.raises(ValueError, match=r"\[2, 7\].*the cached ones too"):
         model(IDS[:, :1], MASK[:, :1], past_key_values=cache)
+
+
+def test_a_secret_cache_leaves_its_full_blocks_alone(family, monkeypatch):
+    monkeypatch.setattr(caches, "_BLOCK_TOKENS", 2)
+
+    def in_pieces(model, ids):
+        first = model(ids[:, :3], MASK[:, :3]).past_key_values
+        second = model(ids[:, 3:4], MASK[:, :4], past_key_values=first).past_key_values
+        logits, third = model(ids[:, 4:], MASK, past_key_values=second).values()
+        assert [block.shape[2] for block in third[0][0]] == [3, 3]
+        assert third[0][0][0] is first[0][0][0]
+        return logits
+
+    expected = family.torch(IDS, attention_mask=MASK).logits[:, 4:]
+    logits = mpcpack.simulate(in_pieces, family.converted, IDS)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=0.01)
