@@ -5,7 +5,9 @@
 
 #include "_vectors.h"
 
-/* ---- Matrix products: out[m, n] += left[m, k] @ right[k, n], all in row order ---- */
+/* ---- Matrix products: out[m, n] += left[m, k] @ right[k, n] ----
+ *
+ * All are in row order, but `right` may be in column order, as a transposed weight is. */
 
 /* A tile of ROWS x COLUMNS sums stays in registers, and a panel of `right` in the nearest cache. */
 enum { LANES = 8, VECTORS = 4, ROWS = 4, COLUMNS = VECTORS * LANES, DEPTH = 128 };
@@ -73,30 +75,81 @@ static TileProduct *best_tile_product(void) {
     return whole_words;
 }
 
-WIDEST static void add_product(const uint64_t *left, const uint64_t *right, uint64_t *out,
-                               size_t m, size_t k, size_t n) {
+INLINE void add_panel(const uint64_t *left, const Row *panel, uint64_t *out, size_t m, size_t k,
+                      size_t n, size_t depth, size_t columns) {
     TileProduct *multiply = best_tile_product();
-    Row panel[DEPTH] __attribute__((aligned(64))) = {0};
-    for (size_t inner = 0; inner < k; inner += DEPTH) {
-        size_t depth = at_most(DEPTH, k - inner);
-        for (size_t column = 0; column < n; column += COLUMNS) {
-            size_t columns = at_most(COLUMNS, n - column);
-            for (size_t d = 0; d < depth; d++)
-                memcpy(panel[d], right + (inner + d) * n + column, 8 * columns);
-            for (size_t row = 0; row < m; row += ROWS) {
-                /* A tile that overhangs the matrix repeats its last row and drops those sums. */
-                size_t rows = at_most(ROWS, m - row);
-                const uint64_t *factors[ROWS];
-                for (size_t r = 0; r < ROWS; r++)
-                    factors[r] = left + (row + at_most(rows - 1, r)) * k + inner;
-                Row tile[ROWS];
-                multiply(factors, panel, depth, columns, tile);
-                for (size_t r = 0; r < rows; r++)
-                    for (size_t c = 0; c < columns; c++)
-                        out[(row + r) * n + column + c] += tile[r][c];
-            }
-        }
+    for (size_t row = 0; row < m; row += ROWS) {
+        /* A tile that overhangs the matrix repeats its last row and drops those sums. */
+        size_t rows = at_most(ROWS, m - row);
+        const uint64_t *factors[ROWS];
+        for (size_t r = 0; r < ROWS; r++) factors[r] = left + (row + at_most(rows - 1, r)) * k;
+        Row tile[ROWS];
+        multiply(factors, panel, depth, columns, tile);
+        for (size_t r = 0; r < rows; r++)
+            for (size_t c = 0; c < columns; c++) out[(row + r) * n + c] += tile[r][c];
     }
+}
+
+WIDEST static void add_by_tiles(const uint64_t *left, const uint64_t *right, uint64_t *out,
+                                size_t m, size_t k, size_t n, int by_columns) {
+    Row panel[DEPTH] __attribute__((aligned(64))) = {0};
+    size_t down = (k + DEPTH - 1) / DEPTH, across = (n + COLUMNS - 1) / COLUMNS;
+    for (size_t place = 0; place < down * across; place++) { /* in the order of memory */
+        size_t inner = DEPTH * (by_columns ? place % down : place / across);
+        size_t column = COLUMNS * (by_columns ? place / down : place % across);
+        size_t depth = at_most(DEPTH, k - inner), columns = at_most(COLUMNS, n - column);
+        for (size_t d = 0; d < depth; d++)
+            if (by_columns)
+                for (size_t c = 0; c < columns; c++)
+                    panel[d][c] = right[(column + c) * k + inner + d];
+            else
+                memcpy(panel[d], right + (inner + d) * n + column, 8 * columns);
+        add_panel(left + inner, panel, out + column, m, k, n, depth, columns);
+    }
+}
+
+/* With few rows on the left, the time goes into fetching `right`. So it is read where it lies,
+ * LINES of its rows or columns side by side, in pieces that stay in the nearest cache. */
+enum { FEW_ROWS = 12, LINES = 8, PIECE = 384 };
+
+INLINE void add_rows(const uint64_t *restrict factors, const uint64_t *restrict rows,
+                     uint64_t *restrict out, size_t lines, size_t length, size_t stride) {
+    for (size_t i = 0; i < length; i++) {
+        uint64_t sum = out[i];
+        for (size_t line = 0; line < lines; line++) sum += factors[line] * rows[line * stride + i];
+        out[i] = sum;
+    }
+}
+
+INLINE void add_dots(const uint64_t *factors, const uint64_t *columns, uint64_t *out, size_t lines,
+                     size_t length, size_t stride) {
+    uint64_t sums[LINES] = {0};
+    for (size_t i = 0; i < length; i++)
+        for (size_t line = 0; line < lines; line++)
+            sums[line] += factors[i] * columns[line * stride + i];
+    for (size_t line = 0; line < lines; line++) out[line] += sums[line];
+}
+
+INLINE void add_lines(const uint64_t *left, const uint64_t *right, uint64_t *out, size_t m,
+                      size_t k, size_t n, int by_columns, size_t first, size_t lines) {
+    size_t stride = by_columns ? k : n;
+    for (size_t start = 0; start < stride; start += PIECE) {
+        const uint64_t *piece = right + first * stride + start;
+        size_t length = at_most(PIECE, stride - start);
+        for (size_t r = 0; r < m; r++)
+            if (by_columns)
+                add_dots(left + r * k + start, piece, out + r * n + first, lines, length, k);
+            else
+                add_rows(left + r * k + first, piece, out + r * n + start, lines, length, n);
+    }
+}
+
+WIDEST static void add_by_lines(const uint64_t *left, const uint64_t *right, uint64_t *out,
+                                size_t m, size_t k, size_t n, int by_columns) {
+    size_t count = by_columns ? n : k, first = 0;
+    for (; first + LINES <= count; first += LINES)
+        add_lines(left, right, out, m, k, n, by_columns, first, LINES);
+    for (; first < count; first++) add_lines(left, right, out, m, k, n, by_columns, first, 1);
 }
 
 static int holds(const Py_buffer *buffer, Py_ssize_t rows, Py_ssize_t columns) {
@@ -107,11 +160,14 @@ static int holds(const Py_buffer *buffer, Py_ssize_t rows, Py_ssize_t columns) {
 static PyObject *add_matmul(PyObject *module, PyObject *args) {
     Py_buffer left, right, out;
     Py_ssize_t m, k, n;
-    if (!PyArg_ParseTuple(args, "y*y*w*nnn", &left, &right, &out, &m, &k, &n)) return NULL;
+    int by_columns;
+    if (!PyArg_ParseTuple(args, "y*y*w*nnnp", &left, &right, &out, &m, &k, &n, &by_columns))
+        return NULL;
     int fits = holds(&left, m, k) && holds(&right, k, n) && holds(&out, m, n);
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
-        add_product(left.buf, right.buf, out.buf, (size_t)m, (size_t)k, (size_t)n);
+        (m <= FEW_ROWS ? add_by_lines : add_by_tiles)(left.buf, right.buf, out.buf, (size_t)m,
+                                                      (size_t)k, (size_t)n, by_columns);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&left);
@@ -122,7 +178,7 @@ static PyObject *add_matmul(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"add_matmul", add_matmul, METH_VARARGS, "add_matmul(left, right, out, m, k, n)"},
+    {"add_matmul", add_matmul, METH_VARARGS, "add_matmul(left, right, out, m, k, n, by_columns)"},
     {NULL},
 };
 

@@ -1,3 +1,5 @@
 from numpy.typing import NDArray
 
-def add_matmul(left: NDArray, right: NDArray, out: NDArray, m: int, k: int, n: int, /) -> None: ...
+def add_matmul(
+    left: NDArray, right: NDArray, out: NDArray, m: int, k: int, n: int, by_columns: bool, /
+) -> None: ...

@@ -19,6 +19,8 @@ LIMB_BITS = 22
 # Limbs lie in [-2^21, 2^21), so a sum of this many of their products is at most 2^53, and exact.
 LIMB_DEPTH = 2**53 // 2 ** (2 * (LIMB_BITS - 1))
 _LIMB_MIN_SIDE = 48  # below this, cutting the operands costs more than the product saves
+_FEW_COLUMNS = 12  # the C module has a way for few rows, so such a product is transposed
+_MIN_DEPTH = 4  # shorter sums gain nothing from registers
 _RACE_SIDE = 192
 _TORCH_HANDICAP = 1.5  # the race fits the cache, which flatters torch's unblocked loop
 # Up to this size CrypTen never starts torch's threads, which would hang a process forked later.
@@ -55,8 +57,12 @@ def native_kernel() -> Kernel:
 
     def natively(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         (m, k), n = left.shape, right.size(1)
+        if n < min(m, _FEW_COLUMNS):
+            return natively(right.t(), left.t()).t().contiguous()
+        by_columns = right.stride(0) < right.stride(1)
+        stored = (right.t() if by_columns else right).contiguous()
         result = empty((m, n)).zero_()
-        add_matmul(left.contiguous().numpy(), right.contiguous().numpy(), result.numpy(), m, k, n)
+        add_matmul(left.contiguous().numpy(), stored.numpy(), result.numpy(), m, k, n, by_columns)
         return result
 
     return natively
@@ -82,7 +88,7 @@ def _faster_than_torch(threads: int) -> list[Kernel]:
 
 def choose(m: int, k: int, n: int) -> Kernel | None:
     """The kernel for [m, k] @ [k, n], or None where torch's own is the best."""
-    if max(m * k, k * n, m * n) <= _SERIAL_ELEMENTS:
+    if k < _MIN_DEPTH or max(m * k, k * n, m * n) <= _SERIAL_ELEMENTS:
         return None
     for kernel in _faster_than_torch(torch.get_num_threads()):
         if min(m, k, n) >= challengers[kernel]:

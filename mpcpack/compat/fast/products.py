@@ -14,7 +14,7 @@ import torch
 from mpcpack.compat.fast import kernels
 from mpcpack.compat.fast.shares import empty
 
-MIN_MULTIPLICATIONS = 2**18  # in one matrix product; below this torch's lower overhead wins
+MIN_MULTIPLICATIONS = 2**16  # in one matrix product; below this torch's lower overhead wins
 _CONVOLUTION_OPTIONS = {"stride", "padding", "dilation", "groups", "output_padding"}
 
 

@@ -1,5 +1,7 @@
 """Python's own integers are the reference for the kernels, and torch's for the layouts."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -47,6 +49,19 @@ def test_kernels_are_exact_at_extreme_values(kernel, pool, m, k, n):
     pick = np.random.default_rng(m).choice
     left, right = (torch.from_numpy(pick(np.array(pool), size)) for size in ((m, k), (n, k)))
     assert kernel(left, right.t()).tolist() == exact_product(left, right.t())
+
+
+def test_kernels_take_every_layout_and_shape(kernel):
+    layouts = (
+        ring_tensor,
+        lambda rows, columns: ring_tensor(columns, rows).t(),
+        lambda rows, columns: ring_tensor(rows, 2 * columns)[:, ::2],
+        lambda rows, columns: ring_tensor(1, columns).expand(rows, -1),
+    )
+    shapes = itertools.product([1, 12, 13], [1, 130, 393], [1, 11, 33, 393])
+    for (m, k, n), layout in itertools.product(shapes, layouts):
+        left, right = layout(m, k), layout(k, n)
+        assert torch.equal(kernel(left, right), left @ right), (m, k, n, right.stride())
 
 
 @pytest.mark.parametrize("k", [2047, 2048, 2049, 4097, 100_001])
