@@ -1,7 +1,8 @@
-"""What torch needs changed while its TorchScript exporter runs."""
+"""What needs to be changed while one of torch's exporters runs."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -19,3 +20,37 @@ def unflatten_at_any_size() -> AbstractContextManager[None]:
     It is wrapped, not rewritten, since attention calls it where no rewrite reaches.
     """
     return intercept(torch.Tensor, "unflatten", lambda _: _unflatten)
+
+
+def _traced_len(value: Any) -> Any:
+    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
+
+
+@contextmanager
+def len_at_any_size(model: torch.nn.Module) -> Iterator[None]:
+    """`len(x)` would bake the batch size in, so the model's own code sees one that is traced."""
+    homes = [getattr(part.forward, "__globals__", {}) for part in model.modules()]
+    own = [
+        home
+        for home in homes
+        if "len" not in home and home.get("__name__", "torch.")[:6] != "torch."
+    ]
+    for home in own:
+        home["len"] = _traced_len
+    try:
+        yield
+    finally:
+        for home in own:
+            home.pop("len", None)
+
+
+@contextmanager
+def without_graph_dumps(model: torch.nn.Module) -> Iterator[None]:
+    """The TorchScript exporter turns its log on, prints whole graphs to it, and leaves it on."""
+    internals: Any = torch._C
+    enable, before = internals._jit_set_onnx_log_enabled, internals._jit_is_onnx_log_enabled()
+    try:
+        with model.register_forward_pre_hook(lambda *_: enable(False)):
+            yield
+    finally:
+        enable(before)

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import torch
 
-from mpcpack.compat.exporting import unflatten_at_any_size
+from mpcpack.compat.exporting import len_at_any_size, unflatten_at_any_size, without_graph_dumps
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.onnx.reading import ROOT
 
@@ -30,41 +30,14 @@ def quietly() -> Iterator[None]:
         logging.disable(disabled)
 
 
-def _traced_len(value: Any) -> Any:
-    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
-
-
 @contextmanager
 def _exporting(model: Traceable) -> Iterator[None]:
-    """`len(x)` would bake the batch size in, so the model's own code sees one that is traced."""
-    homes = [getattr(part.forward, "__globals__", {}) for part in getattr(model, ROOT).modules()]
-    own = [
-        home
-        for home in homes
-        if "len" not in home and home.get("__name__", "torch.")[:6] != "torch."
-    ]
-    for home in own:
-        home["len"] = _traced_len
     model.for_export(True)
     try:
-        with quietly():
+        with quietly(), len_at_any_size(getattr(model, ROOT)):
             yield
     finally:
         model.for_export(False)
-        for home in own:
-            home.pop("len", None)
-
-
-@contextmanager
-def _without_graph_dumps(model: Traceable) -> Iterator[None]:
-    """The TorchScript exporter turns its log on, prints whole graphs to it, and leaves it on."""
-    internals: Any = torch._C
-    enable, before = internals._jit_set_onnx_log_enabled, internals._jit_is_onnx_log_enabled()
-    try:
-        with model.register_forward_pre_hook(lambda *_: enable(False)):
-            yield
-    finally:
-        enable(before)
 
 
 def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
@@ -91,7 +64,7 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
     embedded = compiled or model.exports_weights
     apart: Any = nullcontext({}) if embedded else _weights_as_inputs(model)
-    with _exporting(model), _without_graph_dumps(model), unflatten_at_any_size(), apart as weights:
+    with _exporting(model), without_graph_dumps(model), unflatten_at_any_size(), apart as weights:
         torch.onnx.export(
             torch.jit.trace(model, _examples(model), check_trace=False) if compiled else model,
             (*_examples(model), *weights.values()),
