@@ -41,7 +41,8 @@ def generate(
     language.check_length(model.program, input_ids.shape[1] + max_new_tokens - 1)
     with crypten.no_grad(), torch.no_grad():
         text = [input_ids]
-        tokens, mask, positions, cache = input_ids, None, None, None
+        tokens, mask, positions = input_ids, None, None
+        cache = language.empty_cache(model.program, len(input_ids), in_blocks=model.encrypted)
         if attention_mask is not None:
             tokens, mask = _padded_on_the_left(input_ids, attention_mask)
         for done in range(max_new_tokens):

@@ -116,7 +116,7 @@ class ConvertedModel(crypten.nn.Graph):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if language.is_language_model(self.program):
-            args, kwargs = (), language.full_call(self.program, *args, **kwargs)
+            args, kwargs = (), language.language_model_call(self.program, *args, **kwargs)
         return self.run(signatures.bind(self.program.arguments, self.input_names, args, kwargs))
 
     def run(self, inputs: dict[str, Value]) -> Any:

@@ -11,6 +11,7 @@ import torch
 from mpcpack.engine.functions.arithmetic import sub
 from mpcpack.engine.functions.layout import narrow
 from mpcpack.engine.functions.values import Value, is_secret
+from mpcpack.models.operators.caches import Blocks
 from mpcpack.models.program import Program
 from mpcpack.models.signatures import assemble, is_tensor
 
@@ -48,13 +49,15 @@ def positions_without_padding(mask: Value, count: int) -> Value:
     return narrow(sub(mask.cumsum(1), mask), 1, mask.shape[1] - count, count)
 
 
-def _empty_cache(program: Program, batch: int) -> Any:
+def empty_cache(program: Program, batch: int, in_blocks: bool = False) -> Any:
     shapes: dict[str, Any] = {entry.name: entry.shape for entry in program.inputs}
     empty = {n: torch.zeros(batch, s[1], 0, s[3]) for n, s in shapes.items() if len(s) == 4}
-    return assemble(program.arguments["past_key_values"], empty)
+    appended = [step.inputs[0] for step in program.steps if step.op == "mpcpack::CacheAppend"]
+    blocks = {name: Blocks([empty[name]]) for name in appended if in_blocks}
+    return assemble(program.arguments["past_key_values"], empty | blocks)
 
 
-def full_call(
+def language_model_call(
     program: Program,
     /,
     input_ids: Value,
@@ -62,8 +65,14 @@ def full_call(
     position_ids: Value = None,
     past_key_values: Any = None,
     logits_to_keep: int = 0,
+    use_cache: bool | None = None,
 ) -> dict[str, Any]:
-    """All the arguments of the graph."""
+    """All the arguments of the graph. It returns its cache whatever `use_cache` says."""
+    if not isinstance(past_key_values, tuple | list | None):
+        raise TypeError(
+            "past_key_values must be what this model returned: keys and values for each layer, "
+            f"not a {type(past_key_values).__name__}."
+        )
     cached = past_key_values[0][0].shape[2] if past_key_values else 0
     check_tokens(input_ids, attention_mask, cached)
     batch, count = input_ids.shape
@@ -78,6 +87,6 @@ def full_call(
         "input_ids": input_ids,
         "attention_mask": attention_mask,
         "position_ids": position_ids,
-        "past_key_values": past_key_values or _empty_cache(program, batch),
+        "past_key_values": past_key_values or empty_cache(program, batch),
         "logits_to_keep": torch.arange(count)[-logits_to_keep:],
     }

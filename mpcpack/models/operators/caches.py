@@ -1,7 +1,7 @@
 """A language model's keys and values, each of shape [batch, heads, tokens, width].
 
-onnx/caching.py puts these operators in. A secret cache is kept in blocks that never change, so that
-an engine that opens an operand once does not open the whole cache again for each token.
+onnx/caching.py puts these operators in. `generate` keeps its cache in blocks that never change, so
+that an engine that opens an operand once does not open the whole cache again for each token.
 """
 
 from functools import reduce
@@ -11,7 +11,7 @@ import torch
 
 from mpcpack.engine.functions import layout
 from mpcpack.engine.functions.arithmetic import add, matmul, transposed
-from mpcpack.engine.functions.values import Value, is_secret
+from mpcpack.engine.functions.values import Value
 from mpcpack.models.operators.registry import operator
 
 _BLOCK_TOKENS = 32  # until it has as many, the last block grows, and so is opened at each step
@@ -32,11 +32,10 @@ def _blocks(cache: Value) -> list[Value]:
 
 @operator("mpcpack::CacheAppend")
 def append(cache: Value, new: Value) -> Value:
-    blocks = _blocks(cache)
-    if not is_secret(*blocks, new):
-        return layout.concat([*blocks, new], 2)
-    full = len(blocks) - (blocks[-1].shape[2] < _BLOCK_TOKENS)
-    return Blocks([*blocks[:full], layout.concat([*blocks[full:], new], 2)])
+    if not isinstance(cache, Blocks):
+        return layout.concat([cache, new], 2)
+    full = len(cache) - (cache[-1].shape[2] < _BLOCK_TOKENS)
+    return Blocks([*cache[:full], layout.concat([*cache[full:], new], 2)])
 
 
 def _by_group(x: Value, cache: Value) -> Value:

@@ -3,6 +3,7 @@ import torch
 
 import mpcpack
 from mpcpack import ConversionError, convert
+from mpcpack.models import language
 from mpcpack.models.operators import caches
 
 IDS = torch.tensor([[0, 0, 7, 9, 3, 30], [5, 1, 39, 2, 8, 11]])
@@ -17,7 +18,7 @@ def assert_same_logits(ours, theirs):
 def assert_called_like(model, original):
     expected = original(IDS, attention_mask=MASK).logits
     assert_same_logits(model(IDS, attention_mask=MASK).logits, expected)
-    assert_same_logits(model(IDS).logits, original(IDS).logits)
+    assert_same_logits(model(IDS, use_cache=True).logits, original(IDS).logits)
     first = model(IDS[:, :4], MASK[:, :4], logits_to_keep=1)
     assert first.logits.shape == (2, 1, 40)
     rest = model(IDS[:, 4:], MASK, past_key_values=first.past_key_values)
@@ -69,18 +70,21 @@ def test_a_model_without_keys_and_values_is_refused_by_name(tiny):
         convert(tiny("mamba", num_hidden_layers=1))
 
 
-def test_a_mask_must_cover_the_cache(pair):
+def test_a_cache_must_be_its_own_and_under_the_mask(pair, transformers):
     model = pair("gpt2").converted
     cache = model(IDS).past_key_values
     with pytest.raises(ValueError, match=r"\[2, 7\].*the cached ones too"):
         model(IDS[:, :1], MASK[:, :1], past_key_values=cache)
+    with pytest.raises(TypeError, match=r"what this model returned.*DynamicCache"):
+        model(IDS, past_key_values=transformers.DynamicCache())
 
 
-def test_a_secret_cache_leaves_its_full_blocks_alone(family, monkeypatch):
+def test_a_cache_in_blocks_leaves_the_full_ones_alone(family, monkeypatch):
     monkeypatch.setattr(caches, "_BLOCK_TOKENS", 2)
 
     def in_pieces(model, ids):
-        first = model(ids[:, :3], MASK[:, :3]).past_key_values
+        empty = language.empty_cache(model.program, len(ids), in_blocks=True)
+        first = model(ids[:, :3], MASK[:, :3], past_key_values=empty).past_key_values
         second = model(ids[:, 3:4], MASK[:, :4], past_key_values=first).past_key_values
         logits, third = model(ids[:, 4:], MASK, past_key_values=second).values()
         assert [block.shape[2] for block in third[0][0]] == [3, 3]
@@ -90,3 +94,14 @@ def test_a_secret_cache_leaves_its_full_blocks_alone(family, monkeypatch):
     expected = family.torch(IDS, attention_mask=MASK).logits[:, 4:]
     logits = mpcpack.simulate(in_pieces, family.converted, IDS)
     torch.testing.assert_close(logits, expected, rtol=0, atol=0.01)
+
+
+def test_a_secret_cache_is_handed_out_as_tensors(pair):
+    def keys(model, ids):
+        cache = model(ids[:, :4]).past_key_values
+        return model(ids[:, 4:], past_key_values=cache).past_key_values[1][0]
+
+    llama = pair("llama")
+    expected = llama.torch(IDS).past_key_values.layers[1].keys
+    found = mpcpack.simulate(keys, llama.converted, IDS)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.01)
