@@ -99,13 +99,13 @@ class _StoreRelay:
         Whoever finds that its rank has used the present one opens the next, and all who still wait
         follow. torchrun's count of restarts is no guide: each agent has its own.
         """
-        generation = self._root.compare_set(_GENERATION, "", "0")
-        self._turn_to(generation)
+        found = int(self._root.compare_set(_GENERATION, "", "0"))
+        self._turn_to(found)
         if self._is_used_up():
-            self._root.compare_set(_GENERATION, generation, str(int(generation) + 1))
+            self._root.compare_set(_GENERATION, str(found), str(found + 1))
         generation = None
         while True:
-            if generation != (present := self._root.get(_GENERATION)):
+            if generation != (present := int(self._root.get(_GENERATION))):
                 self._turn_to(generation := present)
                 self._store.append("log", json.dumps(self._own) + "\n")
             self._read_log()
@@ -120,8 +120,8 @@ class _StoreRelay:
                 gave_up = {"gave_up_after": self._introduction.join_timeout}
                 self._store.append("log", json.dumps(gave_up) + "\n")
 
-    def _turn_to(self, generation: bytes) -> None:
-        self._prefix = f"mpcpack/{int(generation)}"
+    def _turn_to(self, generation: int) -> None:
+        self._prefix = f"mpcpack/{generation}"
         self._store = dist.PrefixStore(self._prefix, self._root)
 
     def _read_log(self) -> None:

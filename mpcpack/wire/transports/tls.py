@@ -136,9 +136,9 @@ class _Writer:
                 raise LinkLost(self._peer)
 
     def _encrypted(self, pieces: list[Any]) -> Iterator[bytes]:
-        for piece in map(memoryview, pieces):
+        for piece in pieces:
             for start in range(0, len(piece), _CHUNK_BYTES):
-                yield self._session.encrypt(piece[start : start + _CHUNK_BYTES])
+                yield self._session.encrypt(memoryview(piece)[start : start + _CHUNK_BYTES])
 
     def _write_now(self, frame: bytes) -> bytes:
         """Returns what the socket had no room for."""
