@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-SOURCES := setup.cfg setup.py constraints.txt mpcpack/compat/fast/_native.c
+SOURCES := setup.cfg setup.py constraints.txt $(wildcard mpcpack/*/*/*.[ch])
 
 .PHONY: demo test lint test-slow test-hosts test-fhe test-install test-matrix conformance \
 	conformance-slice pretrained bench clean
@@ -56,7 +56,7 @@ bench: $(VENV)/.bench
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 
 clean:
-	rm -rf .venv* build dist *.egg-info mpcpack/compat/fast/*.so
+	rm -rf .venv* build dist *.egg-info mpcpack/*/*/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

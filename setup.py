@@ -1,4 +1,4 @@
-"""What setup.cfg cannot express: the start-up hook in site-packages, and the C module."""
+"""What setup.cfg cannot express: the start-up hook in site-packages, and the C modules."""
 
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
@@ -13,12 +13,16 @@ class BuildWithHook(build_py):
         self.copy_file("mpcpack_hook.pth", folder)
 
 
-# Optional: without a compiler the install goes on, and torch does the same work more slowly.
-NATIVE_LOOPS = Extension(
-    "mpcpack.compat.fast._native",
-    ["mpcpack/compat/fast/_native.c"],
-    extra_compile_args=["-O3"],
-    optional=True,
-)
+# Optional: without a compiler the install goes on, and torch and NumPy do the work more slowly.
+LOOPS = [
+    Extension(
+        name,
+        [name.replace(".", "/") + ".c"],
+        depends=["mpcpack/compat/fast/_vectors.h"],
+        extra_compile_args=["-O3"],
+        optional=True,
+    )
+    for name in ("mpcpack.compat.fast._native", "mpcpack.engine.native._loops")
+]
 
-setup(cmdclass={"build_py": BuildWithHook}, ext_modules=[NATIVE_LOOPS])
+setup(cmdclass={"build_py": BuildWithHook}, ext_modules=LOOPS)

@@ -1,4 +1,4 @@
-"""Both ends of the TTP provider's requests. CrypTen's own methods compute the answers."""
+"""The dealer's process, and the requests of CrypTen's protocols, which its own methods answer."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from crypten.mpc.provider.ttp_provider import TTPServer
 from mpcpack.compat.fixed.masks import dealt_stream
 from mpcpack.compat.keystreams import Keystream
 from mpcpack.engine.dealer_requests import MOST_REQUEST_BYTES, read_request
+from mpcpack.engine.native import supply
+from mpcpack.engine.native.dealer import Dealer
 from mpcpack.packing import pack_values
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import SERVICE, Mailbox
@@ -32,7 +34,8 @@ class DealerClient:
     def ttp_request(self, func_name: str, device: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         request = pack_values((func_name, str(device or "cpu"), args, kwargs))
         size = max(read_request(request).answer_bytes, _FAILURE_BYTES)
-        shape, body = self._steps.ask_dealer(np.frombuffer(bytearray(request), np.uint8), size)
+        self._steps.order_from_dealer(np.frombuffer(bytearray(request), np.uint8))
+        shape, body = self._steps.collect_from_dealer(size)
         if shape == _FAILED:
             raise RuntimeError(body.tobytes().decode(errors="replace"))
         answer = body.view(np.int64).reshape(np.frombuffer(shape, dtype="<i8"))
@@ -78,8 +81,14 @@ class _Dealer(TTPServer):
 
 def serve_requests(mailbox: Mailbox, keys: list[bytes]) -> None:
     """Answers rank 0 until it is dismissed. `keys` has the key in common with each party."""
-    server = _Dealer(keys)
-    while len(request := mailbox.receive(0, SERVICE, MOST_REQUEST_BYTES)[1]):
+    server, native = _Dealer(keys), Dealer(keys)
+    while True:
+        header, request = mailbox.receive(0, SERVICE, MOST_REQUEST_BYTES)
+        if not len(request):
+            return
+        if header == SERVICE + supply.NATIVE:
+            supply.answer(mailbox, native, request.tobytes())
+            continue
         function, args, kwargs, _ = read_request(request.tobytes())
         try:
             answer = on_cpu(getattr(server, function)(*args, **kwargs))

@@ -9,7 +9,7 @@ import torch
 from mpcpack.compat.products import PRODUCTS
 from mpcpack.packing import unpack_values
 
-MOST_REQUEST_BYTES = 1 << 14
+MOST_REQUEST_BYTES = 1 << 16
 MOST_ELEMENTS = 1 << 30  # in one mask or answer: 8 GiB
 _MOST_DIMENSIONS = 64
 _SHAPES_OF = {"additive": 2, "binary": 2, "square": 1, "wraps": 1, "B2A": 1}

@@ -1,8 +1,9 @@
 """What a protocol must provide, and which one is in force."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -23,6 +24,10 @@ class Engine(ABC):
     """
 
     name: ClassVar[str]
+    # Whether a truncation is off by at most one unit, and a public factor keeps all its digits.
+    exact: ClassVar[bool] = False
+    # Its own protocols for steps of `engine.functions`, which are otherwise made of the primitives.
+    fused: Mapping[str, Callable[..., Any]] = MappingProxyType({})
 
     @abstractmethod
     def zero_sharing(self, *size: Any, device: Any = None) -> Shared:
@@ -63,6 +68,13 @@ class Engine(ABC):
         self, x: SharedBits, precision: int | None = None, bits: int | None = None
     ) -> Shared:
         """The lowest `bits` of x, shared by sum."""
+
+    def keep_open(self, share: torch.Tensor) -> None:  # noqa: B027
+        """A hint that this share will be an operand again and again, as a weight is."""
+
+    def is_kept(self, share: torch.Tensor) -> bool:
+        """Whether the share lies in one that was so marked, and a copy of it would cost more."""
+        return False
 
     def hooks(self) -> Sequence[Hook]:
         """The methods of CrypTen's tensors and layers that this engine has a better way for."""

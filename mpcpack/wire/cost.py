@@ -46,6 +46,7 @@ class Ledger:
     link_bytes: int = 0  # each step's largest message, which sets that step's time on a network
     dealer_requests: int = 0
     dealer_bytes: int = 0
+    dealer_rounds: int = 0  # latencies spent waiting for the dealer alone
     # (site, layer) -> [rounds, bytes that this rank sent, bytes that all sent in those steps]
     entries: dict[tuple[Site, str | None], list[int]] = field(default_factory=dict)
 
@@ -78,11 +79,12 @@ class Cost:
     by_line: Mapping[str, Spent]
     by_layer: Mapping[str, Spent]
     _link_bytes: int = field(repr=False)
+    _dealer_rounds: int = field(repr=False)
     _sites: Mapping[str, Site] = field(repr=False)
 
     def estimate(self, network: Network | str) -> float:
         """The seconds that these messages would add to the job on that network."""
-        rounds = self.rounds + 2 * self.dealer_requests
+        rounds = self.rounds + self._dealer_rounds
         return as_network(network).seconds(rounds, self._link_bytes + self.dealer_bytes)
 
     def to_json(self) -> str:
@@ -191,5 +193,6 @@ def add_up(ledgers: Sequence[Ledger]) -> Cost:
         by_line=_breakdown([[(names[site], r, b) for site, _, r, b in own] for own in rows]),
         by_layer=_breakdown([[(layer, r, b) for _, layer, r, b in own] for own in rows]),
         _link_bytes=max(ledger.link_bytes for ledger in ledgers),
+        _dealer_rounds=sum(ledger.dealer_rounds for ledger in ledgers),
         _sites={name: site for site, name in names.items()},
     )

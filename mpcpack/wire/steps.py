@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from crypten.config import cfg
 from xxhash import xxh64_intdigest
 
@@ -68,6 +69,8 @@ class Steps:
         self._checks = settings.checks
         self._network = settings.network
         self._overslept = 0.0
+        self._ordered_at: int | None = None
+        self._dealt_by = 0.0  # when the dealer's answer would have crossed the pretended network
         self._number = 0
         self._direct_messages: Counter[tuple[str, int]] = Counter()
         self._history = (0, 0)  # how many collective steps, and their digest; one atomic value
@@ -141,18 +144,35 @@ class Steps:
         self._end(label, len(body), 0, 1, 1)
         return peer, body
 
-    def ask_dealer(self, request: Bytes, most_bytes: int) -> tuple[bytes, Bytes]:
-        """Rank 0's round trip for correlated randomness. Returns the answer's shape and body."""
+    def order_from_dealer(self, request: Bytes, kind: bytes = b"") -> None:
+        """Rank 0 asks for correlated randomness. It may take other steps before it collects."""
+        self.mailbox.settle(self.world_size)
+        self.mailbox.send(self.world_size, SERVICE + kind, [request])
+        if self.on_the_record:
+            self.ledger.dealer_requests += 1
+            self.ledger.dealer_bytes += len(request)
+            self._ordered_at = self.ledger.rounds
+            if self._network is not None:
+                self._dealt_by = time.perf_counter() + self._network.seconds(2, len(request))
+
+    def collect_from_dealer(self, most_bytes: int) -> tuple[bytes, Bytes]:
+        """The header and body of the dealer's next message."""
         started = time.perf_counter()
-        self.mailbox.send(self.world_size, SERVICE, [request])
         self.mailbox.settle(self.world_size)
         header, body = self.mailbox.receive(self.world_size, SERVICE, most_bytes)
-        if self.on_the_record:
-            self._site, size = user_site(), len(request) + len(body)
-            self.ledger.dealer_requests += 1
-            self.ledger.dealer_bytes += size
-            self._delay(2, size)
-            self._note_span("dealer", size, started)
+        if not self.on_the_record:
+            return header[1:], body
+        self._site = user_site()
+        self.ledger.dealer_bytes += len(body)
+        if self._ordered_at is not None:  # the rounds since the order hid part of its round trip
+            self.ledger.dealer_rounds += max(2 - (self.ledger.rounds - self._ordered_at), 0)
+            self._ordered_at = None
+        if self._network is not None:
+            self._dealt_by += self._network.seconds(0, len(body))
+            time.sleep(max(self._dealt_by - time.perf_counter(), 0))
+        if self.transcript is not None and not len(body) % 8:
+            self.note("received", "dealer", self.world_size, torch.from_numpy(body.view(np.int64)))
+        self._note_span("dealer", len(body), started)
         return header[1:], body
 
     def note(

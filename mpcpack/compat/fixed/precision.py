@@ -17,6 +17,7 @@ from crypten.mpc.primitives import ArithmeticSharedTensor
 
 from mpcpack.compat.fixed.limits import check_product
 from mpcpack.compat.patching import intercept
+from mpcpack.compat.stubs import Protocols
 
 Method = Callable[..., Any]
 
@@ -79,7 +80,10 @@ def arithmetic(original: Method) -> Method:
             y = _make_room_for(y, self)
         elif mixed and not is_secret:
             encoder = FixedPointEncoder()
-            product = original(self, encoder.encode(y, self.device), op, False, *args, **kwargs)
+            if Protocols.engine and Protocols.engine.exact and _has_fraction(y * encoder.scale):
+                product = original(_converted(self, encoder), y, op, False, *args, **kwargs)
+            else:
+                product = original(self, encoder.encode(y, self.device), op, False, *args, **kwargs)
             return _finish(self, product, encoder, inplace)
         elif mixed and min(scale, y.encoder.scale) > 1:
             # CrypTen divides a product by the scale of its left operand.

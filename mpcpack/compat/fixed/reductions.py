@@ -23,7 +23,7 @@ def with_torch_names(original: Method) -> Method:
 
 
 @with_torch_names
-def _var_arguments(
+def var_arguments(
     dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Any, ...]:
     """torch's arguments as CrypTen's, whose `unbiased` asks for the biased variance."""
@@ -44,7 +44,7 @@ def _call(var: Method, operands: tuple[Any, ...], dim: Any, biased: bool, keepdi
 def variance(original: Method) -> Method:
     @wraps(original)
     def var(self: Any, *args: Any, **options: Any) -> Any:
-        return _call(original, (self,), *_var_arguments(*args, **options))
+        return _call(original, (self,), *var_arguments(*args, **options))
 
     return var
 
@@ -54,7 +54,7 @@ def recorded_variance(original: Method) -> Method:
     def forward(ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
         # The function goes on to call var, and counts on CrypTen's meaning of `unbiased`.
         with intercept(crypten.CrypTensor, "var", lambda _: regular.var):
-            return _call(original, (ctx, tensor), *_var_arguments(*args, **options))
+            return _call(original, (ctx, tensor), *var_arguments(*args, **options))
 
     return forward
 

@@ -1,6 +1,6 @@
 """Sums and products.
 
-A truncation goes wrong with probability |n| / 2^64, where n is the ring element that it shortens.
+CrypTen's truncation goes wrong with probability |n| / 2^64, for the element n that it shortens.
 So these functions truncate as seldom, and as small a number, as they can.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import crypten
 import torch
 
+from mpcpack import engine
 from mpcpack.engine.functions.layout import broadcast, move_axis, reshape, total, unbroadcast
 from mpcpack.engine.functions.values import (
     Value,
@@ -60,6 +61,8 @@ def _as_fraction(factor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 
 def _times_public(x: Value, factor: torch.Tensor, summed_axis: int | None = None) -> Value:
+    if engine.current().exact and summed_axis is None:
+        return x.mul(factor)
     numerator, divisor = _as_fraction(factor)
     bits = fraction_bits(x)
     if bits == 0 and divisor > 1:
@@ -112,8 +115,18 @@ def alike(a: Value, b: Value) -> tuple[Value, Value]:
     return a.to(dtype), b.to(dtype)
 
 
+def factors(a: Value, b: Value) -> tuple[Value, Value]:
+    """Like `alike`, but a public `b` stays so if the engine can multiply by it without loss."""
+    if is_secret(a) and not is_secret(b) and engine.current().exact:
+        return a, representable(b)
+    return alike(a, b)
+
+
 def matmul(a: Value, b: Value) -> Value:
-    a, b = alike(a, b)
+    if not is_secret(a) and is_secret(b) and engine.current().exact:
+        flipped = matmul(*(transposed(x) if x.dim() > 1 else x for x in (b, a)))
+        return transposed(flipped) if min(a.dim(), b.dim()) > 1 else flipped
+    a, b = factors(a, b)
     if not is_secret(a):
         return a @ b
     if b.dim() == 1:

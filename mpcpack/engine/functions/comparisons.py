@@ -7,15 +7,20 @@ import crypten
 import crypten.communicator as comm
 import torch
 
+from mpcpack import engine
+from mpcpack.compat.autograd.recording import is_needed
 from mpcpack.engine.functions.arithmetic import add, mul, neg, sub
-from mpcpack.engine.functions.layout import concat, narrow, reshape, take
+from mpcpack.engine.functions.layout import concat, move_axis, narrow, reshape, take
 from mpcpack.engine.functions.values import (
     Value,
+    differentiable,
     fraction_bits,
+    fused,
     is_secret,
     is_whole,
     precision,
     reinterpret,
+    unless_fused,
 )
 
 
@@ -35,16 +40,19 @@ def less(a: Value, b: Value) -> Value:
 
 
 def equal(a: Value, b: Value) -> Value:
-    """Among three or more parties even 0 * 0 is a step or two off, so that much counts as equal."""
+    """Among three or more parties CrypTen's 0 * 0 is a step or two off, which counts as equal."""
     if not is_secret(a, b):
         return a == b
     parties = comm.get().get_world_size()
     with crypten.no_grad():
         difference = sub(_comparable(a), _comparable(b))
+        if is_zero := fused("is_zero"):
+            return is_zero(difference)
         slack = parties * 2.0 ** -precision() if parties > 2 else 0
         return negation(less(crypten.stack([difference, -difference]), -slack).sum(0))
 
 
+@unless_fused("below")
 def below(x: Value, bounds: Sequence[float]) -> Value:
     """Compares a secret with several bounds in the rounds of one. They index a new first axis."""
     stacked = torch.tensor(bounds, dtype=torch.float64).reshape(-1, *[1] * x.dim())
@@ -79,6 +87,7 @@ def _difference(a: Value, b: Value) -> torch.Tensor:
     return neg(b) - neg(a)  # neg makes a public operand finite
 
 
+@unless_fused("when_negative")
 def when_negative(x: Value, *others: Value) -> tuple[Value, ...]:
     """The bit `x < 0` of a secret, then x and each other secret times that bit. No gradient."""
     with crypten.no_grad():
@@ -87,7 +96,14 @@ def when_negative(x: Value, *others: Value) -> tuple[Value, ...]:
 
 
 def relu(x: Value) -> Value:
-    return mul(x, less(0, x)) if is_secret(x) else torch.relu(x)
+    if not is_secret(x):
+        return torch.relu(x)
+    if not is_needed(x) and (protocol := fused("relu")):
+        return protocol(x)
+    with crypten.no_grad():
+        positive, negated = when_negative(-x)
+        result = -negated
+    return differentiable(result, (x, lambda grad: mul(grad, positive)))
 
 
 def polarity(x: Value) -> Value:
@@ -96,14 +112,23 @@ def polarity(x: Value) -> Value:
 
 
 def absolute(x: Value) -> Value:
-    return mul(x, polarity(x)) if is_secret(x) else x.abs()
+    if not is_secret(x):
+        return x.abs()
+    with crypten.no_grad():
+        negative, part = when_negative(x)
+        result = sub(x, part.mul(2))
+    return differentiable(result, (x, lambda grad: mul(grad, sub(1, mul(negative, 2)))))
 
 
 def maximum(a: Value, b: Value) -> Value:
+    if is_secret(a) and is_secret(b):
+        return add(a, relu(sub(b, a)))
     return select(less(a, b), b, a) if is_secret(a, b) else torch.maximum(a, b)
 
 
 def minimum(a: Value, b: Value) -> Value:
+    if is_secret(a) and is_secret(b):
+        return sub(a, relu(sub(a, b)))
     return select(less(b, a), b, a) if is_secret(a, b) else torch.minimum(a, b)
 
 
@@ -127,7 +152,18 @@ def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
 
 def largest(x: Value) -> Value:
     """The maximum over the last axis. As in torch's pooling, a tie goes to the first."""
-    return fold(x, maximum) if is_secret(x) else x.max(-1).values
+    if not is_secret(x):
+        return x.max(-1).values
+    if is_needed(x) and fused("largest_and_place"):
+        return largest_and_place(x)[0]
+    protocol = fused("largest")
+    return protocol(x) if protocol else fold(x, maximum)
+
+
+def largest_and_place(x: Value) -> tuple[Value, Value]:
+    """Also the one-hot code of the first maximum. Only for an engine that has this protocol."""
+    peak, place = engine.current().fused["largest_and_place"](x)
+    return differentiable(peak, (x, lambda grad: mul(place, grad.unsqueeze(-1)))), place
 
 
 def label_of_largest(x: Value, labels: torch.Tensor) -> Value:
@@ -135,6 +171,8 @@ def label_of_largest(x: Value, labels: torch.Tensor) -> Value:
     labels = labels.expand(x.shape)
     if not is_secret(x):
         return labels.gather(-1, x.argmax(-1, keepdim=True)).squeeze(-1)
+    if protocol := fused("label_of_largest"):
+        return protocol(x, labels)
     with crypten.no_grad():
         pairs = concat([x.unsqueeze(0), labels.unsqueeze(0)], 0)
         return fold(pairs, lambda a, b: select(less(a[:1], b[:1]), b, a))[1]
@@ -149,15 +187,15 @@ def floor(x: Value) -> Value:
     with crypten.no_grad():
         bits = fraction_bits(x)
         estimate = reinterpret(x.div(2**bits), 0)
-        slack = comm.get().get_world_size()  # each party rounds its own share
+        # Otherwise each party rounds its own share.
+        slack = 1 if engine.current().exact else comm.get().get_world_size()
         too_high = below(sub(x, estimate), range(1 - slack, slack + 1)).sum(0)
         return sub(add(estimate, slack), too_high)
 
 
 def _digit(number: Value, count: int, unit: int) -> Value:
     """The one-hot code of `number // unit`, in a new last axis; all zeros if out of range."""
-    edges = torch.arange(count + 1, dtype=torch.float64) * unit - 0.5
-    under = less(number.unsqueeze(-1), edges)
+    under = move_axis(below(number, [digit * unit - 0.5 for digit in range(count + 1)]), 0, -1)
     return sub(narrow(under, -1, 1, count), narrow(under, -1, 0, count))
 
 

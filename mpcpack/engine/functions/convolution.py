@@ -6,7 +6,7 @@ import crypten
 import torch
 
 from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import add, alike, matmul, transposed
+from mpcpack.engine.functions.arithmetic import add, factors, matmul, transposed
 from mpcpack.engine.functions.values import Value, differentiable, is_secret
 from mpcpack.engine.functions.windows import Windows
 
@@ -42,7 +42,7 @@ def _sliding(x: Value, weight: Value, windows: Windows, group: int) -> Value:
 
 
 def convolve(x: Value, weight: Value, windows: Windows, group: int) -> Value:
-    x, weight = alike(x, weight)
+    x, weight = factors(x, weight)
     batch, channels = x.shape[:2]
     if channels != weight.shape[1] * group:
         raise ValueError(f"the weight takes {weight.shape[1] * group} channels, not {channels}")

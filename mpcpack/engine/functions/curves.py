@@ -14,7 +14,7 @@ from torch.nn import functional
 from mpcpack.engine.functions.arithmetic import add, mul, sub
 from mpcpack.engine.functions.comparisons import floor, less, negation
 from mpcpack.engine.functions.series import Series
-from mpcpack.engine.functions.values import Value, differentiable, is_secret
+from mpcpack.engine.functions.values import Value, differentiable, is_secret, unless_fused
 
 Curve = Callable[[Value], Value]
 Exact = Callable[[torch.Tensor], torch.Tensor]
@@ -74,24 +74,29 @@ def curve(exact: Exact, secret: Curve, slope: Callable[[Value, Value], Value]) -
     return evaluate
 
 
-def _smooth_relu(exact: Exact, reach: float, degree: int) -> Curve:
-    slope = _step(_slope_of(exact), 0, reach, degree + 2)
-    return curve(exact, _ramp(exact, reach, degree), lambda x, _: slope(x))
+def _smooth_relu(name: str, exact: Exact, reach: float, degree: int) -> Curve:
+    slope = unless_fused(f"{name}_slope")(_step(_slope_of(exact), 0, reach, degree + 2))
+    return curve(exact, unless_fused(name)(_ramp(exact, reach, degree)), lambda x, _: slope(x))
 
 
-_erf_slope = _bump(_slope_of(torch.erf), 3.25, 12)
+_sigmoid = unless_fused("sigmoid")(_step(torch.sigmoid, 0, 10, 13))
+_tanh = unless_fused("tanh")(_step(torch.tanh, -1, 5.5, 15))
+_erf = unless_fused("erf")(_step(torch.erf, -1, 3, 10))
+_erf_slope = unless_fused("erf_slope")(_bump(_slope_of(torch.erf), 3.25, 12))
 
-sigmoid = curve(torch.sigmoid, _step(torch.sigmoid, 0, 10, 13), lambda _, y: mul(y, sub(1, y)))
-tanh = curve(torch.tanh, _step(torch.tanh, -1, 5.5, 15), lambda _, y: sub(1, mul(y, y)))
-erf = curve(torch.erf, _step(torch.erf, -1, 3, 10), lambda x, _: _erf_slope(x))
-gelu = _smooth_relu(functional.gelu, 4, 8)
-gelu_tanh = _smooth_relu(lambda x: functional.gelu(x, approximate="tanh"), 4, 8)
-softplus = _smooth_relu(functional.softplus, 10, 12)
+sigmoid = curve(torch.sigmoid, _sigmoid, lambda _, y: mul(y, sub(1, y)))
+tanh = curve(torch.tanh, _tanh, lambda _, y: sub(1, mul(y, y)))
+erf = curve(torch.erf, _erf, lambda x, _: _erf_slope(x))
+gelu = _smooth_relu("gelu", functional.gelu, 4, 8)
+gelu_tanh = _smooth_relu("gelu_tanh", lambda x: functional.gelu(x, approximate="tanh"), 4, 8)
+softplus = _smooth_relu("softplus", functional.softplus, 10, 12)
 
 _ONE_TURN = Series(lambda turns: torch.sin(math.tau * turns), 0, 1, 11)
 
 
+@unless_fused("wave")
 def _wave(x: Value, phase: float) -> Value:
+    """The sine of x and `phase` turns."""
     turns = add(mul(x, 1 / math.tau), phase)
     return _ONE_TURN(sub(turns, floor(turns)))
 

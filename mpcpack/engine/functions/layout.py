@@ -1,6 +1,7 @@
 """Moving and summing elements, none of which needs a message.
 
 Secret results are contiguous: shares travel as raw memory, which every party must lay out alike.
+Only parts of a weight that the engine keeps open stay views, so that it can recognise them.
 """
 
 import math
@@ -10,7 +11,12 @@ import crypten
 import numpy
 import torch
 
+from mpcpack import engine
 from mpcpack.engine.functions.values import Value, differentiable, is_secret, lift
+
+
+def _is_kept(x: Value) -> bool:
+    return is_secret(x) and engine.current().is_kept(x.share)
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
@@ -25,7 +31,7 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
         return x.permute(axes)
     with crypten.no_grad():
         moved = x.permute(axes)
-        result = moved.reshape(-1).reshape(moved.shape)
+        result = moved if _is_kept(x) else moved.reshape(-1).reshape(moved.shape)
     back = [axes.index(axis) for axis in range(len(axes))]
     return differentiable(result, (x, lambda grad: permute(grad, back)))
 
@@ -65,6 +71,8 @@ def spread(x: Value, axis: int, index: torch.Tensor, size: int) -> Value:
 
 
 def narrow(x: Value, axis: int, start: int, length: int) -> Value:
+    if _is_kept(x):
+        return x.narrow(axis, start, length)
     return take(x, axis, torch.arange(start, start + length))
 
 
@@ -79,7 +87,9 @@ def rearrange(x: Value, move: Callable[[torch.Tensor], torch.Tensor]) -> Value:
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
     full = numpy.broadcast_shapes(x.shape, tuple(shape))  # torch's own imports sympy
-    return x if x.shape == full else rearrange(x, lambda elements: elements.expand(full))
+    if x.shape == full:
+        return x
+    return x.expand(full) if _is_kept(x) else rearrange(x, lambda elements: elements.expand(full))
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:

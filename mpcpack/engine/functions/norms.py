@@ -8,7 +8,7 @@ import torch
 
 from mpcpack.engine.functions.arithmetic import add, dot, mul, sub
 from mpcpack.engine.functions.powers import Ladder, scaled_rsqrt
-from mpcpack.engine.functions.values import Value, differentiable, fixed, is_secret
+from mpcpack.engine.functions.values import Value, differentiable, fixed, is_secret, unless_fused
 
 _ROUGH = 256  # the first estimate squares x / 256, so that it cannot overflow
 _GAINS = (16, 1, 1 / 16, 1 / 256, 1 / 4096)
@@ -19,15 +19,12 @@ class Normalized(NamedTuple):
     inverse_scale: Value  # what the input was multiplied by; it carries no gradient if secret
 
 
-def unit_rms(x: Value, epsilon: float) -> Normalized:
-    """x / sqrt(mean(x^2) + epsilon) over the last axis.
+@unless_fused("unit_rms")
+def _unit_rms(x: Value, epsilon: float) -> tuple[Value, Value]:
+    """Fixed point holds neither the square of 0.001 nor that of 100,000.
 
-    Fixed point holds neither the square of 0.001 nor that of 100,000. So a rough sum of squares
-    first picks a power of two that brings each row near one.
+    So a rough sum of squares first picks a power of two that brings each row near one.
     """
-    if not is_secret(x):
-        inverse = torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
-        return Normalized(x * inverse, inverse)
     count = x.shape[-1]
     ceiling = 16 * max(count, 64)  # on a row's sum of squares, after its gain
     with crypten.no_grad():
@@ -40,14 +37,36 @@ def unit_rms(x: Value, epsilon: float) -> Normalized:
         padding = ladder.look_up([min(count * epsilon * g**2, 2 * ceiling) for g in _GAINS])
         squares = add(dot(scaled, scaled), padding)
         inverse = scaled_rsqrt(squares, math.sqrt(count), most=256 * ceiling)
-        result = mul(scaled, inverse)
-        inverse_scale = mul(gain, inverse)
+        return mul(scaled, inverse), mul(gain, inverse)
+
+
+def unit_rms(x: Value, epsilon: float) -> Normalized:
+    """x / sqrt(mean(x^2) + epsilon) over the last axis."""
+    if not is_secret(x):
+        inverse = torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+        return Normalized(x * inverse, inverse)
+    count = x.shape[-1]
+    result, inverse_scale = _unit_rms(x, epsilon)
     y = result.shallow_copy()
 
     def gradient(grad: Value) -> Value:
         return mul(sub(grad, mul(y, mul(dot(grad, y), 1 / count))), inverse_scale)
 
     return Normalized(differentiable(result, (x, gradient)), inverse_scale)
+
+
+@unless_fused("mean_square")
+def _mean_square(x: Value, divisor: float) -> Value:
+    return mul(dot(x, x), 1 / divisor)
+
+
+def mean_square(x: Value, divisor: float) -> Value:
+    """sum(x^2) / divisor over the last axis, which stays with size one."""
+    if not is_secret(x):
+        return x.square().sum(-1, keepdim=True) / divisor
+    with crypten.no_grad():
+        result = _mean_square(x, divisor)
+    return differentiable(result, (x, lambda grad: mul(mul(grad, x), 2 / divisor)))
 
 
 def length(x: Value) -> Value:

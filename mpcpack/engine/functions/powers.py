@@ -25,7 +25,15 @@ from mpcpack.engine.functions.comparisons import (
 from mpcpack.engine.functions.curves import curve
 from mpcpack.engine.functions.layout import move_axis, stack, total, unbroadcast
 from mpcpack.engine.functions.series import Series
-from mpcpack.engine.functions.values import Value, differentiable, fixed, is_secret, precision
+from mpcpack.engine.functions.values import (
+    Value,
+    differentiable,
+    fixed,
+    fused,
+    is_secret,
+    precision,
+    unless_fused,
+)
 
 _EXP_FLOOR = -16
 _FOURTH_ROOT_OF_EXP = Series(lambda x: torch.exp(x / 4), _EXP_FLOOR, 0, 8)
@@ -72,6 +80,7 @@ class _Scientific:
         return self._ladder.look_up(table[self._skipped :])
 
 
+@unless_fused("decay")
 def exp_of_negative(x: Value) -> Value:
     """e^x for a secret x <= 0; exactly zero far out, where masked scores lie. No gradient."""
     with crypten.no_grad():
@@ -80,6 +89,7 @@ def exp_of_negative(x: Value) -> Value:
         return mul(root.square().square(), near)
 
 
+@unless_fused("exp")
 def _exp(x: Value) -> Value:
     tops = range(int((62 - 2 * precision()) * math.log(2)) + 1)
     ladder = Ladder(x, [top + 2.0 ** -precision() for top in tops])
@@ -87,6 +97,7 @@ def _exp(x: Value) -> Value:
     return mul(exp_of_negative(rest), ladder.look_up([math.exp(top) for top in [*tops, tops[-1]]]))
 
 
+@unless_fused("rsqrt")
 def scaled_rsqrt(x: Value, factor: float = 1, most: float = math.inf) -> Value:
     """factor / sqrt(x) for a secret, without first rounding 1 / sqrt(x). No gradient."""
     with crypten.no_grad():
@@ -94,28 +105,34 @@ def scaled_rsqrt(x: Value, factor: float = 1, most: float = math.inf) -> Value:
         return mul(_RSQRT(number.mantissa), number.of_exponent(lambda e: factor * 2.0**-e))
 
 
+@unless_fused("sqrt")
 def _sqrt(x: Value) -> Value:
     number = _Scientific(x)
     return mul(mul(x, number.root_scale), _RSQRT(number.mantissa))
 
 
+@unless_fused("log")
 def _log(x: Value, least: float = 0, most: float = math.inf) -> Value:
     number = _Scientific(x, least, most)
     return add(_LOG(number.mantissa), number.of_exponent(lambda exponent: exponent * math.log(4)))
+
+
+def _dividing_by(b: Value) -> Callable[[Value], Value]:
+    if protocol := fused("divide"):
+        divisor = b.shallow_copy()
+        return lambda x: protocol(x, divisor)
+    with crypten.no_grad():
+        sign = polarity(b)
+        number = _Scientific(mul(b, sign))
+        signed = mul(_RECIPROCAL(number.mantissa), sign)
+    return lambda x: mul(mul(mul(x, number.root_scale), signed), number.root_scale)
 
 
 def divide(a: Value, b: Value) -> Value:
     """a / b. Dividing by a secret zero gives zero."""
     if not is_secret(b):
         return mul(a, 1 / torch.as_tensor(b, dtype=torch.float64)) if is_secret(a) else a / b
-    with crypten.no_grad():
-        sign = polarity(b)
-        number = _Scientific(mul(b, sign))
-        signed = mul(_RECIPROCAL(number.mantissa), sign)
-
-    def over_b(x: Value) -> Value:
-        return mul(mul(mul(x, number.root_scale), signed), number.root_scale)
-
+    over_b = _dividing_by(b)
     with crypten.no_grad():
         result = fixed(over_b(a))
     quotient = result.shallow_copy()
@@ -182,12 +199,17 @@ def _probabilities(terms: Value, sums: Value) -> Value:
     return mul(terms, mul(_RECIPROCAL(number.mantissa), number.of_exponent(lambda e: 4.0**-e)))
 
 
+@unless_fused("softmax")
+def _softmax(x: Value) -> Value:
+    return _probabilities(*_exponentials(x)[1:])
+
+
 def softmax(x: Value, axis: int) -> Value:
     if not is_secret(x):
         return torch.softmax(x, axis)
     x = move_axis(x, axis, -1)
     with crypten.no_grad():
-        result = _probabilities(*_exponentials(x)[1:])
+        result = _softmax(x)
     y = result.shallow_copy()
 
     def gradient(grad: Value) -> Value:
@@ -200,6 +222,8 @@ def log_sum_exp(x: Value) -> Value:
     """Over the last axis, which stays with size one."""
     if not is_secret(x):
         return torch.logsumexp(x, -1, keepdim=True)
+    if protocol := fused("log_sum_exp"):
+        return differentiable(protocol(x), (x, lambda grad: mul(grad, _softmax(x))))
     with crypten.no_grad():
         peak, terms, sums = _exponentials(x)
         result = add(peak, _log(sums, least=1, most=x.shape[-1] + 1))

@@ -5,21 +5,38 @@ whole secrets. A product with one needs no truncation, so it is exact and cannot
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar
 
 import crypten
 import torch
 from crypten.encoder import FixedPointEncoder
 
+from mpcpack import engine
 from mpcpack.compat.autograd.graph import attach
 
 Value: TypeAlias = Any
 """A torch tensor or a CrypTensor. Most functions take Python numbers too."""
 
 Gradient: TypeAlias = Callable[[Value], Value]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Stands for an infinity, or for a float's largest value, where one meets a secret.
 INFINITY = 2.0**30
+
+
+def fused(name: str) -> Callable[..., Any] | None:
+    """The engine's own protocol for a step, if it has one. It gives no gradient."""
+    return engine.current().fused.get(name)
+
+
+def unless_fused(name: str) -> Callable[[Function], Function]:
+    """Marks a function of secrets, with no gradient, for which the engine may have a protocol."""
+
+    def decorate(function: Any) -> Any:
+        return wraps(function)(lambda *args, **named: (fused(name) or function)(*args, **named))
+
+    return decorate
 
 
 def is_secret(*values: Value) -> bool:

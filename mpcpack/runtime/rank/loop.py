@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -29,7 +29,8 @@ from mpcpack.compat.parties import (
     reset_crypten,
     set_dealer_client,
 )
-from mpcpack.engine import dealer
+from mpcpack.engine import dealer, using
+from mpcpack.engine.native.engine import NativeEngine
 from mpcpack.runtime import environment
 from mpcpack.runtime.hosts import store_relay
 from mpcpack.runtime.hosts.tls.data_links import RosterSeat, open_mailbox
@@ -208,8 +209,9 @@ class _Rank:
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
             self._seed(job, steps)  # after the imports that loading did, which may draw numbers
             self._stage = ""
+            engine = using(NativeEngine(steps)) if job.engine == "native" else nullcontext()
             try:
-                with known_by_name(uplink.callers_classes), registered(entries):
+                with known_by_name(uplink.callers_classes), registered(entries), engine:
                     result = fn(*args, **kwargs)
             except Exception:
                 if seat.has_dealer and seat.rank == 0 and seat.all_local:  # it may serve again

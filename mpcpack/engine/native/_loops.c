@@ -1,0 +1,285 @@
+/* The inner loops of the native engine. loops.py defines each one, and is used if this is not built.
+ * A plane is one word that holds a bit of each of 64 values. */
+
+#include "../../compat/fast/_vectors.h"
+
+typedef uint64_t Word;
+enum { DIGITS = 16, STEPS = 15, TABLE_WORDS = STEPS * DIGITS + 1 };
+enum { WAVE_BITS = 30, ANGLE_BITS = 12, ANGLES = 1 << ANGLE_BITS, BATCH = 64 };
+static const int ABOVE[] = {0, 1, 2, 1, 2, 3, 3};
+
+/* ---- Comparison ---- */
+
+INLINE void swap_bits(Word *rows, int width, Word mask) {
+    for (int block = 0; block < 64; block += 2 * width)
+        for (int i = block; i < block + width; i++) {
+            Word differ = ((rows[i] >> width) ^ rows[i + width]) & mask;
+            rows[i + width] ^= differ;
+            rows[i] ^= differ << width;
+        }
+}
+
+/* The planes of each digit's four bits, for up to 64 values less `bound`. Returns the top bits. */
+INLINE Word split(const Word *values, size_t count, Word bound, Word bits[4][DIGITS]) {
+    Word rows[64], turned[64];
+    if (count >= 64) for (int i = 0; i < 64; i++) rows[i] = values[i] - bound;
+    else for (size_t i = 0; i < 64; i++) rows[i] = i < count ? values[i] - bound : 0;
+    /* The two halves of a transposition, each between words that are at least a vector apart. */
+    swap_bits(rows, 32, 0x00000000ffffffff);
+    swap_bits(rows, 16, 0x0000ffff0000ffff);
+    swap_bits(rows, 8, 0x00ff00ff00ff00ff);
+    for (int i = 0; i < 8; i++)
+        for (int j = 0; j < 8; j++) turned[8 * j + i] = rows[8 * i + j];
+    static const Word masks[] = {0x5555555555555555, 0x3333333333333333, 0x0f0f0f0f0f0f0f0f};
+#pragma GCC unroll 3
+    for (int level = 0; level < 3; level++)
+#pragma GCC unroll 8
+        for (int j = 0; j < 8; j++) {
+            int width = 1 << level;
+            if (j & width) continue;
+            for (int i = 8 * j; i < 8 * j + 8; i++) {
+                Word differ = ((turned[i] >> width) ^ turned[i + 8 * width]) & masks[level];
+                turned[i + 8 * width] ^= differ;
+                turned[i] ^= differ << width;
+            }
+        }
+#pragma GCC unroll 64
+    for (int place = 0; place < 64; place++) { /* the digits are those of the value times two */
+        int digit = place / 4, plane = place - 1;
+        bits[place % 4][digit % 4 * 4 + digit / 4] = place ? turned[plane % 8 * 8 + plane / 8] : 0;
+    }
+    return turned[63];
+}
+
+WIDEST static void tables_of(const Word *masks, size_t count, Word *restrict tables) {
+    for (size_t start = 0; start < count; start += 64, tables += TABLE_WORDS) {
+        Word bits[4][DIGITS];
+        tables[TABLE_WORDS - 1] ^= split(masks + start, count - start, 0, bits);
+#pragma GCC unroll 15
+        for (int step = 0; step < STEPS; step++)
+            for (int d = 0; d < DIGITS; d++) {
+                Word above = 0;
+                for (int b = 0; b < 4; b++)
+                    above = step >> b & 1 ? bits[b][d] & above : bits[b][d] | above;
+                tables[step * DIGITS + d] ^= above;
+            }
+    }
+}
+
+INLINE Word choose(Word bit, Word if_clear, Word if_set) { return (if_clear & ~bit) | (if_set & bit); }
+
+INLINE Word look_up(const Word *entries, Word bits[4][DIGITS], int d) {
+    Word left[8];
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; i++) left[i] = choose(bits[0][d], entries[2 * i], entries[2 * i + 1]);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) left[i] = choose(bits[1][d], left[2 * i], left[2 * i + 1]);
+    return choose(bits[3][d], choose(bits[2][d], left[0], left[1]),
+                  choose(bits[2][d], left[2], left[3]));
+}
+
+WIDEST static void read_digits(const Word *opened, size_t count, const Word *bounds, size_t rows,
+                               const Word *tables, Word *restrict digits, Word *restrict signs,
+                               Word one) {
+    for (size_t start = 0; start < count; start += 64, tables += TABLE_WORDS)
+        for (size_t row = 0; row < rows; row++, digits += 2 * DIGITS) {
+            Word bits[4][DIGITS], top = split(opened + start, count - start, bounds[row], bits);
+            *signs++ = tables[TABLE_WORDS - 1] ^ (top & one);
+            for (int d = 0; d < DIGITS; d++) {
+                Word below[STEPS + 2];
+                below[0] = one, below[STEPS + 1] = 0;
+#pragma GCC unroll 15
+                for (int step = 0; step < STEPS; step++) below[step + 1] = tables[step * DIGITS + d];
+                digits[d] = look_up(below + 1, bits, d);
+                digits[DIGITS + d] = digits[d] ^ look_up(below, bits, d);
+            }
+        }
+}
+
+INLINE size_t product_count(int inputs) { return inputs == 7 ? 22 : 15; }
+
+INLINE void multiply_masks(const Word *masks, Word *restrict products, size_t groups, int inputs,
+                           int gates) {
+    for (; groups--; masks += inputs * gates, products += product_count(inputs) * gates)
+        for (int gate = 0; gate < gates; gate++) {
+            Word subsets[8] = {~(Word)0};
+            int next = 0;
+#pragma GCC unroll 7
+            for (int row = 0; row < inputs; row++)
+#pragma GCC unroll 8
+                for (int i = 0; i < 1 << ABOVE[row]; i++) {
+                    Word own = masks[row * gates + gate] & subsets[i];
+                    if (row < 3) subsets[(1 << row) + i] = own;
+                    if (i) products[next++ * gates + gate] ^= own;
+                }
+        }
+}
+
+WIDEST static void mask_products(const Word *masks, Word *products, size_t groups, int inputs) {
+    if (inputs == 7) multiply_masks(masks, products, groups, 7, 4);
+    else multiply_masks(masks, products, groups, 6, 1);
+}
+
+INLINE void evaluate_gates(const Word *opened, const Word *masks, const Word *products,
+                           Word *restrict joined, size_t groups, Word one, int inputs, int gates) {
+    for (; groups--; opened += inputs * gates, masks += inputs * gates,
+                     products += product_count(inputs) * gates, joined += 2 * gates)
+        for (int gate = 0; gate < gates; gate++) {
+            Word subsets[8] = {one}, results[2] = {0};
+            int next = 0;
+#pragma GCC unroll 7
+            for (int row = 0; row < inputs; row++) {
+                Word terms[8];
+#pragma GCC unroll 8
+                for (int i = 0; i < 1 << ABOVE[row]; i++) {
+                    Word own = i ? products[next++ * gates + gate] : masks[row * gates + gate];
+                    if (row < 3) subsets[(1 << row) + i] = own;
+                    terms[i] = own ^ (opened[row * gates + gate] & subsets[i]);
+                }
+                if (row < 3) continue;
+#pragma GCC unroll 3
+                for (int level = ABOVE[row] - 1; level >= 0; level--)
+#pragma GCC unroll 4
+                    for (int i = 0; i < 1 << level; i++)
+                        terms[i] = (opened[level * gates + gate] & terms[i]) ^ terms[i + (1 << level)];
+                results[row == 6] ^= terms[0];
+            }
+            joined[gate] = results[0], joined[gates + gate] = results[1];
+        }
+}
+
+WIDEST static void gates_of(const Word *opened, const Word *masks, const Word *products,
+                            Word *joined, size_t groups, Word one, int inputs) {
+    if (inputs == 7) evaluate_gates(opened, masks, products, joined, groups, one, 7, 4);
+    else evaluate_gates(opened, masks, products, joined, groups, one, 6, 1);
+}
+
+/* ---- Series ---- */
+
+INLINE int64_t rounded(int64_t product) { return (product + (1 << (WAVE_BITS - 1))) >> WAVE_BITS; }
+
+/* Without `weights`, shares = harmonics - shares. With them, out += the series. */
+WIDEST static void harmonics(const Word *angles, size_t count, const int64_t *tables, size_t terms,
+                             const int64_t *weights, Word *restrict shares, Word *restrict out) {
+    for (size_t start = 0; start < count; start += BATCH) {
+        size_t size = at_most(BATCH, count - start);
+        int64_t by_cos[BATCH], by_sin[BATCH], cos[BATCH], sin[BATCH];
+        for (size_t i = 0; i < size; i++) {
+            const int64_t *coarse = tables + (angles[start + i] >> (64 - ANGLE_BITS));
+            const int64_t *fine =
+                tables + 2 * ANGLES + (angles[start + i] >> (64 - 2 * ANGLE_BITS)) % ANGLES;
+            cos[i] = by_cos[i] = rounded(coarse[0] * fine[0] - coarse[ANGLES] * fine[ANGLES]);
+            sin[i] = by_sin[i] = rounded(coarse[ANGLES] * fine[0] + coarse[0] * fine[ANGLES]);
+        }
+        for (size_t term = 0; term < terms; term++) {
+            Word *restrict cosines = shares + 2 * term * count + start;
+            Word *restrict sines = cosines + count;
+            if (weights) {
+                int64_t a = weights[2 * term], b = weights[2 * term + 1];
+                for (size_t i = 0; i < size; i++)
+                    out[start + i] += (Word)rounded(a * cos[i] + b * sin[i]) * cosines[i] +
+                                      (Word)rounded(a * sin[i] - b * cos[i]) * sines[i];
+            } else {
+                for (size_t i = 0; i < size; i++)
+                    cosines[i] = (Word)cos[i] - cosines[i], sines[i] = (Word)sin[i] - sines[i];
+            }
+            for (size_t i = 0; i < size; i++) {
+                int64_t next = rounded(cos[i] * by_cos[i] - sin[i] * by_sin[i]);
+                sin[i] = rounded(sin[i] * by_cos[i] + cos[i] * by_sin[i]);
+                cos[i] = next;
+            }
+        }
+    }
+}
+
+/* ---- Python ---- */
+
+#define WORDS(index) ((size_t)arrays[index].len / 8)
+#define DATA(index) (arrays[index].buf)
+
+/* Runs `loop` if the arrays are aligned and `fits`, and releases them. */
+#define FINISH(fits, loop)                                                                         \
+    size_t total = sizeof arrays / sizeof *arrays;                                                 \
+    int usable = (fits);                                                                           \
+    for (size_t i = 0; i < total; i++) usable &= is_aligned(&arrays[i]);                           \
+    if (usable) loop;                                                                              \
+    for (size_t i = 0; i < total; i++) PyBuffer_Release(&arrays[i]);                               \
+    if (!usable) return PyErr_Format(PyExc_ValueError, "the arrays do not fit each other");        \
+    Py_RETURN_NONE
+
+static size_t planes(size_t count) { return (count + 63) / 64; }
+
+static size_t gate_groups(size_t words, int inputs, int gates) {
+    int known = (inputs == 7 && gates == 4) || (inputs == 6 && gates == 1);
+    return known ? words / (size_t)(inputs * gates) : 0;
+}
+
+static PyObject *add_tables(PyObject *module, PyObject *args) {
+    Py_buffer arrays[2];
+    if (!PyArg_ParseTuple(args, "y*w*", arrays, arrays + 1)) return NULL;
+    FINISH(WORDS(1) == planes(WORDS(0)) * TABLE_WORDS, tables_of(DATA(0), WORDS(0), DATA(1)));
+}
+
+static PyObject *read_tables(PyObject *module, PyObject *args) {
+    Py_buffer arrays[5];
+    int first;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*w*p", arrays, arrays + 1, arrays + 2, arrays + 3,
+                          arrays + 4, &first))
+        return NULL;
+    size_t words = planes(WORDS(0));
+    FINISH(WORDS(2) == words * TABLE_WORDS && WORDS(4) == words * WORDS(1) &&
+               WORDS(3) == 2 * DIGITS * WORDS(4),
+           read_digits(DATA(0), WORDS(0), DATA(1), WORDS(1), DATA(2), DATA(3), DATA(4), -(Word)first));
+}
+
+static PyObject *add_mask_products(PyObject *module, PyObject *args) {
+    Py_buffer arrays[2];
+    int inputs, gates;
+    if (!PyArg_ParseTuple(args, "y*w*ii", arrays, arrays + 1, &inputs, &gates)) return NULL;
+    size_t groups = gate_groups(WORDS(0), inputs, gates);
+    FINISH(WORDS(1) == groups * product_count(inputs) * gates,
+           mask_products(DATA(0), DATA(1), groups, inputs));
+}
+
+static PyObject *run_gates(PyObject *module, PyObject *args) {
+    Py_buffer arrays[4];
+    int inputs, gates, first;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*iip", arrays, arrays + 1, arrays + 2, arrays + 3, &inputs,
+                          &gates, &first))
+        return NULL;
+    size_t groups = gate_groups(WORDS(0), inputs, gates);
+    FINISH(WORDS(1) == WORDS(0) && WORDS(2) == groups * product_count(inputs) * gates &&
+               WORDS(3) == groups * 2 * gates,
+           gates_of(DATA(0), DATA(1), DATA(2), DATA(3), groups, -(Word)first, inputs));
+}
+
+static PyObject *add_harmonics(PyObject *module, PyObject *args) {
+    Py_buffer arrays[3];
+    if (!PyArg_ParseTuple(args, "y*y*w*", arrays, arrays + 1, arrays + 2)) return NULL;
+    size_t terms = WORDS(0) ? WORDS(2) / WORDS(0) / 2 : 0;
+    FINISH(WORDS(1) == 4 * ANGLES && WORDS(2) == 2 * terms * WORDS(0),
+           harmonics(DATA(0), WORDS(0), DATA(1), terms, NULL, DATA(2), NULL));
+}
+
+static PyObject *add_waves(PyObject *module, PyObject *args) {
+    Py_buffer arrays[5];
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*", arrays, arrays + 1, arrays + 2, arrays + 3, arrays + 4))
+        return NULL;
+    size_t terms = WORDS(2) / 2;
+    FINISH(WORDS(1) == 4 * ANGLES && WORDS(3) == 2 * terms * WORDS(0) && WORDS(4) == WORDS(0),
+           harmonics(DATA(0), WORDS(0), DATA(1), terms, DATA(2), DATA(3), DATA(4)));
+}
+
+static PyMethodDef functions[] = {
+    {"add_tables", add_tables, METH_VARARGS},
+    {"read_tables", read_tables, METH_VARARGS},
+    {"add_mask_products", add_mask_products, METH_VARARGS},
+    {"run_gates", run_gates, METH_VARARGS},
+    {"add_harmonics", add_harmonics, METH_VARARGS},
+    {"add_waves", add_waves, METH_VARARGS},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_loops", NULL, 0, functions};
+
+PyMODINIT_FUNC PyInit__loops(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,218 @@
+"""Products and truncation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mpcpack.compat.fast import products
+from mpcpack.compat.products import PRODUCTS
+from mpcpack.engine.native.dealer import Corrections, Dealer, recipe, require_size
+from mpcpack.engine.native.party import Party
+
+# A value that is truncated must be smaller than this.
+LIMIT = 1 << 62
+_CHUNK = 1 << 14
+_HALF = 16
+_LIMB = 21
+_FRACTION = 39  # of a factor that meets a limb: three such products add up to less than LIMIT
+
+
+def _chunks(count: int) -> Iterator[slice]:
+    return (slice(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
+
+
+def _shifted(words: np.ndarray, shift: int) -> np.ndarray:
+    return (words.view(np.uint64) >> np.uint64(shift)).view(np.int64)
+
+
+def _deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
+    for chunk in _chunks(len(mask)):
+        for shift in (63, *shifts):
+            yield dealer.correction(_shifted(mask[chunk], shift))
+
+
+def _open_and_shift(party: Party, masked: np.ndarray, shifts: Sequence[int]) -> list[np.ndarray]:
+    """With x + LIMIT under 2^63, adding the mask wrapped just if it cleared the mask's top bit."""
+    [opened] = party.open(masked)
+    opened = opened.reshape(-1)
+    results = [np.empty_like(opened) for _ in shifts[1:]] + [opened]
+    for chunk in _chunks(len(opened)):
+        lifted = opened[chunk] + LIMIT
+        wrapped = party.dealt(len(lifted)) & ~(lifted >> 63)
+        for shift, result in zip(shifts, results, strict=True):
+            share = np.subtract(wrapped << (64 - shift), party.dealt(len(lifted)), result[chunk])
+            if party.is_first:
+                share += _shifted(lifted, shift) - (LIMIT >> shift)
+    return [result.reshape(masked.shape) for result in results]
+
+
+@recipe
+def deal_truncation(dealer: Dealer, count: int, shifts: Sequence[int]) -> Corrections:
+    yield from _deal_shifts(dealer, dealer.random(count), shifts)
+
+
+def truncations(party: Party, x: np.ndarray, *shifts: int) -> list[np.ndarray]:
+    """x / 2^shift for each shift from 1 to 62, rounded up or down at random and without bias."""
+    if not party.ask("truncation", x.size, shifts):
+        return [x] * len(shifts)
+    masked = party.random(x.shape)
+    masked += x
+    return _open_and_shift(party, masked, shifts)
+
+
+def truncate(party: Party, x: np.ndarray, shift: int) -> np.ndarray:
+    return truncations(party, x, shift)[0] if shift > 0 else x << -shift
+
+
+def scale(party: Party, x: np.ndarray, factor: np.ndarray, divisor: np.ndarray) -> np.ndarray:
+    """x * factor / divisor for public float64s, to within one unit, wherever the result fits.
+
+    x is cut into three limbs. Each meets the whole part of its factor exactly, and the fractions
+    are truncated together.
+    """
+    middle, high = truncations(party, x, _LIMB, 2 * _LIMB)
+    limbs = x - (middle << _LIMB), middle - (high << _LIMB), high
+    sign = (np.sign(factor) * np.sign(divisor)).astype(np.int64)
+    rest, divisor = np.abs(factor), np.abs(divisor)
+    exact: Any = 0
+    fractions: Any = 0
+    for upper, limb in zip((x, middle, high), limbs, strict=True):
+        whole, rest = np.divmod(rest, divisor)
+        exact += upper * (sign * whole.astype(np.int64))
+        fractions += limb * (sign * np.round(rest / divisor * 2.0**_FRACTION).astype(np.int64))
+        rest = rest * 2.0**_LIMB
+    return exact + truncate(party, fractions, _FRACTION)
+
+
+def multiply_public(
+    party: Party, x: np.ndarray, weights: np.ndarray, op: str, options: dict[str, Any]
+) -> np.ndarray:
+    """A matmul or convolution with 32 bits of the public float64 `weights`, in two halves."""
+    largest = np.abs(weights).max(initial=0)
+    shift = _HALF - max(min(math.frexp(largest)[1], 0), -2 * _HALF)
+    high = np.round(scaled := weights * 2.0**shift)
+    low = np.round((scaled - high) * 2.0**_HALF)
+    result = bilinear(op, x, high.astype(np.int64), options)
+    if not low.any():
+        return truncate(party, result, shift)
+    rest = bilinear(op, x, low.astype(np.int64), options)
+    return party.as_one(_join_halves, result, rest, shift)
+
+
+def _join_halves(party: Party, high: np.ndarray, low: np.ndarray, shift: int) -> np.ndarray:
+    return truncate(party, high + truncate(party, low, _HALF), shift)
+
+
+def bilinear(op: str, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> np.ndarray:
+    """One of CrypTen's products, or "gram" for x times the transpose of y, modulo 2^64."""
+    if op == "mul":
+        return x * y
+    if op == "gram":
+        return np.einsum("...ai,...bi->...ab", x, y)
+    if op not in PRODUCTS:
+        raise ValueError(f"{op!r} is not a product.")
+    result = products.product(op, torch.from_numpy(x), torch.from_numpy(y), **options)
+    return np.atleast_1d(result.numpy())
+
+
+def result_shape(op: str, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Sequence[int]:
+    if op == "gram":
+        return (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-2])
+    if op == "mul" and x.shape == y.shape:
+        shape: Sequence[int] = x.shape
+    elif op == "mul":  # torch's error for shapes that do not fit is the expected one
+        shape = torch.broadcast_tensors(torch.from_numpy(x), torch.from_numpy(y))[0].shape
+    else:
+        shape = products.product_size(op, torch.from_numpy(x), torch.from_numpy(y), **options)
+    return tuple(shape) or (1,)
+
+
+class View(NamedTuple):
+    """Where an operand lies in a weight."""
+
+    weight: int
+    size: Sequence[int]
+    stride: Sequence[int]
+    offset: int
+
+    def of(self, flat: np.ndarray) -> np.ndarray:
+        return torch.from_numpy(flat).as_strided(*self[1:]).numpy()
+
+
+class Opened(NamedTuple):
+    """An operand whose difference from its mask all parties already know."""
+
+    side: int  # 0 for the left operand
+    view: View
+    difference: np.ndarray
+
+
+@recipe
+def deal_product(
+    dealer: Dealer,
+    op: str,
+    left: Sequence[int],
+    right: Sequence[int] | None,
+    options: dict[str, Any],
+    shift: int,
+    side: int | None = None,
+    view: Sequence[Any] = (),
+) -> Corrections:
+    def mask(place: int, shape: Sequence[int]) -> np.ndarray:
+        if place != side:
+            return dealer.random(shape)
+        require_size(view[1])
+        return View(*view).of(dealer.weight_masks[view[0]])
+
+    a = mask(0, left)
+    b = a if right is None else mask(1, right)
+    require_size(result_shape(op, a, b, options))
+    both = bilinear(op, a, b, options).reshape(-1)
+    del a, b
+    if shift:
+        # The parties hold shares of a random t in place of a b, so they open x y under t - a b.
+        yield from _deal_shifts(dealer, np.subtract(dealer.random(len(both)), both, both), [shift])
+    else:
+        yield dealer.correction(both)
+
+
+def multiply(
+    party: Party,
+    x: np.ndarray,
+    y: np.ndarray,
+    shift: int = 0,
+    op: str = "mul",
+    options: dict[str, Any] | None = None,
+    known: Opened | None = None,
+) -> np.ndarray:
+    """x y / 2^shift. With x = e + a and y = d + b, x y = e y + a d + a b."""
+    options = options or {}
+    if shift < 0:
+        return multiply(party, x, y, 0, op, options, known) << -shift
+    shape, is_square = result_shape(op, x, y, options), x is y and known is None
+    request = op, x.shape, None if is_square else y.shape, options, shift
+    if not party.ask("product", *request, *(known[:2] if known else ())):
+        return np.zeros(shape, np.int64)
+    if known is not None and known.side == 0:  # x y = x d + e b + a b needs no share of a
+        b = party.random(y.shape)
+        terms = (x, party.open(y - b)[0]), (known.difference, b)
+    else:
+        a = party.random(x.shape)
+        if known is not None:
+            [e], d = party.open(x - a), known.difference
+        elif is_square:
+            [e] = [d] = party.open(x - a)
+        else:
+            b = party.random(y.shape)
+            e, d = party.open(x - a, np.subtract(y, b, out=b))
+        terms = (e, y), (a, d)
+    result = np.ascontiguousarray(bilinear(op, *terms[0], options))
+    result += bilinear(op, *terms[1], options)
+    del terms
+    if not shift:
+        return np.add(result, party.dealt(shape), out=result)
+    result += party.random(shape)
+    return _open_and_shift(party, result, [shift])[0]
