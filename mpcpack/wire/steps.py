@@ -48,6 +48,7 @@ class StepOptions:
     faults: tuple[Fault, ...] = ()
     record: bool = False
     timeline: bool = False
+    keep_dealer: bool = False  # the parties agreed on one, so the program may not do without
 
 
 class Steps:
@@ -67,6 +68,7 @@ class Steps:
         self.out_of_step = False
         self.finished = False
         self._checks = settings.checks
+        self._keep_dealer = settings.keep_dealer
         self._network = settings.network
         self._overslept = 0.0
         self._ordered_at: int | None = None
@@ -200,6 +202,12 @@ class Steps:
     def _begin(self) -> None:
         if self.out_of_step:
             self._stop()
+        if self._keep_dealer and (provider := cfg.mpc.provider) != "TTP":
+            raise RuntimeError(
+                f"The program changed the provider to {provider!r}, but the roster has a dealer. "
+                "Under TFP rank 0 can learn every secret. Leave cfg.mpc.provider alone; a file "
+                "for cfg.load_config must set it to TTP."
+            )
         self._site = user_site()
         self._number = self.ledger.rounds + 1
         if not self.on_the_record:

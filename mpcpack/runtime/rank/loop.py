@@ -194,7 +194,8 @@ class _Rank:
 
     def _run(self, job: Job, call: Any) -> tuple[Returned, list[Any]]:
         seat, mailbox = self._seat, self._mailbox
-        settings = StepOptions(job.checks, job.network, job.faults, job.record, job.timeline)
+        wire = job.checks, job.network, job.faults, job.record, job.timeline
+        settings = StepOptions(*wire, keep_dealer=seat.has_dealer and seat.transport == "tls")
         steps = Steps(mailbox, seat.rank, seat.world_size, settings)
         self._running = job.number, steps
         self._stage, uplink.callers_classes = "could not start the job: ", []

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mpcpack import DesyncError, PartyError, PartyTimeout, current_party
+from mpcpack import DesyncError, PartyError, PartyTimeout, current_party, engine
 from mpcpack.runtime.hosts.tls import hosts, mesh
 from mpcpack.wire import allowance
 
@@ -37,11 +37,26 @@ def pair(sides):
 def test_a_job_is_safe_by_default_and_can_follow_another_on_the_same_ports(sides):
     def job():
         listening = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-        return product(), crypten.cfg.mpc.provider, listening
+        return product(), engine.current().name, crypten.cfg.mpc.provider, listening
 
     roster = sides.write_roster("names.toml", host="localhost")
-    assert sides.run(job, roster=roster) == [(42, "TTP", [])] * 2 + [None]
+    assert sides.run(job, roster=roster) == [(42, "native", "TTP", [])] * 2 + [None]
     assert sides.run(product, ("carol", "bob", "alice"), engine="crypten") == [None, 42, 42]
+
+
+def test_a_program_cannot_make_rank_0_the_dealer(sides):
+    config = sides.folder / "config.yaml"
+    config.write_text("encoder.precision_bits: 20")
+
+    def job():
+        crypten.init(config)
+        kept = product()
+        crypten.cfg.load_config(config)  # all that it leaves out is reset, the provider too
+        with pytest.raises(RuntimeError, match="changed the provider to 'TFP'"):
+            product()
+        return kept
+
+    assert sides.run(job, checks=False) == [42, 42, None]
 
 
 def test_large_messages_objects_and_overtaking_work_as_on_gloo(pair):
