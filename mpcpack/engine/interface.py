@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -81,11 +81,20 @@ class Engine(ABC):
         return ()
 
 
+_hooks = ExitStack()  # those of the engine in force
+
+
+def _install(engine: Engine | None) -> None:
+    _hooks.close()
+    Protocols.engine = engine
+    _hooks.enter_context(observing("engine", engine.hooks() if engine else ()))
+
+
 @contextmanager
 def using(engine: Engine) -> Iterator[None]:
-    before, Protocols.engine = Protocols.engine, engine
+    before = Protocols.engine
+    _install(engine)
     try:
-        with observing("engine", engine.hooks()):
-            yield
+        yield
     finally:
-        Protocols.engine = before
+        _install(before)

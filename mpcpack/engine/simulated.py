@@ -1,6 +1,6 @@
-"""CrypTen's arithmetic for one party that holds the only share which is not zero.
+"""The engines for one party that holds the only share which is not zero.
 
-A share is then the value itself, and each protocol gives way to what it stands for.
+A share is then the value itself, and each of CrypTen's protocols gives way to what it stands for.
 """
 
 from typing import Any
@@ -14,6 +14,7 @@ from mpcpack.compat.fast.shares import shared
 from mpcpack.compat.fast.tensors import wrapped
 from mpcpack.engine.crypten import CrypTenEngine
 from mpcpack.engine.interface import Public, Shared, SharedBits
+from mpcpack.engine.native.engine import NativeEngine
 
 
 def whole_divisor(divisor: Any) -> Any:
@@ -80,3 +81,12 @@ class SimulatedEngine(CrypTenEngine):
     def _draw(self, like: torch.Tensor) -> torch.Tensor:
         words = self._noise.random_raw(like.numel()).view(numpy.int64)
         return torch.from_numpy(words).view(like.shape).to(like.device)
+
+
+class SimulatedNativeEngine(NativeEngine):
+    """The native protocols round alike among any number of parties, so they run as they are."""
+
+    to_binary = SimulatedEngine.to_binary  # type: ignore[assignment]
+
+    def keep_open(self, share: torch.Tensor) -> None:
+        pass

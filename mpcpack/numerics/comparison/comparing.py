@@ -16,7 +16,7 @@ from mpcpack.numerics.comparison.recommendation import Calibration, Recommendati
 from mpcpack.numerics.ranges.monitor import monitoring
 from mpcpack.numerics.ranges.range_log import RangeLog
 from mpcpack.numerics.ranges.records import Finding, Range
-from mpcpack.numerics.settings import PRECISION, Settings, active_settings, using_settings
+from mpcpack.numerics.settings import ENGINE, PRECISION, Settings, active_settings, using_settings
 from mpcpack.numerics.simulation.simulator import simulating
 from mpcpack.runtime.options import parse_options
 
@@ -49,7 +49,8 @@ class Comparison:
     ) -> None:
         plain = calibration.plain
         self._calibration = calibration
-        self._interpolates = range_log.interpolates
+        self._is_native = calibration.settings[ENGINE] == "native"
+        self._interpolates = range_log.interpolates or self._is_native
         self._has_secrets = range_log.encrypts or bool(range_log.ranges)
         self._outcomes = plain, simulated, encrypted
         self.plain, self.simulated, self.encrypted = (each.output for each in self._outcomes)
@@ -111,10 +112,10 @@ class Comparison:
         if not self._has_secrets:
             sections.append(_NO_SECRETS)
         elif not self.findings:
-            sections.append(
-                "No findings. A truncation fails with probability "
-                f"{self.truncation_probability:.1g} per run."
+            risk = (
+                f" A truncation fails with probability {self.truncation_probability:.1g} per run."
             )
+            sections.append("No findings." + ("" if self._is_native else risk))
             if any(each.is_far_off for each in agreement.deviations(plain, encrypted)):
                 sections.append(
                     "The results are far apart all the same. Look for secret randomness, for data "
@@ -175,7 +176,8 @@ def compare_quietly(
     if parties is None:
         world_size = 2 if world_size is None else world_size
         parse_options(world_size, options)
-        settings = active_settings(config)
+        settings = active_settings(config, options.get("engine"))
+        options["engine"] = settings[ENGINE]
     else:
         if options or world_size not in (None, parties.world_size):
             given = ", ".join(options) or "world_size"
@@ -197,7 +199,8 @@ def compare_quietly(
     else:
         outcomes = parties.run(_run_encrypted, program, settings)
     too_large = any(each.kind in ("overflow", "truncation") for each in range_log.findings)
-    used = frozenset(range_log.approximations)
+    # The native functions have no iterations to tune, and no error to allow for.
+    used = frozenset(() if settings[ENGINE] == "native" else range_log.approximations)
     calibration = Calibration(program, plain, settings, world_size, used, too_large)
     return Comparison(calibration, simulated, _most_complete(outcomes), range_log)
 

@@ -18,9 +18,9 @@ from mpcpack import wire
 from mpcpack.compat.standing_in import instead, standing_alone
 from mpcpack.compat.stubs import Hook, observing
 from mpcpack.engine import using
-from mpcpack.engine.simulated import SimulatedEngine
+from mpcpack.engine.simulated import SimulatedEngine, SimulatedNativeEngine
 from mpcpack.errors import MpcpackError
-from mpcpack.numerics.settings import Settings, using_settings
+from mpcpack.numerics.settings import ENGINE, Settings, using_settings
 from mpcpack.runtime import identity
 
 # These choose how parties cooperate, never what they compute.
@@ -113,7 +113,9 @@ def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[N
         stack.enter_context(using_settings(settings | _WITHOUT_PARTIES))
         stack.enter_context(standing_alone(_LoneCommunicator(world_size), seed))
         stack.enter_context(identity.posing_as(identity.Party(0, world_size)))
-        stack.enter_context(using(SimulatedEngine(world_size, seed)))
+        is_native = settings.get(ENGINE) == "native"
+        engine = SimulatedNativeEngine() if is_native else SimulatedEngine(world_size, seed)
+        stack.enter_context(using(engine))
         stack.enter_context(crypten.enable_grad())
         stack.enter_context(observing("simulation", hooks))
         yield
