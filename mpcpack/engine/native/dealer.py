@@ -51,7 +51,10 @@ class Dealer:
         return np.subtract(value, others, out=others)
 
     def deal(self, request: Request) -> Corrections:
-        return _RECIPES[request[0]](self, *request[1:])
+        try:
+            yield from _RECIPES[request[0]](self, *request[1:])
+        except Exception as error:  # NumPy and torch have checked the sizes, each in its way
+            raise ValueError(f"The dealer cannot make {request!s:.120}: {error}") from None
 
 
 def _combined(streams: Sequence[Keystream], shape: Shape, combine: np.ufunc) -> np.ndarray:

@@ -112,13 +112,13 @@ def bilinear(op: str, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> 
         return x * y
     if op == "gram":
         return np.einsum("...ai,...bi->...ab", x, y)
-    if op not in PRODUCTS:
-        raise ValueError(f"{op!r} is not a product.")
     result = products.product(op, torch.from_numpy(x), torch.from_numpy(y), **options)
     return np.atleast_1d(result.numpy())
 
 
 def result_shape(op: str, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Sequence[int]:
+    if op not in (*PRODUCTS, "gram"):
+        raise ValueError(f"{op!r} is not a product.")
     if op == "gram":
         return (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-2])
     if op == "mul" and x.shape == y.shape:
