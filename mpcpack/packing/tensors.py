@@ -68,8 +68,10 @@ def _quietly() -> Iterator[None]:
 
 
 def is_more_than_data(value: Any) -> bool:
-    """Whether this is a tensor with attributes, or a Parameter, which an optimizer may hold too."""
-    return type(value) is torch.nn.Parameter or (type(value) is torch.Tensor and bool(vars(value)))
+    """Whether this is a tensor with attributes, or one that an optimizer may hold too."""
+    if type(value) is torch.Tensor:
+        return bool(vars(value)) or (value.requires_grad and value.is_leaf)
+    return type(value) is torch.nn.Parameter
 
 
 def write(writer: NodeWriter, value: Any) -> Node:

@@ -22,27 +22,26 @@ from multiprocessing.connection import Connection, wait
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import crypten
 import torch
 from crypten.communicator import DistributedCommunicator
 
 from mpcpack import _system
-from mpcpack.compat import starting, tensor_pickling
+from mpcpack.compat import starting
+from mpcpack.compat.job_pickling import JobPickler
 
 _SETTLE_SECONDS = 1.0  # for the cause to show itself, should its echo have come first
 _LOOK_SECONDS = 1.0  # a dead rank's own children hold its pipes open, so no wait would end
 
 
-class _ResultPickler(cloudpickle.Pickler):
+class _ResultPickler(JobPickler):
     """Copies a lambda or a local class. The caller knows the rest of its script by name."""
 
     def reducer_override(self, obj: Any) -> Any:
         is_named = isinstance(obj, type | FunctionType) and "<" not in obj.__qualname__
         if is_named and obj.__module__ == "__main__":
             return NotImplemented
-        reduced = tensor_pickling.reduce_torch(obj)
-        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+        return super().reducer_override(obj)
 
 
 @dataclass

@@ -17,12 +17,11 @@ from typing import Any
 
 import cloudpickle
 
+from mpcpack.compat.job_pickling import JobPickler
 from mpcpack.compat.parties import registrations
-from mpcpack.compat.tensor_pickling import reduce_torch
 from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
 from mpcpack.runtime.shipping.decorators import recipe_for
-from mpcpack.runtime.shipping.importable import library_of, travels_by_value
-from mpcpack.runtime.shipping.pretrained import reduce_pretrained
+from mpcpack.runtime.shipping.importable import travels_by_value
 from mpcpack.runtime.shipping.subsets import reduce_subset
 from mpcpack.runtime.shipping.unpicklable import culprit
 
@@ -64,15 +63,7 @@ def _unpack_tensor(packed: bytes) -> Any:
     return unpack_values(packed)
 
 
-@dataclass(frozen=True)
-class _Globals:
-    module: ModuleType
-
-    def __reduce__(self) -> Any:
-        return vars, (self.module,)
-
-
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(JobPickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
             return marshal.loads, (marshal.dumps(obj),)
@@ -83,17 +74,7 @@ class _Pickler(cloudpickle.Pickler):
         is_plain = torch is not None and type(obj) is torch.Tensor and not vars(obj)
         if is_plain and not (obj.is_meta or obj.is_nested):
             return _unpack_tensor, (pack_values(obj),)
-        for reduce in (reduce_torch, reduce_pretrained):
-            if (reduced := reduce(obj)) is not NotImplemented:
-                return reduced
-        reduced = super().reducer_override(obj)
-        is_copied = type(obj) is FunctionType and reduced is not NotImplemented
-        if is_copied and (library := library_of(obj)) is not None:
-            # A library's closure, such as a model's hook, needs that library's state and no copy.
-            make, (code, _, *parts), (attributes, slots), *rest = reduced
-            state = attributes, {**slots, "__globals__": {}}
-            return make, (code, _Globals(library), *parts), state, *rest
-        return reduced
+        return super().reducer_override(obj)
 
 
 class _CallPickler(_Pickler):

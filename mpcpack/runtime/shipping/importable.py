@@ -2,13 +2,12 @@
 
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from mpcpack.compat.job_pickling import is_installed
 
 
 @lru_cache(maxsize=1024)
@@ -26,27 +25,13 @@ def _rank_finds(name: str, origin: str | None, path: tuple[str, ...]) -> bool:
     return False
 
 
-def _is_installed(file: str) -> bool:
-    return file.startswith(_INSTALLED) or "-packages/" in file
-
-
-def library_of(function: FunctionType) -> ModuleType | None:
-    """The installed module whose globals a function uses, if that is where it was made."""
-    scope = function.__globals__
-    name, file = str(scope.get("__name__")), scope.get("__file__")
-    if name.partition(".")[0] in ("mpcpack", "__main__") or not (file and _is_installed(file)):
-        return None
-    module = sys.modules.get(name)
-    return module if getattr(module, "__dict__", None) is scope else None
-
-
 def travels_by_value(module: ModuleType) -> bool:
     """Whether a rank that imported this module would get something else, or run a launch again."""
     file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
     name = vars(module).get("__name__", "")
     if name.partition(".")[0] in ("mpcpack", "__main__") or sys.modules.get(name) is not module:
         return False  # cloudpickle sends __main__ and unlisted modules by value anyway
-    if not file or _is_installed(file):
+    if not file or is_installed(file):
         return False
     if spec is None or getattr(spec, "_initializing", False):
         return True

@@ -8,6 +8,7 @@ import crypten.communicator as comm
 import pytest
 import torch
 from crypten.common.serial import register_safe_class
+from crypten.mpc import run_multiprocess
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.data import (
@@ -122,8 +123,11 @@ def test_a_view_carries_only_its_own_elements(view):
     assert sent == {way: {OWN} for way in WAYS}
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.LBFGS])
-def test_an_optimizer_goes_on_with_its_parameters(warm, kind):
+@pytest.mark.parametrize(
+    ("kind", "learnable"),
+    [(torch.optim.Adam, nn.Parameter), (torch.optim.LBFGS, torch.Tensor.requires_grad_)],
+)
+def test_an_optimizer_goes_on_with_its_parameters(warm, kind, learnable):
     def step(parameters, optimizer):
         def loss():
             optimizer.zero_grad()
@@ -133,7 +137,7 @@ def test_an_optimizer_goes_on_with_its_parameters(warm, kind):
         optimizer.step(loss)
         return parameters, optimizer
 
-    parameters = [nn.Parameter(torch.ones(2))]
+    parameters = [learnable(torch.ones(2))]
     here = step(parameters, kind(parameters, lr=0.01))
     returned, _ = warm().run(step, *here)
     packed = unpack_values(pack_values(step(*here)[1]), allow_pickle=True)
@@ -239,3 +243,5 @@ def test_a_bert_that_has_been_used_goes_there_and_back(monkeypatch):
     ((there, returned),) = launch(lambda own: (states(own), own), model, world_size=1, timeout=300)
     torch.testing.assert_close(there, expected)
     torch.testing.assert_close(states(returned), expected)
+    (forked,) = run_multiprocess(1)(lambda: model)()
+    torch.testing.assert_close(states(forked), expected)
