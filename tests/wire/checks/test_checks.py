@@ -269,6 +269,7 @@ def test_terms_of_different_shapes_may_be_summed_in_any_order(warm):
 
 def test_fingerprints_do_not_depend_on_secrets_or_shares(warm):
     def job(value):
+        fingerprints.begin_job(0)  # as if both were the same job
         x = secret(value, -value)
         x[0] = torch.tensor(value)
         y = crypten.stack([x.relu(), (x * x).exp() / 2]).scatter(
