@@ -32,6 +32,7 @@ _PROBE_SECONDS = 0.2
 _SETTLING_PROBE_SECONDS = 0.01
 _SETTLE_SECONDS = 0.4
 _SETTLE_SECONDS_AFTER_DEATH = 0.05
+_CAUSE_SECONDS = 5.0  # on a busy machine, word of a death comes well after its connections close
 _ANSWER_SECONDS = 0.7
 # A death is noticed a little after it happens, and may already have broken a peer's connection.
 _DEATH_LAG = 0.1
@@ -288,7 +289,15 @@ class Supervisor:
         reports = self._gather_reports()
         return explain({**(hosts.compare(reports) if hosts else {}), **reports})
 
+    def _has_cause(self) -> bool:
+        """False while there are only broken connections, to a rank here that has yet to report."""
+        silent = {worker.rank for worker in self._workers} - self._settled()
+        reports = [failure.report for failure in self.failures]
+        only_echoes = all(report.kind == "link lost" for report in reports)
+        return not (only_echoes and any(report.lost_peer in silent for report in reports))
+
     def _failure_error(self, hosts: OtherHosts | None) -> PartyError:
+        self._wait_until(self._has_cause, _CAUSE_SECONDS)
         parties = {worker.rank for worker in self._workers if worker.rank < self._world_size}
         died = self.failures[0].report.kind == "died"
         deadline = time.monotonic() + (_SETTLE_SECONDS_AFTER_DEATH if died else _SETTLE_SECONDS)

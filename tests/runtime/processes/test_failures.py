@@ -1,6 +1,7 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -42,6 +43,18 @@ def test_the_rank_that_failed_is_named_and_the_next_job_works(warm, summary, tra
     assert caught.value.rank == 2
     assert not any(map(psutil.pid_exists, pids))
     assert parties.run(decrypt_unless_last, lambda: None) == [[1, 1]] * 3
+
+
+def test_a_death_is_named_although_word_of_it_comes_late(warm):
+    def disconnect_and_die():
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.raddr:
+                socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
+        time.sleep(1)
+        os._exit(3)
+
+    with pytest.raises(PartyError, match=r"^rank 1 exited with code 3"):
+        warm().run(decrypt_unless_last, disconnect_and_die)
 
 
 def test_the_cause_is_the_ranks_own_exception_with_its_traceback(warm):
