@@ -36,7 +36,7 @@ test-install: $(VENV)/.dev
 test-fhe:
 	bash .ci/fhe
 
-# The suite on the newest torch, and on an older torch with another Python.
+# The suite on the newest torch, on a Python from conda-forge, and on the declared floors.
 test-matrix:
 	bash .ci/matrix
 
