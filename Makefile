@@ -49,9 +49,10 @@ conformance-slice: $(VENV)/.dev
 pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/resnet_photograph.py
 	$(BIN)/python launchers/distilbert_sentiment.py
+	$(BIN)/python launchers/language_model.py distilbert/distilgpt2 "The key to a good secret is"
 
 # One benchmark alone: make bench BENCHMARKS=launching
-BENCHMARKS ?= launching packing protocols wire hosts simulation test_suites growth weight_codecs deltas
+BENCHMARKS ?= launching packing protocols wire hosts simulation test_suites growth weight_codecs deltas language
 bench: $(VENV)/.bench
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 

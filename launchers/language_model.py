@@ -8,9 +8,9 @@ Rank 0 learns the prompt's length and the options.
 
 Between organisations, each party of the roster runs one of these, and the dealer runs no script:
 
-    mpcpack party --roster roster.toml --key alice.key --engine native \\
+    mpcpack party --roster roster.toml --key alice.key \\
         launchers/language_model.py distilbert/distilgpt2
-    mpcpack party --roster roster.toml --key bob.key --engine native \\
+    mpcpack party --roster roster.toml --key bob.key \\
         launchers/language_model.py distilbert/distilgpt2 "The key to a good secret is"
 """
 

@@ -1,7 +1,7 @@
 """Three parties, each with its own columns of a data set, train a logistic regression encrypted.
 
-    python launchers/logistic_regression.py                      three parties on this machine
-    mpcpack party --rank R ... launchers/logistic_regression.py  one party on each host
+    python launchers/logistic_regression.py                      all here, with a dealer
+    mpcpack party --roster ... launchers/logistic_regression.py  one party on each host
 
 The data is the Breast Cancer Wisconsin (Diagnostic) set of Wolberg, Street and Mangasarian, as
 scikit-learn ships it. Rank 0 also holds the labels. Only the trained model is ever opened.
@@ -85,7 +85,9 @@ def main() -> None:
     else:
         print(f"3 parties hold {widths} columns of the same {len(train)} patients")
         inputs = mpcpack.per_rank(*columns), mpcpack.per_rank(labels, None, None)
-        packed = mpcpack.launch(train_encrypted, *inputs, widths, world_size=3, provider="TTP")[0]
+        packed, *_ = mpcpack.launch(
+            train_encrypted, *inputs, widths, world_size=3, engine="native", provider="TTP"
+        )
 
     model = mpcpack.unpack_values(packed, model=crypten.nn.Linear(train.shape[1], 1))
     print(f"held-out accuracy, encrypted training: {accuracy(model(test), test_labels):.1%}")

@@ -12,7 +12,7 @@ import torch
 import mpcpack
 
 OWNER, CLIENT = 0, 1
-OPTIONS = {"provider": "TTP"}
+OPTIONS: dict[str, Any] = {"engine": "native", "provider": "TTP"}
 
 
 def import_transformers() -> Any:
@@ -54,7 +54,7 @@ def run_and_report(
     with torch.no_grad():  # first, so that the parties find the download finished
         output = load_model()[0](*load_inputs())
     expected = getattr(output, "logits", output)
-    with mpcpack.Parties(2) as parties:
+    with mpcpack.Parties(2, **OPTIONS) as parties:
         logits, seconds, memory = zip(*parties.run(infer, load_model, load_inputs), strict=True)
         cost = parties.cost
     assert cost is not None

@@ -1,9 +1,13 @@
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
+
+from mpcpack.runtime.hosts.tls import keys
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +34,7 @@ def saved(tmp_path_factory):
     )
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config)
+    model.lm_head.weight.data[0] = 0  # or the text would end at once
     model.save_pretrained(folder)
     ids = model.generate(torch.tensor([tokenizer.encode(PROMPT)]), max_new_tokens=4)[0]
     text = tokenizer.decode(ids, skip_special_tokens=True)
@@ -42,3 +47,33 @@ def test_the_text_is_printed_once(saved):
     command = [sys.executable, JOB, folder, PROMPT, "--max-new-tokens=4"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout) == (0, f"{text}\n"), done.stderr
+
+
+def test_from_a_roster_only_the_prompts_party_prints(saved, tmp_path):
+    folder, text = saved
+    mpcpack = [sys.executable, "-m", "mpcpack"]
+    scripts = {
+        "alice": [JOB, folder],
+        "bob": [JOB, folder, PROMPT, "--max-new-tokens=4"],
+        "carol": [],
+    }
+    with ExitStack() as cleanup:
+        for name, script in scripts.items():
+            keys.generate(str(tmp_path / name))
+            holder = cleanup.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+            with open(tmp_path / "roster.toml", "a") as roster:
+                roster.write(
+                    f'{"[[party]]" if script else "[dealer]"}\nname = "{name}"\n'
+                    f'address = "127.0.0.1:{holder.getsockname()[1]}"\ncertificate = "{name}.crt"\n'
+                )
+        started = []
+        for name, script in scripts.items():
+            command = [*mpcpack, "party", "--roster=roster.toml", f"--key={name}.key", *script]
+            process = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+            started.append(cleanup.enter_context(process))
+            cleanup.callback(process.kill)
+        printed = [process.communicate(timeout=600)[0] for process in started]
+    assert printed == ["", f"[rank 1] {text}\n", ""]
+    assert [process.returncode for process in started] == [0, 0, 0]
