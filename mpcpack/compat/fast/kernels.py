@@ -5,6 +5,7 @@ own int64 product is as fast as its float64 one on some machines and far slower 
 kernels race once in each process. They all give the same bits, so parties need not agree.
 """
 
+import time
 import timeit
 from collections.abc import Callable
 from functools import cache
@@ -19,7 +20,7 @@ LIMB_BITS = 22
 # Limbs lie in [-2^21, 2^21), so a sum of this many of their products is at most 2^53, and exact.
 LIMB_DEPTH = 2**53 // 2 ** (2 * (LIMB_BITS - 1))
 _LIMB_MIN_SIDE = 48  # below this, cutting the operands costs more than the product saves
-_FEW_COLUMNS = 12  # the C module has a way for few rows, so such a product is transposed
+_THIN = 12  # a result with so few rows or columns takes as long as reading the other operand
 _MIN_DEPTH = 4  # shorter sums gain nothing from registers
 _RACE_SIDE = 192
 _TORCH_HANDICAP = 1.5  # the race fits the cache, which flatters torch's unblocked loop
@@ -57,7 +58,7 @@ def native_kernel() -> Kernel:
 
     def natively(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         (m, k), n = left.shape, right.size(1)
-        if n < min(m, _FEW_COLUMNS):
+        if n < m and n <= _THIN:  # the C module has a way for few rows
             return natively(right.t(), left.t()).t().contiguous()
         by_columns = right.stride(0) < right.stride(1)
         stored = (right.t() if by_columns else right).contiguous()
@@ -68,19 +69,22 @@ def native_kernel() -> Kernel:
     return natively
 
 
-def _best_seconds(kernel: Kernel, matrix: torch.Tensor) -> float:
-    return min(timeit.repeat(lambda: kernel(matrix, matrix), number=1, repeat=3))
-
-
 @cache
-def _faster_than_torch(threads: int) -> list[Kernel]:
+def _faster_than_torch(threads: int, thin: bool) -> list[Kernel]:
     """The challengers that agree with torch and beat it on this many threads, fastest first."""
     steps = torch.arange(_RACE_SIDE**2, device=CPU).view(_RACE_SIDE, -1)
     matrix = steps * 0x5851F42D4C957F2D  # an odd multiplier spreads the values over the ring
-    expected = torch.mm(matrix, matrix)
-    exact = [kernel for kernel in challengers if torch.equal(kernel(matrix, matrix), expected)]
-    seconds = {kernel: _best_seconds(kernel, matrix) for kernel in exact}
-    to_beat = _TORCH_HANDICAP * _best_seconds(torch.mm, matrix)
+    operands = (matrix[:1], matrix.t()) if thin else (matrix, matrix)
+    # On a busy machine, the wall clock would count the turns of other processes.
+    clock = time.thread_time if threads == 1 else time.perf_counter
+
+    def best_seconds(kernel: Kernel) -> float:
+        return min(timeit.repeat(lambda: kernel(*operands), timer=clock, number=1, repeat=3))
+
+    expected = torch.mm(*operands)
+    exact = [kernel for kernel in challengers if torch.equal(kernel(*operands), expected)]
+    seconds = {kernel: best_seconds(kernel) for kernel in exact}
+    to_beat = _TORCH_HANDICAP * best_seconds(torch.mm)
     return sorted(
         (kernel for kernel in exact if seconds[kernel] < to_beat), key=seconds.__getitem__
     )
@@ -90,7 +94,7 @@ def choose(m: int, k: int, n: int) -> Kernel | None:
     """The kernel for [m, k] @ [k, n], or None where torch's own is the best."""
     if k < _MIN_DEPTH or max(m * k, k * n, m * n) <= _SERIAL_ELEMENTS:
         return None
-    for kernel in _faster_than_torch(torch.get_num_threads()):
+    for kernel in _faster_than_torch(torch.get_num_threads(), min(m, n) <= _THIN):
         if min(m, k, n) >= challengers[kernel]:
             return kernel
     return None

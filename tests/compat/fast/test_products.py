@@ -131,4 +131,5 @@ def test_convolutions_match_torch_with_every_option(op, data):
 
 def test_a_kernel_that_disagrees_with_torch_is_never_chosen(monkeypatch):
     monkeypatch.setattr(kernels, "challengers", {lambda left, right: left: 1})
-    assert kernels._faster_than_torch.__wrapped__(1) == []
+    for thin in (False, True):
+        assert kernels._faster_than_torch.__wrapped__(1, thin) == []
