@@ -9,9 +9,10 @@ from itertools import accumulate
 
 import torch
 
+from mpcpack import engine
 from mpcpack.engine.functions import layout
 from mpcpack.engine.functions.arithmetic import add, matmul, transposed
-from mpcpack.engine.functions.values import Value
+from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.registry import operator
 
 _BLOCK_TOKENS = 32  # until it has as many, the last block grows, and so is opened at each step
@@ -35,7 +36,10 @@ def append(cache: Value, new: Value) -> Value:
     if not isinstance(cache, Blocks):
         return layout.concat([cache, new], 2)
     full = len(cache) - (cache[-1].shape[2] < _BLOCK_TOKENS)
-    return Blocks([*cache[:full], layout.concat([*cache[full:], new], 2)])
+    last = layout.concat([*cache[full:], new], 2)
+    if last.shape[2] >= _BLOCK_TOKENS and is_secret(last):
+        engine.current().keep_open(last.share)
+    return Blocks([*cache[:full], last])
 
 
 def _by_group(x: Value, cache: Value) -> Value:
