@@ -52,8 +52,8 @@ pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/language_model.py distilbert/distilgpt2 "The key to a good secret is"
 
 # One benchmark alone: make bench BENCHMARKS=launching
-BENCHMARKS ?= launching packing protocols wire hosts simulation test_suites growth weight_codecs deltas language
-bench: $(VENV)/.bench
+BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites growth weight_codecs deltas language
+bench: $(VENV)/.bench .venv-spu/.spu
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 
 clean:
@@ -64,4 +64,10 @@ $(BIN)/python:
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(SOURCES) | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# The peer pins a JAX and a NumPy of its own.
+.venv-spu/.spu:
+	$(PYTHON) -m venv .venv-spu
+	.venv-spu/bin/python -m pip install --quiet spu==0.9.5
 	touch $@
