@@ -14,6 +14,7 @@ from mpcpack.engine.functions.layout import concat, move_axis, narrow, reshape, 
 from mpcpack.engine.functions.values import (
     Value,
     differentiable,
+    fixed,
     fraction_bits,
     fused,
     is_secret,
@@ -171,8 +172,8 @@ def label_of_largest(x: Value, labels: torch.Tensor) -> Value:
     labels = labels.expand(x.shape)
     if not is_secret(x):
         return labels.gather(-1, x.argmax(-1, keepdim=True)).squeeze(-1)
-    if protocol := fused("label_of_largest"):
-        return protocol(x, labels)
+    if protocol := fused("largest_and_label"):
+        return fixed(protocol(x, labels)[1])
     with crypten.no_grad():
         pairs = concat([x.unsqueeze(0), labels.unsqueeze(0)], 0)
         return fold(pairs, lambda a, b: select(less(a[:1], b[:1]), b, a))[1]

@@ -198,10 +198,12 @@ def largest_and_place(party: Party, x: Secret) -> tuple[Secret, Secret]:
 
 
 @_protocol
-def label_of_largest(party: Party, x: Secret, labels: torch.Tensor) -> Secret:
-    rows, bits = _rows(x, _ring)[0], setting("encoder", "precision_bits")
-    encoded = (labels.double() * 2**bits).long().reshape(rows.shape).numpy() * party.is_first
-    return _secret(party.as_one(statistics.label_of_largest, rows, encoded), x.shape[:-1], bits)
+def largest_and_label(party: Party, x: Secret, labels: torch.Tensor) -> tuple[Secret, Secret]:
+    """The labels are whole numbers, and so is the second result."""
+    rows, bits = _rows(x, _ring)
+    shares = labels.long().expand(x.shape).reshape(rows.shape).numpy() * party.is_first
+    peak, label = party.as_one(statistics.largest_and_label, rows, shares)
+    return _secret(peak.copy(), x.shape[:-1], bits), _secret(label, x.shape[:-1], 0)
 
 
 @_protocol

@@ -32,8 +32,8 @@ def largest(party: Party, x: np.ndarray) -> np.ndarray:
     return _tournament(party, x)[0][0]
 
 
-def label_of_largest(party: Party, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return _tournament(party, x, labels)[0][1]
+def largest_and_label(party: Party, x: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    return _tournament(party, x, labels)[0]
 
 
 def largest_and_place(party: Party, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
