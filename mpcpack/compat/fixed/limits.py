@@ -1,6 +1,7 @@
 """Refuses the values and products that the 64-bit ring cannot hold."""
 
 import inspect
+import math
 from functools import wraps
 from typing import Any
 
@@ -13,6 +14,11 @@ from mpcpack.compat.patching import Method
 _RING_BITS = 63
 # With this many fractional bits in a product, not even 1 * 1 can be truncated.
 _PRODUCT_BITS = 62
+_ORDINARY_NAN = 0x7FC00000
+_LAYOUT_QUERIES = (
+    *("__get__", "__hash__", "__len__", "data_ptr", "dim", "is_contiguous", "is_inference"),
+    *("nelement", "numel", "size", "storage_offset", "stride", "untyped_storage"),
+)
 
 
 class UnencodableError(ValueError):
@@ -51,6 +57,41 @@ def only_what_fits(original: Method) -> Method:
     return encode
 
 
+def _may_be_uninitialized(tensor: Any) -> bool:
+    """False where a program plainly wrote the value: an ordinary NaN, or a round number."""
+    if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32:
+        return False
+    sizes = tensor.detach().abs()
+    if (sizes.view(torch.int32) == _ORDINARY_NAN).any() or sizes.isinf().any():
+        return False
+    if math.isnan(largest := sizes.max().item()):
+        return True
+    round_numbers = torch.tensor([float(f"{largest:.4g}"), torch.finfo().max], dtype=sizes.dtype)
+    return not (largest in round_numbers or (math.frexp(largest)[0] * 256).is_integer())
+
+
+class _Unfilled(torch.Tensor):
+    """A share that may be written to, but not read before that.
+
+    Programs encrypt a `torch.empty` tensor and then fill it, and its memory may hold anything.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function.__name__ in ("copy_", "__setitem__") and type(args[0]) is cls:
+            args[0].__class__ = torch.Tensor
+            return function(*args, **kwargs or {})
+        if function.__name__ not in _LAYOUT_QUERIES:
+            raise UnencodableError(
+                "This secret was made from a tensor with NaN or with values too large for the "
+                "ring, so it cannot be read. Scale or clamp the values before sharing them. "
+                "If it came from torch.empty, use torch.zeros."
+            )
+        return super().__torch_function__(function, types, args, kwargs)
+
+
 def only_the_owner_refuses(original: Method) -> Method:
     """On the other parties the tensor is a placeholder, which gives nothing but its shape."""
     signature = inspect.signature(original)
@@ -66,7 +107,9 @@ def only_the_owner_refuses(original: Method) -> Method:
             original(self, zeros, *args, **kwargs)
             arguments = signature.bind(self, tensor, *args, **kwargs).arguments
             if comm.get().get_rank() == arguments.get("src", 0):
-                raise
+                if not _may_be_uninitialized(tensor):
+                    raise
+                self.share.__class__ = _Unfilled
 
     return init
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+import mpcpack
+
 UNENCODABLE = [
     torch.tensor([1, math.nan, math.nan, 3]),
     torch.tensor([0, -math.inf]).half(),
@@ -32,6 +34,24 @@ def test_only_the_owner_refuses_what_the_ring_cannot_hold(warm):
     assert afterwards == -(2.0**46)
 
 
+@pytest.mark.parametrize("engine", ["crypten", "native"])
+def test_uninitialized_memory_may_be_shared_and_filled_but_not_read(warm, engine):
+    def shared(*bits):
+        return crypten.cryptensor(torch.tensor(bits, dtype=torch.int32).view(torch.float32))
+
+    def fill():
+        whole, by_parts = shared(-1, 0x7F12_3457), shared(0x6543_2171, 0x7FFF)
+        crypten.nn.init.ones_(whole)
+        by_parts[0] = 2
+        by_parts[1] = by_parts[0] + 1
+        return (whole * by_parts).get_plain_text().tolist()
+
+    assert warm(2, engine=engine).run(fill)[0] == [2, 3]
+    for read in ("mean", "get_plain_text", "relu", "clone"):
+        with pytest.raises(ValueError, match="too large for the ring"):
+            mpcpack.simulate(lambda read=read: getattr(shared(0x6543_2171, 0), read)())
+
+
 def test_a_placeholder_may_hold_anything(warm):
     def party():
         mine = torch.tensor(
@@ -42,10 +62,10 @@ def test_a_placeholder_may_hold_anything(warm):
     assert warm(2).run(party)[1] == [1, 2]
 
 
-def test_every_party_refuses_an_infinite_public_operand(warm):
+def test_every_party_refuses_nan_as_a_public_operand(warm):
     def party():
-        with pytest.raises(ValueError, match="large finite number"):
-            crypten.cryptensor(torch.zeros(2)) + torch.tensor([0, -math.inf])
+        with pytest.raises(NotImplementedError, match="NaN"):
+            crypten.cryptensor(torch.zeros(2)) + torch.tensor([0, math.nan])
 
     warm(2).run(party)
 
@@ -53,9 +73,9 @@ def test_every_party_refuses_an_infinite_public_operand(warm):
 def test_a_product_with_no_room_is_refused(warm):
     def party():
         two, three = (crypten.cryptensor([value], precision=32) for value in (2.0, 3.0))
-        for product in (lambda: two * three, two.square, lambda: two @ three, lambda: two * 1.5):
+        for product in (lambda: two * three, two.square, lambda: two @ three):
             with pytest.raises(ValueError, match="32 and 32 fractional bits"):
                 product()
-        return ((two + three) * 3 * (two > 0)).get_plain_text().item()
+        return ((two * 1.5 + two) * 3 * (two > 0)).get_plain_text().item()
 
     assert warm(2).run(party)[0] == 15
