@@ -190,6 +190,8 @@ def observer_stubs() -> None:
     import crypten
     from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
+    from mpcpack.compat.autograd import losses
+
     unwatched = ("__len__", "dim", "nelement", "numel", "size")
     for kind in (ArithmeticSharedTensor, BinarySharedTensor):
         methods = [
@@ -203,6 +205,7 @@ def observer_stubs() -> None:
     observable(crypten.nn.Module, "__call__", "__getattribute__", "encrypt", "update_parameters")
     observable(crypten.CrypTensor, "__new__")
     observable(crypten, "cat", "no_grad", "rand", "randn", "stack")
+    observable(losses, "of_each")
     for name in _LOSSES:
         observable(crypten.gradients.get_grad_fn(name), "forward")
 

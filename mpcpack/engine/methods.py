@@ -15,8 +15,9 @@ from crypten.mpc import MPCTensor
 from mpcpack.compat.fixed.reductions import var_arguments, with_torch_names
 from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook
+from mpcpack.engine import training
 from mpcpack.engine.functions import comparisons, curves, layout, norms, powers, windows
-from mpcpack.engine.functions.arithmetic import mean, mul, neg, sub
+from mpcpack.engine.functions.arithmetic import matmul, mean, mul, neg, sub
 from mpcpack.engine.functions.values import Value, is_secret
 
 
@@ -90,14 +91,15 @@ def _norm(x: Value, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> V
         if p == math.inf:
             return peak
         peak = peak.detach()  # the norm is the same whatever it is scaled by
-        sums = layout.total(_pos_pow(powers.divide(sizes, peak), p), [-1])
-        return mul(_pos_pow(sums, 1 / p), peak)
+        sums = layout.total(_pow(powers.divide(sizes, peak), p), [-1])
+        return mul(_pow(sums, 1 / p), peak)
 
     return _reduced(x, dim, keepdim and dim is not None, norm)
 
 
-def _pos_pow(x: Value, p: Any) -> Value:
-    return powers.power(x, p if is_secret(p) else torch.as_tensor(p, dtype=torch.float64))
+def _pow(x: Value, p: Any) -> Value:
+    result = powers.power(x, p if is_secret(p) else torch.as_tensor(p, dtype=torch.float64))
+    return x.clone() if result is x else result
 
 
 def _pair(value: Any) -> list[int]:
@@ -140,7 +142,8 @@ _ELEMENTWISE: dict[str, Method] = {
     "exp": powers.exp,
     "inv_sqrt": powers.rsqrt,
     "log": lambda x, input_in_01=False: powers.log(x),
-    "pos_pow": _pos_pow,
+    "pos_pow": _pow,
+    "pow": _pow,
     "reciprocal": lambda x, input_in_01=False: powers.divide(1, x),
     "relu": comparisons.relu,
     "sigmoid": curves.sigmoid,
@@ -151,6 +154,7 @@ _ELEMENTWISE: dict[str, Method] = {
 _METHODS: dict[str, Method] = _ELEMENTWISE | {
     "argmax": _argmax,
     "argmin": lambda x, *args, **options: _argmax(neg(x), *args, **options),
+    "avg_pool2d": torch.nn.functional.avg_pool2d,
     "log_softmax": _log_softmax,
     "max": _max,
     "max_pool2d": _max_pool2d,
@@ -177,24 +181,52 @@ def _method(name: str, original: Method) -> Method:
     return method
 
 
-def _recording(original: Method) -> Method:
-    """The functions record their own gradients, so they pass by CrypTen's."""
+def _by_method(name: str, x: Value, *args: Any, **kwargs: Any) -> Any:
+    """Through the class, so that observers see the same operation as without autograd."""
+    if _applies(name, x, args, kwargs):
+        return getattr(MPCTensor, name)(x, *args, **kwargs)
+    return NotImplemented
 
-    def forward_function(x: Value, name: str, *rest: Any) -> Method:
-        recorded = original(x, name, *rest)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if _applies(name, x, args, kwargs):
-                return getattr(MPCTensor, name)(x, *args, **kwargs)
-            return recorded(*args, **kwargs)
+def _of_two_secrets(product: Method, x: Value, *args: Any, **kwargs: Any) -> Any:
+    """CrypTen computes the gradients of both operands, even if one is the data."""
+    others = [*args, *kwargs.values()]
+    return product(x, *others) if len(others) == 1 and is_secret(*others) else NotImplemented
 
-        return forward if name in _METHODS else recorded
 
-    return forward_function
+# These record their own gradients, so they pass by CrypTen's.
+_RECORDED: dict[str, Method] = {
+    **{name: partial(_by_method, name) for name in _METHODS},
+    **training.FORMULAS,
+    "matmul": partial(_of_two_secrets, matmul),
+    "mul": partial(_of_two_secrets, mul),
+}
+
+
+def _preferring(ours: Method | None, x: Value, cryptens: Method) -> Method:
+    if ours is None:
+        return cryptens
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        result = ours(x, *args, **kwargs)
+        return cryptens(*args, **kwargs) if result is NotImplemented else result
+
+    return forward
+
+
+def _recorded(find: Method) -> Method:
+    return lambda x, name, *rest: _preferring(_RECORDED.get(name), x, find(x, name, *rest))
+
+
+def _unrecorded(find: Method) -> Method:
+    formulas = training.FORMULAS
+    return lambda x, formula: _preferring(formulas.get(formula.name), x, find(x, formula))
 
 
 def hooks() -> list[Hook]:
     return [
         *((MPCTensor, name, partial(_method, name)) for name in _METHODS),
-        (MPCTensor, "_get_autograd_forward_function", _recording),
+        (MPCTensor, "_get_autograd_forward_function", _recorded),
+        (MPCTensor, "_get_forward_function_no_ctx", _unrecorded),
+        *training.hooks(),
     ]

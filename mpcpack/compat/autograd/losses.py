@@ -53,7 +53,7 @@ def _log_odds(probability: Any) -> Any:
     return of_one - of_zero
 
 
-def _flipped(logit: Any, alpha: float) -> Any:
+def flipped(logit: Any, alpha: float) -> Any:
     """RAPPOR's probability. To CrypTen, an alpha of 0 means no flipping."""
     probability = logit.sigmoid()
     return probability * (2 * alpha - 1) + (1 - alpha) if alpha else probability
@@ -64,7 +64,7 @@ TARGET_SLOPES: dict[str, Callable[..., Any]] = {
     "binary_cross_entropy": lambda x: _log_odds(x) / x.nelement(),
     "binary_cross_entropy_with_logits": lambda x: x / x.nelement(),
     "cross_entropy": lambda x: x.log_softmax(_class_dim(x)) / _samples(x),
-    "rappor_loss": lambda x, alpha: _log_odds(_flipped(x, alpha)) / x.nelement(),
+    "rappor_loss": lambda x, alpha: _log_odds(flipped(x, alpha)) / x.nelement(),
 }
 
 
@@ -125,6 +125,13 @@ ELEMENTWISE: dict[str, tuple[Method, Method]] = {
 }
 
 
+def of_each(name: str, x: Any, target: Any) -> Any:
+    """The loss of each element, or of each sample for a cross-entropy."""
+    if name == "CrossEntropyLoss":
+        return (x.log_softmax(_class_dim(x)) * target).sum(_class_dim(x)).neg()
+    return ELEMENTWISE[name][0](x, target)
+
+
 def _reduced(losses: Any, reduction: str) -> Any:
     return losses if reduction == "none" else getattr(losses, reduction)()
 
@@ -135,7 +142,7 @@ def in_torch(name: str, loss: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Te
         x, y = _aligned(x, y)
         y = y.to(x.dtype) if x.shape == y.shape else y.round().long()
         return functional.cross_entropy(x, y, reduction=loss.reduction)
-    x = _flipped(x, loss.alpha) if name == "RAPPORLoss" else x
+    x = flipped(x, loss.alpha) if name == "RAPPORLoss" else x
     return ELEMENTWISE[name][1](x, y.to(x.dtype), reduction=loss.reduction)
 
 
@@ -147,8 +154,8 @@ def elementwise(name: str, original: Method) -> Method:
             return in_torch(name, self, x, y)
         if self.reduction == "mean":
             return original(self, x, y)
-        x = _flipped(x, self.alpha) if name == "RAPPORLoss" else x
-        return _reduced(ELEMENTWISE[name][0](x, y), self.reduction)
+        x = flipped(x, self.alpha) if name == "RAPPORLoss" else x
+        return _reduced(of_each(name, x, y), self.reduction)
 
     return forward
 
@@ -198,7 +205,7 @@ def cross_entropy(self: Any, x: Any, y: Any) -> Any:
     secret = crypten.cryptensor(target) if torch.is_tensor(target) else target
     if self.reduction == "mean" and all_count:
         return x.cross_entropy(secret, skip_forward=self.skip_forward)
-    losses = (x.log_softmax(_class_dim(x)) * secret).sum(_class_dim(x)).neg()
+    losses = of_each("CrossEntropyLoss", x, secret)
     if self.reduction != "mean":
         return _reduced(losses, self.reduction)
     if torch.is_tensor(target):

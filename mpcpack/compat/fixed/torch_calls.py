@@ -87,6 +87,8 @@ def _is_binary(value: Any) -> bool:
 def operator(name: str) -> Method:
     def apply(self: Any, *others: Any) -> Any:
         __tracebackhide__ = True
+        if name in ("__rdiv__", "__rtruediv__"):  # torch's go through a reciprocal, and lose digits
+            return _vocabulary()(torch.div, (*others, self), {}, f"Tensor.{name}")
         return _method(name, self, *others)
 
     return apply

@@ -60,8 +60,8 @@ def _slope_of(exact: Exact) -> Exact:
     return lambda x: (exact(x + 1e-4) - exact(x - 1e-4)) / 2e-4
 
 
-def curve(exact: Exact, secret: Curve, slope: Callable[[Value, Value], Value]) -> Curve:
-    """Joins a function's public and secret forms. `slope` is given the input and the output."""
+def joined(exact: Exact, secret: Curve, gradient: Callable[[Value, Value, Value], Value]) -> Curve:
+    """A function's public and secret forms. `gradient` also gets the input and the output."""
 
     def evaluate(x: Value) -> Value:
         if not is_secret(x):
@@ -69,9 +69,14 @@ def curve(exact: Exact, secret: Curve, slope: Callable[[Value, Value], Value]) -
         with crypten.no_grad():
             y = secret(x)
         output = y.shallow_copy()
-        return differentiable(y, (x, lambda grad: mul(grad, slope(x, output))))
+        return differentiable(y, (x, lambda grad: gradient(grad, x, output)))
 
     return evaluate
+
+
+def curve(exact: Exact, secret: Curve, slope: Callable[[Value, Value], Value]) -> Curve:
+    """For a function whose slope, from the input and the output, is a number that fits."""
+    return joined(exact, secret, lambda grad, x, y: mul(grad, slope(x, y)))
 
 
 def _smooth_relu(name: str, exact: Exact, reach: float, degree: int) -> Curve:

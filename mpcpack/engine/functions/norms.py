@@ -6,7 +6,8 @@ from typing import NamedTuple
 import crypten
 import torch
 
-from mpcpack.engine.functions.arithmetic import add, dot, mul, sub
+from mpcpack import engine
+from mpcpack.engine.functions.arithmetic import add, dot, mean, mul, sub
 from mpcpack.engine.functions.powers import Ladder, scaled_rsqrt
 from mpcpack.engine.functions.values import Value, differentiable, fixed, is_secret, unless_fused
 
@@ -53,6 +54,17 @@ def unit_rms(x: Value, epsilon: float) -> Normalized:
         return mul(sub(grad, mul(y, mul(dot(grad, y), 1 / count))), inverse_scale)
 
     return Normalized(differentiable(result, (x, gradient)), inverse_scale)
+
+
+def standardize(x: Value, epsilon: float) -> tuple[Normalized, Value]:
+    """`unit_rms` of x less its mean over the last axis, and that mean."""
+    average = mean(x, [-1])
+    values, inverse_scale = unit_rms(sub(x, average), epsilon)
+    if is_secret(x) and engine.current().exact:
+        # A constant in the gradient has no effect, except to magnify the rounding of the mean.
+        centred = values, lambda grad: sub(grad, mean(grad, [-1]))
+        values = differentiable(values.shallow_copy(), centred)
+    return Normalized(values, inverse_scale), average
 
 
 @unless_fused("mean_square")

@@ -11,6 +11,7 @@ from itertools import pairwise
 import crypten
 import torch
 
+from mpcpack import engine
 from mpcpack.engine.functions.arithmetic import add, mul, neg, sub, weighted_sum
 from mpcpack.engine.functions.comparisons import (
     absolute,
@@ -22,7 +23,7 @@ from mpcpack.engine.functions.comparisons import (
     negation,
     polarity,
 )
-from mpcpack.engine.functions.curves import curve
+from mpcpack.engine.functions.curves import curve, joined
 from mpcpack.engine.functions.layout import move_axis, stack, total, unbroadcast
 from mpcpack.engine.functions.series import Series
 from mpcpack.engine.functions.values import (
@@ -143,11 +144,18 @@ def divide(a: Value, b: Value) -> Value:
     )
 
 
+def _sqrt_gradient(grad: Value, x: Value, _: Value) -> Value:
+    if not engine.current().exact:
+        return mul(grad, scaled_rsqrt(x, 0.5))
+    return divide(mul(grad, 4), _sqrt(mul(x, 64)))  # the root of a tiny x needs three more bits
+
+
 decay = curve(torch.exp, exp_of_negative, lambda _, y: y)
 exp = curve(torch.exp, _exp, lambda _, y: y)
-log = curve(torch.log, _log, lambda x, _: divide(1, x))
-sqrt = curve(torch.sqrt, _sqrt, lambda x, _: scaled_rsqrt(x, 0.5))
-rsqrt = curve(torch.rsqrt, scaled_rsqrt, lambda x, y: divide(mul(y, -0.5), x))
+# These slopes fall below the resolution where a large gradient still needs their digits.
+log = joined(torch.log, _log, lambda grad, x, _: divide(grad, x))
+sqrt = joined(torch.sqrt, _sqrt, _sqrt_gradient)
+rsqrt = joined(torch.rsqrt, scaled_rsqrt, lambda grad, x, y: divide(mul(grad, mul(y, -0.5)), x))
 
 
 def whole_quotient(a: Value, b: Value) -> Value:

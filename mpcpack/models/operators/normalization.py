@@ -7,20 +7,15 @@ import crypten
 import torch
 
 from mpcpack.engine.functions import layout, powers
-from mpcpack.engine.functions.arithmetic import add, dot, mean, mul, sub
+from mpcpack.engine.functions.arithmetic import add, dot, mul, sub
 from mpcpack.engine.functions.comparisons import absolute
-from mpcpack.engine.functions.norms import Normalized, unit_rms
+from mpcpack.engine.functions.norms import standardize, unit_rms
 from mpcpack.engine.functions.values import Value, is_secret, widened
 from mpcpack.models.operators.registry import Context, Flag, operator
 
 
 def _rows(x: Value, axis: int) -> Value:
     return layout.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-
-
-def _standardize(rows: Value, epsilon: float) -> tuple[Normalized, Value]:
-    average = mean(rows, [-1])
-    return unit_rms(sub(rows, average), epsilon), average
 
 
 def _per_channel(vector: Value, like: Value) -> Value:
@@ -41,7 +36,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
-    normalized, average = _standardize(_rows(x, axis), epsilon)
+    normalized, average = standardize(_rows(x, axis), epsilon)
     y = mul(normalized.values.reshape(x.shape), scale)
     shape = layout.reduced_shape(x.shape, range(x.dim())[axis:])
     statistics = layout.reshape(average, shape), layout.reshape(normalized.inverse_scale, shape)
@@ -67,7 +62,7 @@ def unit_rms_over(x: Value, *, axes: list[int], epsilon: float) -> Value:
 
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    normalized, _ = _standardize(_rows(x, 2), epsilon)
+    normalized, _ = standardize(_rows(x, 2), epsilon)
     return _affine(normalized.values, scale, bias).reshape(x.shape)
 
 
@@ -81,7 +76,7 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    normalized, _ = _standardize(x.reshape(len(x), num_groups, -1), epsilon)
+    normalized, _ = standardize(x.reshape(len(x), num_groups, -1), epsilon)
     # Opset 18 scales each group, and opset 21 each channel.
     return _affine(normalized.values.reshape(len(x), len(scale), -1), scale, bias).reshape(x.shape)
 
@@ -116,7 +111,7 @@ def batch_norm(
 
     channels_first = layout.move_axis(x, 1, 0)
     rows = _rows(channels_first, 1)
-    normalized, average = _standardize(rows, epsilon)
+    normalized, average = standardize(rows, epsilon)
     y = _affine(
         layout.move_axis(normalized.values.reshape(channels_first.shape), 0, 1), scale, bias
     )

@@ -19,6 +19,7 @@ RING = 2.0**64
 
 # A run that fails this often, or more, gets a finding.
 LIKELY = 0.01
+GRAD_THRESHOLD = 100
 
 
 def _finding(
@@ -103,6 +104,12 @@ def coarse_reciprocal(place: CallSite, divisor: float, precision: int) -> Findin
     problem = "the divisor's reciprocal has too few correct digits for a dividend of this size"
     remedy = "Divide both by a public constant first, so that the divisor is near 1."
     return _finding(place, "precision", divisor, (-limit, limit), problem, remedy)
+
+
+def dropped_gradient(place: CallSite, value: float) -> Finding:
+    problem = f"CrypTen takes no step where a gradient is {GRAD_THRESHOLD} or more in size"
+    remedy = 'Pass grad_threshold=None, or use crypten.optim.SGD or engine="native".'
+    return _finding(place, "domain", value, (-GRAD_THRESHOLD, GRAD_THRESHOLD), problem, remedy)
 
 
 def likely_truncation_failure(

@@ -16,7 +16,7 @@ from crypten.gradients import get_grad_fn
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
 
-from mpcpack import wire
+from mpcpack import engine, wire
 from mpcpack.compat.products import PRODUCTS
 from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.engine.functions.series import Series
@@ -54,7 +54,9 @@ def _called_by_user() -> bool:
     """False inside layers, optimizers and gradients, where tiny terms are routine."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library_file(file := frame.f_code.co_filename):
-        if frame.f_code.co_name == "backward" or any(part in file for part in _LAYER_FOLDERS):
+        if frame.f_code.co_name in ("backward", "update_parameters") or any(
+            part in file for part in _LAYER_FOLDERS
+        ):
             return False
         frame = frame.f_back
     return True
@@ -265,6 +267,9 @@ class _Monitor:
             other_bits = _bits(value)
         elif isinstance(value, int):
             other_bits = 0
+        elif name == "mul" and bits and engine.current().exact:  # the factor keeps its digits
+            other_bits = 0
+            self._rounded(place, "product", left * right, bits)
         else:
             other_bits = bits or _bits_for(right)
             self._rounded(place, "factor", right, other_bits)
@@ -341,6 +346,19 @@ class _Monitor:
 
         return weighted_forward
 
+    def update(self, update: Callable[..., Any]) -> Callable[..., Any]:
+        """Unless it is given a threshold of the user's own, CrypTen drops large gradients."""
+
+        def watched_update(model: Any, learning_rate: Any, *args: Any, **kwargs: Any) -> Any:
+            drops = not (args or kwargs or engine.current().exact)
+            for name, parameter in model.named_parameters() if drops else ():
+                if self._is_watched("update_parameters", parameter.grad, ()):
+                    place = CallSite("update_parameters", user_site(), name.removesuffix(".data"))
+                    self.range_log.applied(place, _values(parameter.grad))
+            return update(model, learning_rate, *args, **kwargs)
+
+        return watched_update
+
     def truncation(self, divide: Callable[..., Any]) -> Callable[..., Any]:
         def watched_divide(tensor: Any, y: Any) -> Any:
             whole = whole_divisor(y)
@@ -383,6 +401,7 @@ def monitoring() -> Iterator[RangeLog]:
         *((MPCTensor, name, partial(monitor.composed, name.strip("_"))) for name in _COMPOSITES),
         (MPCTensor, "__init__", monitor.watch("encrypt", monitor.encryption)),
         (ConvertedModel, "encrypt", monitor.converted_weights),
+        (crypten.nn.Module, "update_parameters", monitor.update),
         (Node, "forward", monitor.converted_step),
         (Series, "__call__", monitor.series),
         (MPCTensor, "div", monitor.secret_division),

@@ -143,6 +143,11 @@ class RangeLog:
             largest = _largest(divisor.expand_as(wrong)[wrong])
             self._suspect(findings.coarse_reciprocal(place, largest, precision), place)
 
+    def applied(self, place: CallSite, gradient: torch.Tensor) -> None:
+        """Records a gradient that meets the default threshold of `update_parameters`."""
+        if not self.spoiled and gradient.abs().ge(findings.GRAD_THRESHOLD).any():
+            self._found.setdefault(place, findings.dropped_gradient(place, _largest(gradient)))
+
     def _suspect(self, finding: Finding, place: CallSite) -> None:
         self.suspects.setdefault(place, finding)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from mpcpack.engine.functions import layout, powers
 from mpcpack.engine.functions.comparisons import largest
 from mpcpack.engine.functions.convolution import convolve, convolve_transposed, with_bias
-from mpcpack.engine.functions.norms import unit_rms
+from mpcpack.engine.functions.norms import standardize, unit_rms
 from mpcpack.engine.functions.values import INFINITY, Value
 from mpcpack.engine.functions.windows import (
     PADDING,
@@ -154,12 +154,28 @@ def _rms_norm(x: Value, shape: Ints, weight: None = None, eps: float | None = No
     return unit_rms(rows, torch.finfo(torch.float32).eps if eps is None else eps).values
 
 
+@rule("layer_norm")
+def _shifted(
+    x: Tensor, shape: Ints, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
+    if weight is None and bias is None:
+        return NotImplemented
+    return _affine(functional.layer_norm(x, list(shape), eps=eps), weight, bias, shape)
+
+
+@primitive("layer_norm")
+def _unit_rows(
+    x: Value, shape: Ints, weight: None = None, bias: None = None, eps: float = 1e-5, *_: Any
+) -> Value:
+    return standardize(layout.reshape(x, (-1, math.prod(shape))), eps)[0].values
+
+
 def _standardize(rows: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, their means and what they were scaled by."""
     mean = rows.mean(-1, keepdim=True)
     inverse = (rows.var(-1, correction=0) + eps).rsqrt()
     return (
-        functional.rms_norm(rows - mean, [rows.shape[-1]], eps=eps),
+        functional.layer_norm(rows, [rows.shape[-1]], eps=eps),
         mean.detach(),
         inverse.detach(),
     )

@@ -1,8 +1,12 @@
 """Runs one function on secrets and on torch's tensors, and compares values and gradients."""
 
+from functools import partial
+
 import crypten
 import pytest
 import torch
+
+import mpcpack
 
 
 def _tensors(result):
@@ -37,12 +41,25 @@ def _on_secrets(cases):
     return outcomes
 
 
+@pytest.fixture(params=[None, pytest.param(2, marks=pytest.mark.slow)], ids=["simulated", "real"])
+def size(request):
+    """The world size for a sweep."""
+    return request.param
+
+
 @pytest.fixture
 def differences_from_torch(warm):
-    """Takes {name: (function, inputs) or (function, inputs, torch's function)}."""
+    """Takes {name: (function, inputs) or (function, inputs, torch's function)}.
 
-    def differences(cases, tolerance=0.01, world_size=2):
-        outcomes = warm(world_size).run(_on_secrets, {k: v[:2] for k, v in cases.items()})[0]
+    With a `world_size` of None the parties are simulated, which is several times quicker.
+    """
+
+    def differences(cases, tolerance=0.01, world_size=2, **options):
+        run = partial(_on_secrets, {name: case[:2] for name, case in cases.items()})
+        if world_size is None:
+            outcomes = mpcpack.simulate(run, **options)
+        else:
+            outcomes = warm(world_size, **options).run(run)[0]
         found = {}
         for name, (function, data, *reference) in cases.items():
             inputs = [values.clone().requires_grad_() for values in data]

@@ -75,8 +75,9 @@ def cross_entropies():
 
 
 @pytest.mark.parametrize("cases", [elementwise, cross_entropies])
-def test_values_and_gradients_are_torchs(differences_from_torch, cases):
-    assert differences_from_torch(cases(), tolerance=0.04) == {}
+@pytest.mark.parametrize(("engine", "tolerance"), [("crypten", 0.04), ("native", 0.001)])
+def test_values_and_gradients_are_torchs(differences_from_torch, cases, engine, tolerance, size):
+    assert differences_from_torch(cases(), tolerance, size, engine=engine) == {}
 
 
 def test_public_indices_cost_what_the_fused_method_does(warm):

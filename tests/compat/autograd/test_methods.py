@@ -230,8 +230,13 @@ def batchnorms():
     ("cases", "tolerance"),
     [(selections, 1e-3), (products, 0.01), (layers, 0.02), (elementwise, 0.04), (reductions, 0.04)],
 )
-def test_values_and_gradients_are_torchs(differences_from_torch, cases, tolerance):
-    assert differences_from_torch(cases(), tolerance) == {}
+def test_values_and_gradients_are_torchs(differences_from_torch, cases, tolerance, size):
+    assert differences_from_torch(cases(), tolerance, size) == {}
+
+
+@pytest.mark.parametrize("cases", [selections, products, layers, elementwise, reductions])
+def test_the_native_engine_is_closer(differences_from_torch, cases, size):
+    assert differences_from_torch(cases(), 0.002, size, engine="native") == {}
 
 
 def test_the_mean_of_many_elements_has_a_gradient(warm):
