@@ -221,6 +221,12 @@ class _Layer:
             raise AttributeError(name)
         return getattr(self._model, f"{self._path}.{name}")
 
+    def __getitem__(self, key: int | str) -> Any:
+        try:
+            return getattr(self._model, f"{self._path}.{key}")
+        except AttributeError:
+            raise KeyError(f"The model has nothing under {self._path}.{key}.") from None
+
 
 def _refuses_pickle(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) or parametrize.is_parametrized(module)

@@ -177,8 +177,12 @@ def test_a_converted_weight_answers_for_its_tensor_as_in_cryptens_tutorials(part
         assert weight.share is weight.data.share and weight.size() == (2, 2)
         model = crypten.nn.from_pytorch(nested, torch.ones(1, 2)).encrypt()
         assert not hasattr(model, "head") and not hasattr(model.fc.bias, "nothing")
+        assert model.stack[1].bias.share is model.weights()["stack.1.bias"].data.share
+        with pytest.raises(KeyError, match=r"nothing under stack\.2"):
+            model.stack[2]
         return model.fc.bias.get_plain_text()
 
     layer, nested = torch.nn.Linear(2, 2), torch.nn.Sequential()
     nested.fc = layer
+    nested.stack = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 1))
     torch.testing.assert_close(parties2.run(party, layer, nested)[0], layer.bias, atol=1e-4, rtol=0)
