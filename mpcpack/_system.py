@@ -87,8 +87,12 @@ def end_with_parent(parent: Any) -> None:
     def die() -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def watch() -> None:
+        parent.join()
+        die()
+
     if not hasattr(_libc, "prctl"):
-        threading.Thread(target=lambda: (parent.join(), die()), daemon=True).start()
+        threading.Thread(target=watch, daemon=True).start()
         return
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent.pid:  # it had ended already

@@ -119,8 +119,8 @@ def adopt(environment: Environment, seat: Seat) -> None:
     own = {name.encode(): value.encode() for name, value in rank_variables(seat).items()}
     wanted, present = {**environment.environment, **own}, _environment()
     if wanted != present:
-        for name in present.keys() - wanted.keys():
-            del os.environb[name]
+        for variable in present.keys() - wanted.keys():
+            del os.environb[variable]
         os.environb.update(wanted.items() - present.items())
     os.chdir(environment.directory)
     if sys.path != environment.path:

@@ -19,7 +19,7 @@ class _Rows:
         numbers = sorted({range(len(whole))[number] for number in numbers})
         self._places = {number: place for place, number in enumerate(numbers)}
         self._is_list = isinstance(whole, list | tuple)
-        self._rows = [whole[number] for number in numbers] if self._is_list else whole[numbers]
+        self._rows: Any = [whole[number] for number in numbers] if self._is_list else whole[numbers]
         self.shape = (len(whole),) if self._is_list else whole.shape
 
     def __len__(self) -> int:
