@@ -12,9 +12,11 @@ def torch_calls() -> None:
     """Torch's functions, and most of its methods and operators, refused a CrypTensor."""
     from crypten import CrypTensor
     from crypten.mpc import MPCTensor
+    from crypten.nn import Linear
 
     from mpcpack.compat.fixed import torch_calls
 
+    replace(Linear, "forward", torch_calls.refusing_plain_input)
     replace(CrypTensor, "__torch_function__", torch_calls.torch_function)
     replace(CrypTensor, "__getattribute__", torch_calls.attribute_lookup)
     replace(CrypTensor, "__len__", torch_calls.length_unless_an_index)

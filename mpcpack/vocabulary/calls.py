@@ -17,9 +17,9 @@ from mpcpack.compat.dtypes import dtype_of, set_dtype
 from mpcpack.engine.functions.values import Value, differentiable, fixed, is_secret, is_whole
 from mpcpack.vocabulary import operators, refusals  # noqa: F401
 from mpcpack.vocabulary.memory import storage_of
-from mpcpack.vocabulary.operators.losses import WITHOUT_CHECKS
 from mpcpack.vocabulary.plans import Output, Plan, as_secret
 from mpcpack.vocabulary.refusals import PublicWrite, Refusal
+from mpcpack.vocabulary.registry import STAND_INS
 from mpcpack.vocabulary.tracing import Tracer, is_tracing
 
 _PLAIN = (
@@ -85,7 +85,7 @@ def _dtypes_to_try(tensors: list[Value]) -> Iterator[list[torch.dtype]]:
     unknown = [place for place, t in enumerate(tensors) if is_secret(t) and not dtype_of(t)]
     yield known
     for count in range(1, _MOST_GUESSES + 1):
-        for dtype in (torch.long, torch.bool):
+        for dtype in (torch.long, torch.bool, torch.int32):
             for places in itertools.combinations(unknown[::-1][:6], count):
                 yield [dtype if place in places else old for place, old in enumerate(known)]
 
@@ -93,6 +93,7 @@ def _dtypes_to_try(tensors: list[Value]) -> Iterator[list[torch.dtype]]:
 def _trace_as(function: Callable[..., Any], arguments: _Arguments, dtypes: list[Any]) -> Plan:
     tracer, tensors = Tracer(), arguments.tensors
     plan, memory = tracer.plan, tracer.memory
+    plan.dtypes = dtypes
     with tracer.running():
         dummies = []
         for tensor, dtype in zip(tensors, dtypes, strict=True):
@@ -129,7 +130,7 @@ def _trace(function: Callable[..., Any], arguments: _Arguments) -> Plan:
     errors = []
     for dtypes in _dtypes_to_try(arguments.tensors):
         try:
-            return _trace_as(WITHOUT_CHECKS.get(function, function), arguments, dtypes)
+            return _trace_as(STAND_INS.get(function, function), arguments, dtypes)
         except Refusal:
             raise
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
@@ -214,6 +215,45 @@ def _results(function: Callable[..., Any], arguments: _Arguments, plan: Plan) ->
     return results
 
 
+class Call:
+    """A call that has been traced. The range checks observe `run`."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, name: str) -> None:
+        self._function, self._name = function, name
+        self._arguments = _Arguments(args, kwargs)
+        self._plan = _plan_for(function, self._arguments)
+
+    @property
+    def name(self) -> str:
+        return _name_of(self._function, self._name)
+
+    def run(self) -> Any:
+        results = _results(self._function, self._arguments, self._plan)
+        return tree_unflatten(results, self._plan.structure)
+
+    def in_the_clear(self, reveal: Callable[[Value], Tensor]) -> Any:
+        """What torch gives for the opened operands. None if that is up to chance."""
+        if self._plan.is_random:
+            return None
+        opened = list(zip(map(reveal, self._arguments.tensors), self._plan.dtypes, strict=True))
+
+        def evaluate(real: torch.dtype | None) -> Any:
+            tensors = [
+                x.to(real or dtype, copy=True) if dtype.is_floating_point else x.round().to(dtype)
+                for x, dtype in opened
+            ]
+            return self._arguments.call(self._function, tensors)
+
+        with suppress(RuntimeError):  # an argument may ask for a narrower dtype
+            return evaluate(torch.float64)
+        return evaluate(None)
+
+
+def _name_of(function: Callable[..., Any], given: str) -> str:
+    name = given or torch.overrides.resolve_name(function) or getattr(function, "__name__", "")
+    return name.replace("torch.functional.", "torch.").replace("torch.Tensor.", "Tensor.")
+
+
 def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
     """`function(*args, **kwargs)`, where some of the tensors are secret."""
     __tracebackhide__ = True
@@ -222,9 +262,7 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: 
             raise Refusal(reason)
         if is_tracing():
             raise Refusal("it is called by a function that torch was given. Pass it the secret")
-        arguments = _Arguments(args, kwargs)
-        plan = _plan_for(function, arguments)
-        return tree_unflatten(_results(function, arguments, plan), plan.structure)
+        return Call(function, args, kwargs, name).run()
     except Refusal as reason:
-        name = name or torch.overrides.resolve_name(function) or getattr(function, "__name__", "")
-        raise type(reason)(f"{name} cannot run on a secret: {reason}.") from None
+        message = f"{_name_of(function, name)} cannot run on a secret: {reason}."
+        raise type(reason)(message) from None

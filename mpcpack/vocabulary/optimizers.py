@@ -13,7 +13,7 @@ import crypten
 import torch
 
 from mpcpack.engine.functions.arithmetic import add, mul, sub
-from mpcpack.engine.functions.comparisons import maximum, when_negative
+from mpcpack.engine.functions.comparisons import maximum, select, when_negative
 from mpcpack.engine.functions.powers import divide, sqrt
 from mpcpack.engine.functions.values import Value, fixed, is_secret, precision, reinterpret
 
@@ -41,14 +41,12 @@ def _ratio(mean: Value, mean_square: Value, eps: float) -> Value:
     half, drop = bits // 2, 10
     # Read as fixed point, each is 2^bits too large. A large pair is first made smaller.
     square = maximum(mean_square, 1)
-    scaled = crypten.stack(
-        [_shifted(mean, bits - half), _shifted(square, 1) if bits % 2 else square]
-    )
-    smaller = crypten.stack([_shifted(scaled[0], drop), _shifted(scaled[1], 2 * drop)])
-    is_large, _, change = when_negative(sub(2 ** (bits + 24), square), sub(smaller, scaled))
-    top, bottom = reinterpret(add(scaled, change), bits).unbind(0)
-    guard = mul(add(mul(is_large, 2.0**-drop - 1), 1), eps * 2**half)
-    return divide(top, add(sqrt(bottom), guard))
+    pair = _shifted(mean, bits - half), _shifted(square, 1) if bits % 2 else square
+    changes = [sub(_shifted(part, drop * power), part) for power, part in enumerate(pair, 1)]
+    is_large, _, *changes = when_negative(sub(2 ** (bits + 24), square), *changes)
+    top, bottom = (reinterpret(add(*both), bits) for both in zip(pair, changes, strict=True))
+    guards = (round(eps * 2 ** (half + bits - shift)) / 2**bits for shift in (drop, 0))
+    return divide(top, add(sqrt(bottom), select(is_large, *guards)))
 
 
 class Adam(crypten.optim.Optimizer):

@@ -10,6 +10,7 @@ import torch
 from mpcpack.engine.functions.layout import reshape
 from mpcpack.engine.functions.values import Value, is_secret, is_whole, lift
 from mpcpack.vocabulary.refusals import NOT_A_NUMBER, Refusal
+from mpcpack.wire.checks.fingerprints import mark_as_made_from
 
 
 class Slot(int):
@@ -35,8 +36,11 @@ def as_secret(value: Value) -> Value:
         return value
     refuse_nan(value)
     if value.is_floating_point():
-        return lift(value)
-    return crypten.cryptensor(value.long().contiguous(), precision=0)
+        secret = lift(value)
+    else:
+        secret = crypten.cryptensor(value.long().contiguous(), precision=0)
+    mark_as_made_from(secret, value)
+    return secret
 
 
 def join(parts: Sequence[Value], axis: int = 0) -> Value:
@@ -69,13 +73,13 @@ class Step:
     outputs: list[Slot]
     results: list[Result | None]
     secret: bool
-    public_floats: list[Slot]
-    """The public operands of a secret step, which must not hold NaN."""
+    publics: list[Slot]
+    """The public operands of a secret step, which must be alike on all ranks and hold no NaN."""
     spent: list[Slot] = field(default_factory=list)
     """The slots that no later step reads."""
 
     def run(self, slots: list[Value]) -> None:
-        for slot in self.public_floats:
+        for slot in self.publics:
             refuse_nan(slots[slot])
         kwargs = {key: _filled(value, slots) for key, value in self.kwargs.items()}
         values = self.function(*_filled(self.args, slots), **kwargs)
@@ -84,6 +88,8 @@ class Step:
             if result is not None:
                 value = as_secret(value) if self.secret else value
                 slots[slot] = value if value.shape == result.shape else reshape(value, result.shape)
+                for public in self.publics:
+                    mark_as_made_from(slots[slot], slots[public])
         for slot in self.spent:
             slots[slot] = None
 
@@ -108,6 +114,9 @@ class Plan:
     """The new value of each input that the call changes."""
     repeatable: bool = True
     """False if the trace looked at the values of a public input."""
+    dtypes: list[torch.dtype] = field(default_factory=list)
+    """What the call's tensors were taken for."""
+    is_random: bool = False
 
     def new_slot(self, constant: torch.Tensor | None = None) -> Slot:
         self.slots.append(constant)

@@ -24,8 +24,8 @@ COUNTS = (
     "torch.nn.functional.one_hot(ids, num_classes).sum(0)"
 )
 REPEATS = (
-    "the size of its result would show the counts. Use public counts, or multiply by the secret "
-    "ones as weights"
+    "the size of its result would show the counts. Use public counts, or give their sum as "
+    "output_size"
 )
 PYTHON_VALUE = (
     "it needs a secret's value as a Python number or bool, which every party would see. Compute "
@@ -56,6 +56,11 @@ OPERATORS = {
         PYTHON_VALUE,
     ),
     "set_": MEMORY,
+    **dict.fromkeys(
+        ["linalg_lstsq", "linalg_pinv"],
+        "it must look at the matrix's rank. For independent columns, write "
+        "torch.linalg.solve(a.T @ a, a.T @ b)",
+    ),
 }
 
 # By the name that the user calls. These would act on the dummy, unseen.

@@ -21,6 +21,8 @@ Table = dict[str, Callable[..., Any]]
 GUARDS: Table = {}
 RULES: Table = {}
 PRIMITIVES: Table = {}
+# Traced in the place of a function that looks at values before it reaches the dispatcher.
+STAND_INS: dict[Any, Callable[..., Any]] = {}
 
 
 def _registering(table: Table, names: tuple[str, ...]) -> Callable[[Function], Function]:

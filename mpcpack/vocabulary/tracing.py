@@ -144,6 +144,7 @@ class Tracer(TorchDispatchMode):
         variables = [tensor for tensor in tensors if self.memory.is_variable(tensor)]
         secrets = [tensor for tensor in variables if self.memory.is_secret(tensor)]
         secret = bool(secrets) or torch.Tag.nondeterministic_seeded in op.tags
+        self.plan.is_random |= name == "rand"  # every other draw is written in this one
         if not (variables or secret):
             return op(*args, **kwargs)
         if name in _LIKE and not op._schema.is_mutable:

@@ -30,8 +30,8 @@ def _names(text: str) -> frozenset[str]:
 
 OPERATORS = _names(
     """__and__ __float__ __floordiv__ __iand__ __ifloordiv__ __imod__ __int__ __invert__ __ior__
-    __ipow__ __ixor__ __mod__ __or__ __pos__ __pow__ __rand__ __rdiv__ __reversed__ __rfloordiv__
-    __rmatmul__ __rmod__ __ror__ __rpow__ __rtruediv__ __rxor__ __xor__"""
+    __ipow__ __ixor__ __lshift__ __mod__ __or__ __pos__ __pow__ __rand__ __rdiv__ __reversed__
+    __rfloordiv__ __rmatmul__ __rmod__ __ror__ __rpow__ __rshift__ __rtruediv__ __rxor__ __xor__"""
 )
 COMPARISONS = _names("eq ge gt le lt ne")
 _PROPERTIES = _names(
@@ -53,7 +53,14 @@ _MOVES = _names(
     reshape roll split squeeze t take transpose unbind unfold unsqueeze view"""
 )
 _KEEPS_INTEGERS = _names("abs add cumsum mul neg sub sum")
-_UNSERVED = (AssertionError, AttributeError, NotImplementedError, TypeError, ValueError)
+_UNSERVED = (
+    AssertionError,
+    AttributeError,
+    NotImplementedError,
+    OverflowError,
+    TypeError,
+    ValueError,
+)
 _BEYOND_THE_RING = 2.0**44
 _SUBSCRIPTS = {dis.opmap.get(name) for name in ("BINARY_OP", "BINARY_SUBSCR", "STORE_SUBSCR")}
 
@@ -137,8 +144,8 @@ def _would_go_wrong(name: str, self: Any, args: Any, kwargs: Any) -> bool:
     """Whether CrypTen would apply the call to the share as though that were the value."""
     if name in _TAKES_INDEX:
         return _has_secret([*args[_TAKES_INDEX[name] :][:1], kwargs.get("index")])
-    if name in ("__getitem__", "__setitem__"):
-        return _has_secret(args[0])
+    if name in ("__getitem__", "__setitem__", "pow"):
+        return _has_secret(args[:1])
     if name in ("add", "sub") or name.strip("_") in COMPARISONS:
         return bool(args) and _is_infinite(args[0])
     if name == "to" and args and isinstance(args[0], torch.Tensor | CrypTensor):
@@ -173,12 +180,36 @@ def _with_dtype(name: str, self: Any, args: Any, result: Any) -> Any:
     return result
 
 
+class Extremes(tuple[Any, Any]):
+    """What CrypTen's max(dim) gives, by default values and a one-hot code, with torch's fields."""
+
+    def __new__(cls, pair: Any, *args: Any, **kwargs: Any) -> "Extremes":
+        return super().__new__(cls, pair)
+
+    def __init__(self, pair: Any, dim: int, keepdim: bool = False, one_hot: bool = True) -> None:
+        self._dim, self._keepdim, self._one_hot = dim, keepdim, one_hot
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (list(self),)
+
+    @property
+    def values(self) -> Any:
+        return self[0]
+
+    @property
+    def indices(self) -> Any:
+        return torch.argmax(self[1], self._dim, self._keepdim) if self._one_hot else self[1]
+
+
 def _cryptens_or_torchs(name: str, self: Any, own: Method, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if _would_go_wrong(name, self, args, kwargs) and not _is_binary(self):
         return _method(name, self, *args, **kwargs)
     try:
-        return _with_dtype(name, self, args, own(*args, **kwargs))
+        result = own(*args, **kwargs)
+        if name in ("max", "min") and isinstance(result, tuple):
+            return Extremes(result, *args, **kwargs)
+        return _with_dtype(name, self, args, result)
     except _UNSERVED as error:
         if _is_binary(self) or crypten.cfg.debug.validation_mode:
             raise
@@ -256,6 +287,21 @@ def sharing_any_dtype(original: Method) -> Method:
             original(self, tensor.float() if given is torch.bfloat16 else tensor, *args, **kwargs)
 
     return init
+
+
+def refusing_plain_input(original: Method) -> Method:
+    """CrypTen's layer relied on torch to refuse this, and its tests expect that."""
+
+    @wraps(original)
+    def forward(self: Any, x: Any) -> Any:
+        if isinstance(x, torch.Tensor) and isinstance(self.weight, CrypTensor):
+            raise NotImplementedError(
+                "An encrypted Linear takes an encrypted input. Encrypt it, or if it is public, "
+                "call torch.nn.functional.linear(x, layer.weight, layer.bias)."
+            )
+        return original(self, x)
+
+    return forward
 
 
 def clipping(name: str, original: Method) -> Method:

@@ -34,8 +34,14 @@ class _Eliminated(NamedTuple):
     def solve(self, b: Value) -> Value:
         return divide(matmul(self.inverse, divide(b, self.rows)), self.columns)
 
-    def solve_transposed(self, b: Value) -> Value:
-        return divide(matmul(transposed(self.inverse), divide(b, self.columns)), self.rows)
+    def solve_transposed(self, a: Value, b: Value) -> Value:
+        """With one step of refinement, which is enough for a gradient."""
+
+        def roughly(b: Value) -> Value:
+            return divide(matmul(transposed(self.inverse), divide(b, self.columns)), self.rows)
+
+        x = roughly(b)
+        return add(x, roughly(sub(b, matmul(transposed(a), x))))
 
 
 def _eliminate(a: Value) -> _Eliminated:
@@ -70,8 +76,7 @@ def solve(a: Value, b: Value) -> Value:
     solution = x.shallow_copy()
 
     def of_b(grad: Value) -> Value:
-        rough = eliminated.solve_transposed(grad)
-        return add(rough, eliminated.solve_transposed(sub(grad, matmul(transposed(a), rough))))
+        return eliminated.solve_transposed(a, grad)
 
     return differentiable(
         x,
@@ -90,6 +95,6 @@ def log_determinant(a: Value) -> tuple[Value, Value]:
         sign = fold(transposed(flips), mul)
 
     def gradient(grad: Value) -> Value:
-        return mul(grad, eliminated.solve_transposed(torch.eye(a.shape[-1])))
+        return eliminated.solve_transposed(a, mul(grad, torch.eye(a.shape[-1])))
 
     return sign, differentiable(size, (a, gradient))

@@ -1,8 +1,9 @@
 """Lets a function written for CrypTen run on torch's floats, exact functions and autograd."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import crypten
@@ -11,13 +12,18 @@ from crypten.common import functions
 from crypten.gradients import BaseAutogradContext, get_grad_fn
 from crypten.mpc import MPCTensor
 from torch.nn import functional
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from mpcpack.compat.fixed.torch_calls import Extremes
 from mpcpack.compat.standing_in import instead
 from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.numerics.comparison.captures import map_leaves
 
 observable(ConvertedModel, "encrypt", "forward")
+
+_ABOUT_DTYPES = (IndexError, RuntimeError, TypeError)
+_MOST_GUESSES = 100
 
 
 def _comparison(name: str) -> Callable[..., Any]:
@@ -45,7 +51,10 @@ def _extreme(extreme: Callable[..., Any], position: Callable[..., Any]) -> Calla
     def both(x: Any, dim: int | None = None, keepdim: bool = False, one_hot: bool = True) -> Any:
         if dim is None:
             return extreme(x)
-        return extreme(x, dim, keepdim).values, position(x, dim, keepdim, one_hot)
+        if torch.is_tensor(dim):
+            return extreme(x, dim)
+        pair = extreme(x, dim, keepdim).values, position(x, dim, keepdim, one_hot)
+        return Extremes(pair, dim, keepdim, one_hot)
 
     return both
 
@@ -125,10 +134,34 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _readings(value: Any, as_mask: bool) -> list[Any]:
+    """The value, then the mask, index or float that a secret with its numbers passes for."""
+    if not isinstance(value, FloatTensor) or value.requires_grad:
+        return [value]
+    if not value.is_floating_point():
+        return [value, value.float()]
+    dtypes = (torch.bool, torch.long) if as_mask else (torch.long,)
+    return [value, *(cast for cast in map(value.to, dtypes) if torch.equal(cast.to(value), value))]
+
+
 class FloatTensor(torch.Tensor):
     """A torch tensor that also answers to the methods of CrypTen's."""
 
     __hash__ = torch.Tensor.__hash__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return super().__torch_function__(func, types, args, kwargs)
+        except _ABOUT_DTYPES:
+            leaves, structure = tree_flatten((args, kwargs))
+            options = [_readings(leaf, func is not torch.Tensor.__getitem__) for leaf in leaves]
+            for guess in islice(product(*options), 1, _MOST_GUESSES):
+                with suppress(*_ABOUT_DTYPES):
+                    return super().__torch_function__(
+                        func, types, *tree_unflatten(guess, structure)
+                    )
+            raise
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):

@@ -149,7 +149,8 @@ def _opened_output(value: Any) -> Any:
 
 
 def encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
-    numbers = tensor.float() if tensor.element_size() < 4 else tensor
+    is_narrow = tensor.element_size() < 4 and tensor.dtype is not torch.bool
+    numbers = tensor.float() if is_narrow else tensor
     return crypten.cryptensor(numbers.detach(), requires_grad=requires_grad)
 
 

@@ -71,6 +71,19 @@ def outside_domain(place: CallSite, probe: Probe, values: torch.Tensor) -> Findi
     return _finding(place, "domain", worst.item(), domain.nearest(worst.item()), problem, remedy)
 
 
+def unlike_torch(place: CallSite, values: torch.Tensor, exact: torch.Tensor) -> Finding:
+    problem = f"it gives {values[0]:.6g} where torch gives {exact[0]:.6g}"
+    remedy = "Rescale the operands, so that they and the result are nearer to 1."
+    if not exact[0].isfinite():
+        remedy = "A secret is always a finite number. Shift or mask the input first."
+    return _finding(place, "domain", values[0].item(), None, problem, remedy)
+
+
+def rejected_by_torch(place: CallSite, error: Exception) -> Finding:
+    remedy = "No error can depend on a secret, so the result is nonsense. Clamp or mask the input."
+    return _finding(place, "domain", math.nan, None, f"torch refuses these values: {error}", remedy)
+
+
 def overflow(place: CallSite, value: float, scale: float, precision: int) -> Finding:
     """`scale` is what the value is multiplied by in the ring: for a product, both scales."""
     limit = RING / 2 / scale

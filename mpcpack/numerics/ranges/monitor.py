@@ -15,6 +15,7 @@ import torch
 from crypten.gradients import get_grad_fn
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
+from torch.utils._pytree import tree_leaves
 
 from mpcpack import engine, wire
 from mpcpack.compat.products import PRODUCTS
@@ -28,6 +29,7 @@ from mpcpack.numerics.ranges.range_log import RangeLog
 from mpcpack.numerics.ranges.records import CallSite
 from mpcpack.numerics.settings import PRECISION, active_settings
 from mpcpack.numerics.simulation.simulator import is_simulating
+from mpcpack.vocabulary.calls import Call
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
 
 Check = Callable[..., None]
@@ -41,10 +43,11 @@ _COMPOSITES = (
 )
 _CONVERTED_PRODUCTS = ("Conv", "Gemm", "MatMul", "Mul")
 _LAYER_FOLDERS = tuple(
-    os.path.join(*parts, "")
-    for parts in [("crypten", "nn"), ("crypten", "optim"), ("mpcpack", "models")]
+    os.path.join(*name.split("."), "")
+    for name in ("crypten.nn", "crypten.optim", "mpcpack.models", "mpcpack.vocabulary")
 )
 
+observable(Call, "run")
 observable(ConvertedModel, "encrypt")
 observable(Node, "forward")
 observable(Series, "__call__")
@@ -131,7 +134,7 @@ class _Monitor:
                 result = operation(*args, **kwargs)
             finally:
                 self.composite = None
-            if _is_secret(first := result[0] if isinstance(result, tuple) else result):
+            if _is_secret(first := result[0] if isinstance(result, tuple) and result else result):
                 self.range_log.returned(
                     CallSite(name, user_site(), current_layer()), _values(first)
                 )
@@ -154,6 +157,30 @@ class _Monitor:
                 self.discards = before
 
         return watched_forward
+
+    def torch_call(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Hundreds of functions have no domain on record, so torch itself is the judge."""
+
+        def watched_run(call: Call) -> Any:
+            if self.running or self.composite or comm.get() is not self.communicator:
+                return run(call)
+            place = CallSite(call.name, user_site(), current_layer())
+            try:
+                expected = call.in_the_clear(_values)
+            except (IndexError, RuntimeError, ValueError) as error:
+                self.range_log.rejected(place, error)
+                expected = None
+            before, self.discards = self.discards, True
+            try:
+                results = self.composed(call.name, run)(call)
+            finally:
+                self.discards = before
+            for got, exact in zip(tree_leaves(results), tree_leaves(expected), strict=False):
+                if _is_secret(got) and exact is not None and exact.is_floating_point():
+                    self.range_log.differed(place, _values(got), exact, _bits(got))
+            return results
+
+        return watched_run
 
     def converted_weights(self, encrypt: Callable[..., Any]) -> Callable[..., Any]:
         """A converted model rounds its weights itself, so encrypting them shows no loss."""
@@ -400,6 +427,7 @@ def monitoring() -> Iterator[RangeLog]:
         ),
         *((MPCTensor, name, partial(monitor.composed, name.strip("_"))) for name in _COMPOSITES),
         (MPCTensor, "__init__", monitor.watch("encrypt", monitor.encryption)),
+        (Call, "run", monitor.torch_call),
         (ConvertedModel, "encrypt", monitor.converted_weights),
         (crypten.nn.Module, "update_parameters", monitor.update),
         (Node, "forward", monitor.converted_step),

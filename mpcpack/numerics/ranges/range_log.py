@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from mpcpack.engine.functions.values import INFINITY
 from mpcpack.numerics.ranges import findings
 from mpcpack.numerics.ranges.domains import RELATIVE_TOLERANCE, Probe, measure_domain
 from mpcpack.numerics.ranges.records import CallSite, Finding, Range
@@ -147,6 +148,28 @@ class RangeLog:
         """Records a gradient that meets the default threshold of `update_parameters`."""
         if not self.spoiled and gradient.abs().ge(findings.GRAD_THRESHOLD).any():
             self._found.setdefault(place, findings.dropped_gradient(place, _largest(gradient)))
+
+    def differed(
+        self, place: CallSite, values: torch.Tensor, exact: torch.Tensor, precision: int
+    ) -> None:
+        """Records the result of one of torch's functions beside torch's own."""
+        if self.spoiled or not exact.numel():
+            return
+        # An infinity is meant to become a large number, as in a mask for attention.
+        held = torch.where(exact.isinf() & (values * exact.sign() > INFINITY / 2), values, exact)
+        size = held.nan_to_num(0, 0, 0).abs()
+        allowed = FAR_OFF + RELATIVE_TOLERANCE * size + 2.0**-precision * size.max()
+        if (wrong := ~((values - held).abs() <= allowed)).any():
+            self._found[place] = findings.unlike_torch(place, values[wrong], exact[wrong])
+            self.spoiled = True
+        else:
+            self.rounded(place, "result", held, precision, vital=False)
+
+    def rejected(self, place: CallSite, error: Exception) -> None:
+        """Records that torch raises for the values that a call got in secret."""
+        if not self.spoiled:
+            self._found[place] = findings.rejected_by_torch(place, error)
+            self.spoiled = True
 
     def _suspect(self, finding: Finding, place: CallSite) -> None:
         self.suspects.setdefault(place, finding)

@@ -103,6 +103,8 @@ def _rounded_quotient(a: Any, b: Any, *, rounding_mode: str | None = None) -> Te
     return a // b if rounding_mode else a / b
 
 
+rule("__lshift__")(lambda x, bits: x * 2**bits)
+rule("__rshift__")(lambda x, bits: x // 2**bits)
 rule("remainder")(lambda a, b: a - a // b * b)
 rule("fmod")(lambda a, b: a - torch.div(a, b, rounding_mode="trunc") * b)
 
@@ -153,7 +155,7 @@ def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 rule("fill")(
     lambda x, value: _copy(x, value) if torch.is_tensor(value) else torch.full_like(x, value)
 )
-rule("zero")(torch.zeros_like)
+rule("zero")(lambda x: torch.zeros_like(x))
 # A secret is always finite: an infinity becomes a large number when it meets one.
 rule("isnan", "isinf", "isposinf", "isneginf")(lambda x: torch.zeros_like(x, dtype=torch.bool))
 rule("isfinite")(lambda x: torch.ones_like(x, dtype=torch.bool))

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mpcpack.engine.functions import curves, powers
 from mpcpack.engine.functions.arithmetic import add, mul, sub
-from mpcpack.engine.functions.comparisons import less, select
+from mpcpack.engine.functions.comparisons import floor, less, select
 from mpcpack.engine.functions.layout import broadcast, reshape, stack, unbroadcast
 from mpcpack.engine.functions.norms import length
 from mpcpack.engine.functions.series import Series
@@ -47,7 +47,6 @@ rule("xlogy")(lambda x, y: x * torch.as_tensor(y).log())
 rule("special_xlog1py")(lambda x, y: x * torch.as_tensor(y).log1p())
 rule("special_entr")(lambda x: -x * x.log())
 rule("erfc")(lambda x: 1 - x.erf())
-rule("tan")(lambda x: x.sin() / x.cos())
 rule("sinh")(lambda x: (x.exp() - (-x).exp()) / 2)
 rule("cosh")(lambda x: (x.exp() + (-x).exp()) / 2)
 rule("acosh")(lambda x: (x + (x - 1).sqrt() * (x + 1).sqrt()).log())
@@ -73,6 +72,19 @@ def _asinh(x: Tensor) -> Tensor:
     direction = torch.where(x < 0, -1, 1)
     return (x * direction + torch.hypot(x * 1.0, torch.ones(()))).log() * direction
 
+
+_TIMES_COTANGENT = Series(lambda u: u.cos() / torch.sinc(u / math.pi), -1.6, 1.6, 10)
+_ZOOM = 256
+
+
+def _tan(x: Value) -> Value:
+    """From the distance to the nearest pole, which is taken with extra digits."""
+    pole = add(floor(mul(x, 1 / math.pi)), 0.5)
+    distance = sub(mul(x, _ZOOM), mul(pole, _ZOOM * math.pi))
+    return powers.divide(mul(_TIMES_COTANGENT(mul(distance, 1 / _ZOOM)), -_ZOOM), distance)
+
+
+primitive("tan")(curves.curve(torch.tan, _tan, lambda _, y: add(mul(y, y), 1)))
 
 _ARC = Series(torch.atan, 0, 1, 7)
 

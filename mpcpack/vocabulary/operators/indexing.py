@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.vocabulary import refusals, tracing
 from mpcpack.vocabulary.plans import as_secret, join
 from mpcpack.vocabulary.refusals import Refusal
-from mpcpack.vocabulary.registry import guard, primitive, rule
+from mpcpack.vocabulary.registry import STAND_INS, guard, primitive, rule
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
@@ -91,6 +92,8 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 def _needs_output_size(repeats: Tensor, *, output_size: int | None = None) -> None:
     if output_size is None:
         raise Refusal(refusals.REPEATS)
+    if len(repeats):  # torch checks that the dummy's counts add up
+        repeats.fill_(output_size // len(repeats))[:1].add_(output_size % len(repeats))
 
 
 @rule("repeat_interleave.Tensor")
@@ -104,6 +107,8 @@ def _is_mask(index: Tensor | None) -> bool:
 
 @guard("index", "_unsafe_index")
 def _needs_public_masks(x: Tensor, indices: Indices) -> None:
+    if any(index is not None and index.is_floating_point() for index in indices):
+        return  # torch rejects that, and the next guess at the dtypes may name no mask
     axis = 0
     for index in indices:
         if index is not None and tracing.is_secret(index):
@@ -131,6 +136,43 @@ def _as_choice(x: Tensor, indices: Indices, values: Tensor) -> tuple[Tensor, Ten
 def _needs_one_value(x: Tensor, indices: Indices, values: Tensor, *_: Any) -> None:
     if _as_choice(x, indices, values) is None:
         _needs_public_masks(x, indices)
+
+
+def _axes_taken(items: Sequence[Any]) -> int:
+    masks = [item.dim() - 1 for item in items if torch.is_tensor(item) and _is_mask(item)]
+    return sum(masks) + sum(type(item) not in (bool, EllipsisType, NoneType) for item in items)
+
+
+def _secret_scalar(x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]] | None:
+    """Torch reads an index with no axes as a Python int. Its axis, itself, and the other items."""
+    items = index if isinstance(index, tuple) else (index,)
+    for place, item in enumerate(items):
+        if torch.is_tensor(item) and not item.dim() and tracing.is_secret(item):
+            from_end = any(earlier is ... for earlier in items[:place])
+            axis = x.dim() - _axes_taken(items[place:]) if from_end else _axes_taken(items[:place])
+            if not _is_mask(item) and 0 <= axis < x.dim():
+                return axis, item[None], (*items[:place], 0, *items[place + 1 :])
+    return None
+
+
+def _get_item(x: Tensor, index: Any) -> Tensor:
+    if found := _secret_scalar(x, index):
+        axis, place, rest = found
+        return _get_item(x.index_select(axis, place), rest)
+    return x[index]
+
+
+def _set_item(x: Tensor, index: Any, value: Any) -> None:
+    if found := _secret_scalar(x, index):
+        axis, place, rest = found
+        _set_item(part := x.index_select(axis, place), rest, value)
+        x.index_copy_(axis, place, part)
+    else:
+        x[index] = value
+
+
+STAND_INS[Tensor.__getitem__] = _get_item
+STAND_INS[Tensor.__setitem__] = _set_item
 
 
 class _Advanced:

@@ -139,13 +139,23 @@ for _rank in (1, 2, 3):
     primitive(f"avg_pool{_rank}d")(_average_pool(_rank))
 
 
+@rule("max_unpool2d", "max_unpool3d")
+def _max_unpool(
+    x: Tensor, index: Tensor, size: Ints, stride: Any = (), padding: Any = ()
+) -> Tensor:
+    """As in torch, every window that names a place gets that place's gradient."""
+    x, index = x.flatten(-len(size)), index.flatten(-len(size))
+    zeros = torch.zeros(*x.shape[:-1], math.prod(size), dtype=x.dtype)
+    return zeros.scatter(-1, index, x.detach()).scatter_add(-1, index, x - x.detach())
+
+
 @rule("rms_norm")
 def _weighted(x: Tensor, shape: Ints, weight: Tensor | None = None, eps: Any = None) -> Tensor:
-    return (
-        NotImplemented
-        if weight is None
-        else functional.rms_norm(x, list(shape), None, eps) * weight
-    )
+    if weight is not None:
+        return functional.rms_norm(x, list(shape), None, eps) * weight
+    if eps and eps < 0:  # the primitive scales each row as though it were not
+        return x * (x.square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return NotImplemented
 
 
 @primitive("rms_norm")
@@ -158,9 +168,11 @@ def _rms_norm(x: Value, shape: Ints, weight: None = None, eps: float | None = No
 def _shifted(
     x: Tensor, shape: Ints, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
-    if weight is None and bias is None:
-        return NotImplemented
-    return _affine(functional.layer_norm(x, list(shape), eps=eps), weight, bias, shape)
+    if weight is not None or bias is not None:
+        return _affine(functional.layer_norm(x, list(shape), eps=eps), weight, bias, shape)
+    if eps < 0:
+        return _weighted(x - x.mean(list(range(-len(shape), 0)), keepdim=True), shape, None, eps)
+    return NotImplemented
 
 
 @primitive("layer_norm")
@@ -174,11 +186,7 @@ def _standardize(rows: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, their means and what they were scaled by."""
     mean = rows.mean(-1, keepdim=True)
     inverse = (rows.var(-1, correction=0) + eps).rsqrt()
-    return (
-        functional.layer_norm(rows, [rows.shape[-1]], eps=eps),
-        mean.detach(),
-        inverse.detach(),
-    )
+    return functional.layer_norm(rows, [rows.shape[-1]], eps=eps), mean, inverse
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Ints) -> Tensor:
@@ -222,7 +230,7 @@ def _batch_norm(
     unit, average, inverse = _standardize(rows := by_channel.flatten(1), eps)
     for running, new in [(mean, average.flatten()), (variance, None)]:
         if running is not None:
-            running.lerp_(rows.detach().var(1) if new is None else new, momentum)
+            running.lerp_((rows.var(1) if new is None else new).detach(), momentum)
     unit = unit.reshape(by_channel.shape).transpose(0, 1)
     return _affine(unit, weight, bias, _channels(x)), average, inverse
 

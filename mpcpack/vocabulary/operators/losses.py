@@ -1,14 +1,13 @@
 """The losses whose own code looks at values, or would lose digits. The others decompose."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mpcpack.vocabulary.registry import rule
+from mpcpack.vocabulary.registry import STAND_INS, rule
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
@@ -26,6 +25,20 @@ def _binary_cross_entropy(
 
     losses = (target - 1) * log(1 - p) - target * log(p)
     return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@rule("soft_margin_loss")
+def _soft_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    return _reduced(functional.softplus(-x * target), reduction)
+
+
+@rule("cosine_embedding_loss")
+def _cosine_embedding_loss(
+    a: Tensor, b: Tensor, target: Tensor, margin: float = 0, reduction: int = 1
+) -> Tensor:
+    cosine = functional.cosine_similarity(a, b, -1)
+    losses = (1 - cosine) * (target == 1) + (cosine - margin).clamp(min=0) * (target == -1)
+    return _reduced(losses, reduction)
 
 
 def _gaussian_nll_loss(
@@ -48,4 +61,4 @@ def _gaussian_nll_loss(
     return _reduced(losses, _REDUCTIONS[reduction])
 
 
-WITHOUT_CHECKS: dict[Any, Callable[..., Any]] = {functional.gaussian_nll_loss: _gaussian_nll_loss}
+STAND_INS[functional.gaussian_nll_loss] = _gaussian_nll_loss

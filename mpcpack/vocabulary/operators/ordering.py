@@ -8,7 +8,8 @@ from torch import Tensor
 from mpcpack.engine.functions.layout import move_axis, reshape
 from mpcpack.engine.functions.sorting import sort
 from mpcpack.engine.functions.values import Value
-from mpcpack.vocabulary.registry import last, primitive, rule
+from mpcpack.vocabulary.refusals import Refusal
+from mpcpack.vocabulary.registry import guard, last, primitive, rule
 
 
 @primitive("sort")
@@ -75,6 +76,18 @@ def _searchsorted(
 @rule("bucketize")
 def _bucketize(x: Any, bounds: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     return _searchsorted(bounds, x, right=right)
+
+
+@guard("histc")
+def _needs_a_range(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> None:
+    if low == high:
+        raise Refusal("its bins would follow the secret's extremes. Give `min` and `max`")
+
+
+@rule("histc")
+def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    edges = torch.linspace(low, high, bins + 1, dtype=torch.float64)[:-1]
+    return torch.cat([(x.reshape(-1, 1) < edges).sum(0), (x <= high).sum()[None]]).diff()
 
 
 @rule("isin")

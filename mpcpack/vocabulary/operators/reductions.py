@@ -11,7 +11,15 @@ from torch.nn import functional
 
 from mpcpack.engine.functions import powers
 from mpcpack.engine.functions.arithmetic import add, mean, mul, neg
-from mpcpack.engine.functions.comparisons import floor, fold, largest, less, negation, select
+from mpcpack.engine.functions.comparisons import (
+    floor,
+    fold,
+    largest,
+    largest_and_place,
+    less,
+    negation,
+    select,
+)
 from mpcpack.engine.functions.layout import (
     concat,
     gather_axes,
@@ -19,7 +27,7 @@ from mpcpack.engine.functions.layout import (
     total,
 )
 from mpcpack.engine.functions.norms import length
-from mpcpack.engine.functions.values import Value, differentiable
+from mpcpack.engine.functions.values import Value, differentiable, fused
 from mpcpack.vocabulary.registry import axes_of, last, primitive, rule
 
 
@@ -87,6 +95,9 @@ def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
 
 def first_largest(rows: Value, labels: Tensor) -> tuple[Value, Value]:
     """The maximum over the last axis and the label there, from one tournament."""
+    if fused("largest_and_place"):
+        peak, place = largest_and_place(rows)
+        return peak, mul(place, labels).sum(-1)
     pairs = concat([rows.unsqueeze(0), labels.expand(rows.shape).unsqueeze(0)], 0)
     best = fold(pairs, lambda a, b: select(less(narrow(a, 0, 0, 1), narrow(b, 0, 0, 1)), b, a))
     with crypten.no_grad():
@@ -125,7 +136,7 @@ def _norm(
     if math.isinf(order):
         return peak
     peak = peak.detach()
-    ratios = size / peak if order > 0 else torch.where(size > peak, peak / size, 1 + 0 * size)
+    ratios = size / peak if order > 0 else torch.where(size > 0, peak / size, 1)
     return ratios.pow(abs(order)).sum(axes, keepdim=True).pow(1 / order) * peak
 
 
@@ -146,9 +157,16 @@ def _std(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = 
     return torch.linalg.vector_norm(x - x.mean(axes, keepdim=True), dim=axes) * freedom**-0.5
 
 
+def _large_product(a: Tensor, b: Tensor) -> Tensor:
+    """A whole factor needs no truncation, so the result may use all of the ring."""
+    whole = a.detach().floor()
+    return whole * b + (a - whole) * b
+
+
 @rule("var.correction")
 def _var(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return _std(x, dim, correction=correction).square()
+    deviation = _std(x, dim, correction=correction)
+    return _large_product(deviation, deviation)
 
 
 def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -191,7 +209,7 @@ def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any 
         lost = 1 if aweights is None else (weights * aweights).mean()
         kept = 1 - correction * lost / average / count
     unit, scale = _standardized(x, weights)
-    return unit @ unit.T / count * scale[:, None] * scale / kept
+    return _large_product(unit @ unit.T / count / kept * scale[:, None], scale)
 
 
 def _running(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

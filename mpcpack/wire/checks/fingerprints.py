@@ -92,6 +92,14 @@ def mark_as_new(tensor: Any) -> None:
     _mark(tensor, (mix(_state.new_secrets, -2), 0))
 
 
+def mark_as_made_from(tensor: Any, public: Any) -> None:
+    """For a public value that went in by a sharing, which takes rank 0's and looks at no other."""
+    primitive = _primitive(tensor)
+    if _state.subject is None and "_lineage" in primitive.__dict__:
+        secrets, operands = primitive._lineage
+        primitive._lineage = secrets, mix(operands, _operand("operand", public))
+
+
 @contextmanager
 def as_if_opening(tensors: list[Any]) -> Iterator[None]:
     """The steps inside the block make the ranks compare the fingerprints of these tensors."""
