@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := setup.cfg setup.py constraints.txt $(wildcard mpcpack/*/*/*.[ch])
 
 .PHONY: demo test lint test-slow test-hosts test-fhe test-install test-matrix conformance \
-	conformance-slice pretrained bench clean
+	conformance-operators conformance-slice pretrained bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python launchers/logistic_regression.py
@@ -40,11 +40,15 @@ test-fhe:
 test-matrix:
 	bash .ci/matrix
 
-conformance: $(VENV)/.dev
+conformance: conformance-operators
 	$(BIN)/python conformance/run.py $(ARGS)
+
+conformance-operators: $(VENV)/.dev
+	$(BIN)/python conformance/operators.py
 
 conformance-slice: $(VENV)/.dev
 	$(BIN)/python conformance/run.py --slice
+	$(BIN)/python conformance/operators.py --slice
 
 pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/resnet_photograph.py
