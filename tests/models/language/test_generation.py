@@ -11,6 +11,7 @@ PROMPTS = [[7, 9], [5, 1, 39, 2], [12, 30, 4]]
 PADDED = torch.tensor([[0, 0, 7, 9], [5, 1, 39, 2], [12, 30, 4, 0]])  # on either side
 MASK = (PADDED != 0).long()
 NEW = 3
+OPTIONS = {"engine": "native", "provider": "TTP", "seed": 0, "transport": "shm"}
 
 
 def assert_greedy(model, prompts, text, tolerance=0.02):
@@ -29,18 +30,48 @@ def answer(packed, ids, mask):
         return generate(shared, ids, max_new_tokens=NEW, attention_mask=mask).get_plain_text(dst=1)
 
 
-@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_a_secret_padded_batch_gets_torchs_tokens(family, warm, world_size):
+@pytest.mark.parametrize(
+    ("engine", "world_size"),
+    [
+        ("native", 2),
+        pytest.param("native", 3, marks=pytest.mark.slow),
+        pytest.param("crypten", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_secret_padded_batch_gets_torchs_tokens(family, warm, engine, world_size):
     def only(rank, value, other):
         return per_rank(*(value if r == rank else other for r in range(world_size)))
 
-    parties = warm(world_size, seed=0, transport="shm")
+    parties = warm(world_size, **OPTIONS | {"engine": engine})
     inputs = only(1, PADDED, 0 * PADDED), only(1, MASK, 0 * MASK)
     texts = parties.run(answer, only(0, mpcpack.pack_model(family.converted), None), *inputs)
     assert texts[0] is None
     assert texts[1][:, :-NEW].tolist() == PADDED.tolist()
     assert not texts[1].frac().any()
     assert_greedy(family.torch, PROMPTS, texts[1])
+
+
+def second_token(packed, ids):
+    shared, ids = mpcpack.unpack_model(packed).encrypt(), crypten.cryptensor(ids)
+    generate(shared, ids[:, :1], max_new_tokens=1)  # opens the weights
+    generate(shared, ids, max_new_tokens=1)
+    generate(shared, ids, max_new_tokens=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_later_token_opens_neither_the_weights_nor_a_full_cache(name, tiny, warm):
+    sizes = {"hidden_size": 256, "num_hidden_layers": 1, "max_position_embeddings": 40}
+    packed, parties = mpcpack.pack_model(tiny(name, **sizes)), warm(2, **OPTIONS)
+
+    def bytes_after(tokens):
+        parties.run(second_token, packed, torch.arange(tokens)[None])
+        *_, one, two = parties.cost.by_line.values()
+        return two.bytes - one.bytes
+
+    short, long, opening = bytes_after(1), bytes_after(32), 16  # bytes for a value
+    assert short < opening * 256 * 256  # less than one weight
+    assert long - short < opening * 32 * 128  # less than the keys
 
 
 @pytest.mark.parametrize("mask", [MASK, MASK.bool(), MASK.float()])

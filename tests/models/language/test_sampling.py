@@ -34,13 +34,14 @@ def draw(logits, temperature, top_k):
 def test_tokens_follow_torchs_distribution(temperature, top_k, warm):
     logits, expected = LOGITS.expand(DRAWS, -1).clone(), torchs_probabilities(temperature, top_k)
     assert_drawn_from(next_tokens(logits, temperature, top_k), expected)
-    parties = warm(2, seed=0, transport="shm")
+    parties = warm(2, engine="native", provider="TTP", seed=0, transport="shm")
     assert_drawn_from(parties.run(draw, logits, temperature, top_k)[0], expected)
 
 
 @pytest.mark.parametrize(("temperature", "top_k"), [(0, None), (0, 5), (1e-9, None), (3, 1)])
-def test_the_coldest_settings_are_greedy(temperature, top_k):
-    tokens = mpcpack.simulate(next_tokens, LOGITS.expand(20, -1), temperature, top_k)
+@pytest.mark.parametrize("engine", ["crypten", "native"])
+def test_the_coldest_settings_are_greedy(temperature, top_k, engine):
+    tokens = mpcpack.simulate(next_tokens, LOGITS.expand(20, -1), temperature, top_k, engine=engine)
     assert tokens.tolist() == [LOGITS.argmax()] * 20
 
 
@@ -60,9 +61,10 @@ def test_tokens_below_the_resolution_keep_their_share():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("temperature", "top_k"), [(0, None), (1, None), (1, 2)])
-def test_no_party_sees_which_token_was_picked(temperature, top_k):
+@pytest.mark.parametrize("engine", ["crypten", "native"])
+def test_no_party_sees_which_token_was_picked(temperature, top_k, engine):
     def pick(logits):
         next_tokens(crypten.cryptensor(logits, src=0), temperature, top_k)
 
     first = 20 * torch.eye(8)[:1]
-    assert_no_leak(pick, first, first.flip(1), runs=32, transport="shm")
+    assert_no_leak(pick, first, first.flip(1), runs=32, engine=engine, transport="shm")
