@@ -34,6 +34,8 @@ OPERATORS = _names(
     __rfloordiv__ __rmatmul__ __rmod__ __ror__ __rpow__ __rshift__ __rtruediv__ __rxor__ __xor__"""
 )
 COMPARISONS = _names("eq ge gt le lt ne")
+_GIVES_MASK = COMPARISONS | {f"__{name}__" for name in COMPARISONS}
+_ENCODES_OPERAND = _GIVES_MASK | {"add", "sub"}
 _PROPERTIES = _names(
     """H T imag is_cpu is_meta is_mkldnn is_mps is_nested is_quantized is_sparse itemsize layout
     mH mT nbytes real"""
@@ -52,6 +54,8 @@ _MOVES = _names(
     """__getitem__ clone detach expand flatten flip gather index_select narrow permute repeat
     reshape roll split squeeze t take transpose unbind unfold unsqueeze view"""
 )
+# Every operation reads these many times, and no look-up beneath ours changes them.
+_STATE = _names("__class__ _tensor encoder grad_fn ptype requires_grad shape share")
 _KEEPS_INTEGERS = _names("abs add cumsum mul neg sub sum")
 _UNSERVED = (
     AssertionError,
@@ -134,10 +138,9 @@ def _has_secret(value: Any) -> bool:
 
 
 def _is_infinite(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        is_real = value.is_floating_point() and value.numel() > 0
-        return is_real and bool(value.abs().max() >= _BEYOND_THE_RING)
-    return isinstance(value, float) and abs(value) >= _BEYOND_THE_RING
+    if issubclass(type(value), torch.Tensor) and value.is_floating_point() and value.numel():
+        return any(_is_infinite(end.item()) for end in value.aminmax())
+    return issubclass(type(value), float) and abs(value) >= _BEYOND_THE_RING
 
 
 def _would_go_wrong(name: str, self: Any, args: Any, kwargs: Any) -> bool:
@@ -146,11 +149,11 @@ def _would_go_wrong(name: str, self: Any, args: Any, kwargs: Any) -> bool:
         return _has_secret([*args[_TAKES_INDEX[name] :][:1], kwargs.get("index")])
     if name in ("__getitem__", "__setitem__", "pow"):
         return _has_secret(args[:1])
-    if name in ("add", "sub") or name.strip("_") in COMPARISONS:
+    if name in _ENCODES_OPERAND:
         return bool(args) and _is_infinite(args[0])
     if name == "to" and args and isinstance(args[0], torch.Tensor | CrypTensor):
         return True
-    return "dtype" in kwargs or any(type(arg) is torch.dtype for arg in args)
+    return "dtype" in kwargs or torch.dtype in map(type, args)
 
 
 def _can_hold(own: torch.dtype, value: Any) -> bool:
@@ -160,7 +163,7 @@ def _can_hold(own: torch.dtype, value: Any) -> bool:
 
 
 def _with_dtype(name: str, self: Any, args: Any, result: Any) -> Any:
-    if name.strip("_") in COMPARISONS:
+    if name in _GIVES_MASK:
         return set_dtype(result, torch.bool)
     if (own := dtype_of(self)) is None:
         return result
@@ -235,6 +238,8 @@ def attribute_lookup(original: Method) -> Method:
 
     @wraps(original)
     def look_up(self: Any, name: str) -> Any:
+        if name in _STATE:
+            return object.__getattribute__(self, name)
         if name not in special:
             return original(self, name)
         if name == "requires_grad_":
