@@ -41,6 +41,27 @@ def reset_crypten(config: dict[str, Any]) -> None:
         provider.__init__()  # empties its traced requests and cached tuples
 
 
+@contextmanager
+def restoring_crypten() -> Iterator[None]:
+    """Puts back what `reset_crypten` and `set_dealer_client` change."""
+    import crypten
+    from crypten.mpc.provider.ttp_provider import TTPClient
+    from omegaconf import OmegaConf
+
+    with ExitStack() as undo:
+        undo.callback(crypten.cfg.set_config, crypten.cfg.config)
+        crypten.cfg.set_config(OmegaConf.create(config_snapshot()))
+        undo.callback(crypten.set_grad_enabled, crypten.CrypTensor.AUTOGRAD_ENABLED)
+        undo.callback(crypten.set_default_cryptensor_type, crypten.get_default_cryptensor_type())
+        undo.callback(set_dealer_client, TTPClient._TTPClient__instance)
+        for provider in vars(crypten.mpc)["__SUPPORTED_PROVIDERS"].values():
+            undo.callback(vars(provider).update, dict(vars(provider)))
+        flags = vars(crypten.communicator)
+        undo.callback(flags.update, __use_threads=flags["__use_threads"])
+        flags["__use_threads"] = False
+        yield
+
+
 _STOCK = ("crypten.", "torch", "mpcpack.", "builtins", "collections", "numpy", "_codecs")
 
 

@@ -4,6 +4,8 @@ import importlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -108,6 +110,18 @@ def rank_variables(seat: Seat) -> dict[str, str]:
     return {**variables, "GLOO_SOCKET_IFNAME": seat.interface} if seat.interface else variables
 
 
+@contextmanager
+def restoring() -> Iterator[None]:
+    """Around a job that runs in its caller's process."""
+    global _adopted
+    before, adopted = capture(1), _adopted
+    try:
+        yield
+    finally:
+        _apply(before, {})
+        _adopted = adopted
+
+
 def adopt(environment: Environment, seat: Seat) -> None:
     global _adopted
     for name in _adopted[0].blocked_modules if _adopted else ():
@@ -116,7 +130,11 @@ def adopt(environment: Environment, seat: Seat) -> None:
     for name in environment.blocked_modules:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     _adopted = environment, seat
-    own = {name.encode(): value.encode() for name, value in rank_variables(seat).items()}
+    _apply(environment, rank_variables(seat))
+
+
+def _apply(environment: Environment, variables: dict[str, str]) -> None:
+    own = {name.encode(): value.encode() for name, value in variables.items()}
     wanted, present = {**environment.environment, **own}, _environment()
     if wanted != present:
         for variable in present.keys() - wanted.keys():

@@ -36,6 +36,10 @@ class Seat:
     def processes(self) -> int:
         return self.world_size + self.has_dealer
 
+    @property
+    def peers(self) -> list[int]:
+        return [peer for peer in range(self.processes) if peer != self.rank]
+
 
 class Environment(NamedTuple):
     """What a forked child would have inherited from the caller."""
@@ -64,6 +68,10 @@ class Job(NamedTuple):
     faults: tuple[Fault, ...]
     record: bool
     timeline: bool
+
+
+class Relay(NamedTuple):
+    """Comes in place of a job: from now on the caller runs this rank, through this process."""
 
 
 class Ready(NamedTuple):

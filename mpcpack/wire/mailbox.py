@@ -20,7 +20,7 @@ class Mailbox:
     def __init__(
         self, transport: Transport, processes: int, allowance: Allowance | None = None
     ) -> None:
-        self._transport = transport
+        self.transport = transport
         self.allowance = allowance or Allowance()  # binds only a transport that was given it too
         self._early: defaultdict[tuple[int, bytes], deque[Message]] = defaultdict(deque)
         self._fetching: dict[int, Future[Message]] = {}
@@ -36,19 +36,19 @@ class Mailbox:
 
     def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
         self.sent[peer] += 1
-        self._transport.send(peer, header, parts)
+        self.transport.send(peer, header, parts)
 
     def settle(self, peer: int) -> None:
-        if backlog := self._transport.backlog(peer):
+        if backlog := self.transport.backlog(peer):
             need = (peer, "received", backlog)
             if self.expected:
-                settled = _in_thread(self._transport.settle, peer)
+                settled = _in_thread(self.transport.settle, peer)
                 while not settled.done():
                     self._take_fetched(set(), [settled], [need])
                 settled.result()
             else:
                 self.waiting = (need,)
-                self._transport.settle(peer)
+                self.transport.settle(peer)
             self.waiting = ()
 
     def receive(self, peer: int, lane: bytes, size: int | None = None) -> Message:
@@ -88,7 +88,7 @@ class Mailbox:
             peer for peer, count in self.expected.items() if count > len(self._early[peer, DIRECT])
         }
         for peer in peers - set(self._fetching):
-            self._fetching[peer] = _in_thread(self._transport.receive, peer)
+            self._fetching[peer] = _in_thread(self.transport.receive, peer)
         self.waiting = (*needs, *((peer, "sent", self.received[peer] + 1) for peer in peers))
         wait([*others, *(self._fetching[peer] for peer in peers)], return_when=FIRST_COMPLETED)
         self.waiting = ()
@@ -104,7 +104,7 @@ class Mailbox:
         if peer in self._fetching:
             message = self._fetching.pop(peer).result()
         else:
-            message = self._transport.receive(peer)
+            message = self.transport.receive(peer)
         self.waiting = ()
         self.received[peer] += 1
         return message

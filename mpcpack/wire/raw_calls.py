@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mpcpack.compat.standing_in import instead, wrapping_distributed
+from mpcpack.compat.standing_in import wrapping_distributed
 from mpcpack.wire.communicator import PartyCommunicator, Request
 
 _WITHOUT_A_GROUP = (
@@ -34,16 +34,17 @@ class NoGroup:
         return self._size
 
 
-def refusing_raw_calls() -> AbstractContextManager[None]:
+def refusing_raw_calls(reason: str) -> AbstractContextManager[None]:
     """For a job without a process group. torch's own error would advise making one."""
 
-    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
-        raise RuntimeError(
-            f"torch.distributed.{name} is refused in a job with a roster, since torch's own links "
-            "are in the clear. Use crypten.communicator.get(), whose messages go through TLS."
-        )
+    def refusing(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise RuntimeError(f"torch.distributed.{original.__name__} is refused {reason}.")
 
-    return wrapping_distributed({name: instead(partial(refuse, name)) for name in _WITHOUT_A_GROUP})
+        return refuse
+
+    return wrapping_distributed(dict.fromkeys(_WITHOUT_A_GROUP, refusing))
 
 
 def routing_raw_calls(communicator: PartyCommunicator) -> AbstractContextManager[None]:

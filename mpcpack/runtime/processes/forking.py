@@ -20,6 +20,7 @@ _DEFAULT_VARIABLES = {
 }
 _SERVER = os.path.join(os.path.dirname(__file__), "fork_server.py")
 NAME_BYTES = 64  # a fixed size keeps the requests on the control socket apart
+away_from_debuggers = False  # for servers that start from now on
 
 
 class _ForkServer:
@@ -31,9 +32,11 @@ class _ForkServer:
         # A test session's ranks all need pytest, which takes longer to import than they to start.
         preload = "pytest" if "pytest" in sys.modules else ""
         arguments = map(str, [*descriptors, preload, *sys.path])
+        # An IDE's debugger takes over each child that it knows for Python, and all that it forks.
+        shell = ["/bin/sh", "-c", 'exec "$@"', "sh"] if away_from_debuggers else []
         try:
             self.process = subprocess.Popen(
-                [sys.executable, *optimize, _SERVER, *arguments],
+                [*shell, sys.executable, *optimize, _SERVER, *arguments],
                 env={**_DEFAULT_VARIABLES, **os.environ},
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,

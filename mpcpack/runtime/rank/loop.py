@@ -11,7 +11,8 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -35,10 +36,10 @@ from mpcpack.runtime import environment
 from mpcpack.runtime.hosts import store_relay
 from mpcpack.runtime.hosts.tls.data_links import RosterSeat, open_mailbox
 from mpcpack.runtime.identity import Party, become
-from mpcpack.runtime.messages import Answer, Failed, Introduction, Job, Ready, Returned, Seat
+from mpcpack.runtime.messages import Answer, Failed, Introduction, Job, Ready, Relay, Returned, Seat
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.worker import STACK_SIGNAL
-from mpcpack.runtime.rank import seeding, uplink
+from mpcpack.runtime.rank import relay, seeding, uplink
 from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.communicator import PartyCommunicator
@@ -53,6 +54,10 @@ from mpcpack.wire.transports.shm import ShmTransport
 # The supervisor keeps time. A gloo timeout would only close the group on a slow peer.
 _GLOO_TIMEOUT = timedelta(days=365)
 _SENT_FRAMES = 100
+_ONLY_TLS = (
+    "in a job with a roster, since torch's own links are in the clear. Use "
+    "crypten.communicator.get(), whose messages go through TLS"
+)
 
 
 def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *shared: int) -> None:
@@ -67,7 +72,8 @@ def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *share
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             store_relay.keep_in_touch(supervisor, role, shared[0] if shared else None)
             return
-        rank = _Rank(supervisor)
+        uplink.connect(supervisor)
+        rank = Rank(supervisor)
         threading.Thread(target=rank.answer_probes, args=(prober,), daemon=True).start()
         rank.live(role, list(shared))
     # multiprocess ends with os._exit, and a script counts on its handlers and open files.
@@ -120,14 +126,13 @@ def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
 
 def _link_by_gloo(seat: Seat, shared: list[int]) -> tuple[Mailbox, Any, Any]:
     whole, parties = _make_groups(seat, shared.pop() if seat.hosts_store else None)
-    peers = [peer for peer in range(seat.processes) if peer != seat.rank]
-    transport: Transport = GlooTransport(whole, peers)
+    transport: Transport = GlooTransport(whole, seat.peers)
     if seat.transport == "shm" and shared:  # not every system has memory files
-        transport = ShmTransport(shared.pop(), seat.rank, peers, transport)
+        transport = ShmTransport(shared.pop(), seat.rank, seat.peers, transport)
     return Mailbox(transport, seat.processes), whole, parties
 
 
-class _Rank:
+class Rank:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._patches = ExitStack()
@@ -135,7 +140,6 @@ class _Rank:
         self._running: tuple[int, Steps] | None = None
         self._stage = ""
         self._jobs = 0
-        uplink.connect(channel)
 
     def live(self, seat: Seat, shared: list[int]) -> None:
         try:
@@ -147,12 +151,16 @@ class _Rank:
             uplink.send(Ready())
         while True:
             job, call = self._channel.receive()
+            if isinstance(job, Relay):
+                relay.serve(self._channel, self._mailbox, seat.peers)
+            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
             pid = os.getpid()
             try:
                 reply = self._run(job, call)
             except BaseException as error:
                 if os.getpid() != pid:
                     raise  # a process that the job forked is exiting
+                sys.settrace(None)  # a debugger that was told to quit would raise again
                 # Staying alive keeps the connections open, so that no other rank fails for it.
                 self._report(error)
             else:
@@ -172,25 +180,29 @@ class _Rank:
                     )
 
     def _join(self, seat: Seat, shared: list[int]) -> None:
-        self._seat = seat
         os.environ.update(environment.rank_variables(seat))
         if isinstance(seat, RosterSeat):
-            self._mailbox = open_mailbox(seat, shared.pop())
-            whole, parties = NoGroup(seat.processes), NoGroup(seat.world_size)
+            groups = NoGroup(seat.processes), NoGroup(seat.world_size)
+            self._take_seat(seat, open_mailbox(seat, shared.pop()), *groups)
         else:
-            self._mailbox, whole, parties = _link_by_gloo(seat, shared)
-        self._communicator = PartyCommunicator(seat.rank, seat.world_size, parties, whole)
-        self._communicator.begin_job(
-            Steps(self._mailbox, seat.rank, seat.world_size, StepOptions())
-        )
-        self._patches.enter_context(communicating_through(self._communicator))
+            self._take_seat(seat, *_link_by_gloo(seat, shared))
+        self._patches.enter_context(self._communicating())
         self._patches.enter_context(
-            refusing_raw_calls()
+            refusing_raw_calls(_ONLY_TLS)
             if seat.transport == "tls"
             else routing_raw_calls(self._communicator)
         )
-        self._patches.enter_context(tracking_layers())
         become(Party(seat.rank, seat.world_size))
+
+    def _take_seat(self, seat: Seat, mailbox: Mailbox, whole: Any, parties: Any) -> None:
+        self._seat, self._mailbox = seat, mailbox
+        self._communicator = PartyCommunicator(seat.rank, seat.world_size, parties, whole)
+        self._communicator.begin_job(Steps(mailbox, seat.rank, seat.world_size, StepOptions()))
+
+    @contextmanager
+    def _communicating(self) -> Iterator[None]:
+        with communicating_through(self._communicator), tracking_layers():
+            yield
 
     def _run(self, job: Job, call: Any) -> tuple[Returned, list[Any]]:
         seat, mailbox = self._seat, self._mailbox
@@ -232,7 +244,8 @@ class _Rank:
         body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
         steps.finished = True
         faults = steps.pending_faults
-        reusable = dist.is_initialized() and dist.group.WORLD is self._communicator.ttp_group
+        group = self._communicator.ttp_group
+        reusable = isinstance(group, NoGroup) or dist.group.WORLD is group
         return Returned(
             steps.progress(), steps.ledger, events, steps.timeline, faults, reusable
         ), body
@@ -241,17 +254,19 @@ class _Rank:
         environment.adopt(job.environment, self._seat)
         if torch.get_num_threads() != job.environment.threads:
             torch.set_num_threads(job.environment.threads)
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         _reset_torch()
         reset_crypten(job.config)
         self._communicator.begin_job(steps)
         crypten.init()  # the last job may have called uninit
         self._jobs += 1  # not job.number, in which the hosts of one job may differ
         fingerprints.begin_job(self._jobs)
-        if job.checks and self._lineage is None:
+        self._track_lineage(job.checks)
+
+    def _track_lineage(self, wanted: bool) -> None:
+        if wanted and self._lineage is None:
             self._lineage = ExitStack()
             self._lineage.enter_context(fingerprints.tracking())
-        elif not job.checks and self._lineage is not None:
+        elif not wanted and self._lineage is not None:
             self._lineage.close()
             self._lineage = None
 
@@ -266,7 +281,6 @@ class _Rank:
 
     def _report(self, error: BaseException) -> None:
         now = time.monotonic()
-        sys.settrace(None)  # a debugger that was told to quit would raise again
         progress = None
         if self._running is not None:
             _, steps = self._running

@@ -3,15 +3,19 @@
 import io
 import pdb
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
 from mpcpack.runtime.identity import current_party
 from mpcpack.runtime.messages import Notice, Prompt
 from mpcpack.runtime.processes.channel import Channel
+from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.shipping.calls import pack_reply
 
 _channel: Channel
+_console: Console | None = None  # in an inline rank, which has it at hand
 callers_classes: list[type] = []
 
 
@@ -19,6 +23,21 @@ def connect(channel: Channel) -> None:
     global _channel
     _channel = channel
     sys.breakpointhook = pdb.set_trace = set_trace
+
+
+@contextmanager
+def within_caller(channel: Channel, console: Console) -> Iterator[None]:
+    """For an inline rank. The debuggers stay those of its process."""
+    global _channel, _console
+    _channel, _console = channel, console
+    try:
+        yield
+    finally:
+        _console = None
+
+
+def is_inline() -> bool:
+    return _console is not None
 
 
 def send(note: object, body: Any = ()) -> None:
@@ -31,11 +50,16 @@ def send(note: object, body: Any = ()) -> None:
 
 def send_notice(value: Any) -> None:
     """Hands a value to the `notice` method of the job's console, even if the job then fails."""
-    send(Notice(), pack_reply(value, callers_classes))
+    if _console is not None:
+        _console.notice(current_party().rank, value)
+    else:
+        send(Notice(), pack_reply(value, callers_classes))
 
 
 def ask(question: Any) -> Any:
     """Returns what the `answer` method of the job's console makes of the question."""
+    if _console is not None:
+        return _console.answer(current_party().rank, question)
     send(Notice(asks=True), pack_reply(question, callers_classes))
     return _channel.receive()[0]
 

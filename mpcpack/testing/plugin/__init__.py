@@ -37,6 +37,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if flags.wants_inline_rank(early_config):
+        from mpcpack.runtime.processes import forking
+
+        forking.away_from_debuggers = True
     sniffing.start_server_for_arguments(early_config)
 
 

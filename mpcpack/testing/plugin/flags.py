@@ -15,6 +15,7 @@ class Flags(NamedTuple):
     defaults: dict[str, Any]  # launch options that a marker overrides
     seed: int
     max_idle: int
+    inline_rank: int | None
     check_ranges: bool
     show_cost: bool
     cost_save: Path | None
@@ -32,6 +33,7 @@ _VALUES: dict[str, tuple[Any, str, str]] = {
     "timeout": (float, "SECONDS", f"time limit of an MPC test; 0 for none (default: {TIMEOUT})"),
     "seed": (int, "N", "replay the run that printed this seed (default: a new one)"),
     "max_idle": (int, "N", f"idle rank processes that a worker keeps warm (default: {_MAX_IDLE})"),
+    "inline_rank": (int, "R", "run rank R in the pytest process, for debuggers and profilers"),
     "cost_save": (str, "FILE", "write the rounds and bytes of the tests that pass to FILE"),
     "cost_compare": (str, "FILE", "fail tests that take more rounds or bytes than FILE records"),
 }
@@ -42,17 +44,17 @@ _SWITCHES = {
 }
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return f"--mpc-{name.replace('_', '-')}"
 
 
 def add_to(parser: pytest.Parser) -> None:
     group = parser.getgroup("mpc", "secure multi-party computation (mpcpack)")
     for name, (kind, metavar, text) in _VALUES.items():
-        group.addoption(_flag(name), type=kind, metavar=metavar, help=text)
+        group.addoption(flag(name), type=kind, metavar=metavar, help=text)
         parser.addini(f"mpc_{name}", text, type=_INI_TYPES[kind], default=None)
     for name, text in _SWITCHES.items():
-        group.addoption(_flag(name), action="store_true", help=text)
+        group.addoption(flag(name), action="store_true", help=text)
         parser.addini(f"mpc_{name}", text, type="bool", default=False)
 
 
@@ -66,6 +68,12 @@ def _ini(config: pytest.Config, name: str) -> Any:
 def _value(config: pytest.Config, name: str) -> Any:
     given = config.getoption(f"mpc_{name}")
     return _ini(config, name) if given is None else given
+
+
+def wants_inline_rank(config: pytest.Config) -> bool:
+    """Also answers before the options have been parsed in full."""
+    given = getattr(config.known_args_namespace, "mpc_inline_rank", None)
+    return given is not None or _ini(config, "inline_rank") is not None
 
 
 def _path(config: pytest.Config, name: str) -> Path | None:
@@ -86,7 +94,7 @@ def _defaults(config: pytest.Config) -> dict[str, Any]:
         try:
             parse_options(*((value, {}) if name == "world_size" else (2, {name: value})))
         except ValueError as error:
-            raise pytest.UsageError(f"{_flag(name)}: {error}") from None
+            raise pytest.UsageError(f"{flag(name)}: {error}") from None
     return {"timeout": TIMEOUT, **given}
 
 
@@ -95,6 +103,9 @@ def read(config: pytest.Config) -> Flags:
     max_idle = _value(config, "max_idle")
     if max_idle is not None and max_idle < 0:
         raise pytest.UsageError(f"--mpc-max-idle must be 0 or more, not {max_idle}")
+    inline_rank = _value(config, "inline_rank")
+    if inline_rank is not None and inline_rank < 0:
+        raise pytest.UsageError(f"--mpc-inline-rank must be 0 or more, not {inline_rank}")
     save, compare = _path(config, "cost_save"), _path(config, "cost_compare")
     if save and compare and save.resolve() == compare.resolve():
         compare = None  # saving over the record is how a higher cost is accepted
@@ -102,6 +113,7 @@ def read(config: pytest.Config) -> Flags:
         defaults=_defaults(config),
         seed=int.from_bytes(os.urandom(4), "little") if seed is None else seed,
         max_idle=_MAX_IDLE if max_idle is None else max_idle,
+        inline_rank=inline_rank,
         check_ranges=config.getoption("mpc_check_ranges") or _ini(config, "check_ranges"),
         show_cost=config.getoption("mpc_cost") or _ini(config, "cost"),
         cost_save=save,

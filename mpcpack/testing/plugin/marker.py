@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     options: Options
     fresh: bool
     limits: dict[str, int]  # "rounds" or "bytes" -> the most that the test may take
+    inline_rank: int | None
 
 
 def _merged(marks: list[pytest.Mark]) -> dict[str, Any]:
@@ -98,8 +99,8 @@ def marked_options(item: pytest.Function) -> dict[str, Any]:
 
 
 def plan_for(item: pytest.Function, given: dict[str, Any]) -> Plan:
-    defaults = item.config.stash[SETTINGS].defaults
-    values = {**defaults, **given}
+    settings = item.config.stash[SETTINGS]
+    values = {**settings.defaults, **given}
     if is_number(values["timeout"]) and values["timeout"] == 0:
         values["timeout"] = None
     if not isinstance(fresh := values.pop("fresh", False), bool):
@@ -112,7 +113,20 @@ def plan_for(item: pytest.Function, given: dict[str, Any]) -> Plan:
             limits[quantity] = most
     if "provider" not in given and "mpc.provider" in flat_overrides(given.get("config") or {}):
         values.pop("provider", None)  # the marker's config outranks --mpc-provider
-    return Plan(parse_options(values.pop("world_size", 2), values), fresh, limits)
+    options, inline = parse_options(values.pop("world_size", 2), values), settings.inline_rank
+    is_unfit = inline is None or why_not_inline(inline, options)
+    return Plan(options, fresh, limits, None if is_unfit else inline)
+
+
+def why_not_inline(rank: int, options: Options) -> str | None:
+    if rank >= options.world_size:
+        return f"its world size is {options.world_size}"
+    for fault in options.faults:
+        if fault.kind == "kill" and fault.rank == rank:
+            return "a fault kills that rank"
+        if fault.kind == "stall" and fault.seconds is None:
+            return "only a timeout ends its stall"
+    return None
 
 
 def _refuse_unfit(item: pytest.Function) -> None:

@@ -1,10 +1,11 @@
 """What the test process and the harness in a rank say to each other."""
 
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import MethodType, ModuleType, TracebackType
 from typing import Any, Literal, NamedTuple
 
 from mpcpack.testing.plugin.tracebacks import SourceLine, Style
+from mpcpack.wire.sites import Site
 
 
 class RankFixture:
@@ -59,10 +60,12 @@ class Orders(NamedTuple):
     log_levels: dict[str, int]
     coverage: dict[str, Any] | None
     check_ranges: bool
+    watch_openings: bool
     verbosity: int  # of assertions
     place: SourceLine  # of the test, for a failure that has no line of its own
     style: Style | None  # how to show a failure; None leaves that to PartyError
     trace: bool
+    inline_rank: int | None
     example: Example | None
 
 
@@ -83,6 +86,7 @@ class Ending(NamedTuple):
     place: SourceLine
     detail: Any = None  # the traceback as pytest formats it, or the exit code
     subtest: Subtest | None = None  # the part that ended, if not the whole test
+    live: TracebackType | None = None  # from the inline rank, whose frames pytest can debug
 
 
 class Comparison(NamedTuple):
@@ -107,6 +111,13 @@ class Logged(NamedTuple):
 class Property(NamedTuple):
     name: str
     value: Any
+
+
+class Suspect(NamedTuple):
+    """An opened value that looks like a failure of the engine."""
+
+    site: Site
+    value: str
 
 
 class Noted(NamedTuple):

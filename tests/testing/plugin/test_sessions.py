@@ -189,3 +189,46 @@ def test_200_tests_pass_20_times_in_a_row_on_four_workers(pytester, write):
     """)
     for _ in range(20):
         pytester.runpytest_subprocess("-n4", "-q", timeout=900).assert_outcomes(passed=200)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inline", [[], ["--mpc-inline-rank=0"]], ids=["apart", "inline"])
+def test_under_xdist_examples_shared_fixtures_and_hints_come_home(pytester, write, inline):
+    pytester.makepyfile(library="LIMIT = 1")
+    write("""
+        from unittest import mock
+        from hypothesis import given, settings, strategies as st
+        import library
+
+        @pytest.fixture(scope="session", autouse=True)
+        def patched():
+            with mock.patch("library.LIMIT", 5):
+                yield
+
+        @pytest.fixture(scope="session")
+        def kept(party):
+            name = f"log-{os.environ['PYTEST_XDIST_WORKER']}-{party.rank}"
+            with open(name, "a", buffering=1) as log:
+                log.write("+")
+                yield crypten.cryptensor([300.0])
+                log.write("-")
+
+        @pytest.mark.parametrize("again", range(4))
+        def test_passes(kept, again):
+            assert kept.get_plain_text().item() == 300 and library.LIMIT == 5
+
+        @settings(database=None)
+        @given(st.integers(0, 99))
+        def test_shrinks(party, kept, x):
+            assert party.rank == 0 or x < library.LIMIT
+
+        def test_parts(kept, subtests):
+            with subtests.test("inverse"):
+                assert abs((1 / (kept * 3)).get_plain_text().item()) < 1e-3
+    """)
+    result = pytester.runpytest_subprocess("-n2", *inline, timeout=600)
+    result.assert_outcomes(passed=4, failed=3)
+    for text in ("assert 5 < 5", "x=5,", "failed on rank 1", "[inverse]", "suspicious value"):
+        assert text in result.stdout.str()
+    logs = [path.read_text() for path in pytester.path.glob("log-*")]
+    assert len(logs) == 4 and all(re.fullmatch(r"(\+-)+", log) for log in logs)

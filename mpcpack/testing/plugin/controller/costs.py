@@ -83,6 +83,11 @@ def _excess(record: Record, limits: Mapping[str, int], phrase: str) -> str:
     )
 
 
+def name_without_group(item: pytest.Item) -> str:
+    head, name, _ = item.nodeid.rpartition(item.name)  # xdist may have appended a group
+    return head + name or item.nodeid
+
+
 class Tab:
     """What the jobs of one test have cost."""
 
@@ -90,8 +95,7 @@ class Tab:
         self._config = item.config
         self._jobs: list[Cost] = []
         self._parties: Record = {}
-        head, name, _ = item.nodeid.rpartition(item.name)  # xdist may have appended a group
-        self.name = head + name or item.nodeid
+        self.name = name_without_group(item)
 
     def add(self, cost: "Cost", shape: "Shape", engine: str) -> None:
         self._jobs.append(cost)

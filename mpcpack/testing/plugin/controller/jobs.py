@@ -25,7 +25,7 @@ from mpcpack.testing.plugin.controller.shared_fixtures import SharedFixture, sha
 from mpcpack.testing.plugin.controller.verdicts import judge
 from mpcpack.testing.plugin.controller.warm_parties import Ranks, pool_of, ranks_of
 from mpcpack.testing.plugin.flags import ITEM, SETTINGS
-from mpcpack.testing.plugin.marker import Plan
+from mpcpack.testing.plugin.marker import Plan, why_not_inline
 from mpcpack.testing.plugin.messages import Orders
 from mpcpack.testing.plugin.rank import fixtures
 from mpcpack.testing.plugin.rank.harness import Harness
@@ -41,6 +41,8 @@ class Jobs:
         self._count = 0
         self._example: ExampleRun | None = None
         self._failed: set[Ranks] = set()
+        self._used: set[Ranks] = set()
+        self._has_warned = False
         self.tab = costs.Tab(item)
         self.owner: pytest.Class | None = None  # of ranks that no other class gets
 
@@ -48,8 +50,10 @@ class Jobs:
     def within(self, example: ExampleRun) -> Iterator[None]:
         """Every example has the same seeds, so that one fails alike whichever came before it."""
         self._example, self._count = example, 0
+        suspects = list(self._reports.suspects)
         try:
             yield
+            self._reports.suspects = suspects  # this example has passed
         finally:
             self._example = None
             self.tab.clear()
@@ -59,7 +63,7 @@ class Jobs:
         __tracebackhide__ = True
         transfer, options = self._transfer, plan.options
         with self._ranks(plan) as ranks, transfer.with_rank_fixtures_on_self(fn):
-            harness = partial(Harness, fn, named, self._orders(options))
+            harness = partial(Harness, fn, named, self._orders(plan))
             outcome = self._judged(ranks, harness, fn, transfer, self._seeded(options))
         self.tab.add(outcome.cost, shape_of(options), options.engine)
         return outcome
@@ -72,7 +76,7 @@ class Jobs:
         options = plan.options
         listener = Listener(self._item, options.world_size, self._example, in_test_process=True)
         with self._ranks(plan) as ranks:
-            harness = Harness(fn, {}, self._orders(options)._replace(style=None, trace=False))
+            harness = Harness(fn, {}, self._orders(plan)._replace(style=None, trace=False))
             try:
                 with self._transfer.pickling():
                     outcome = ranks.run(harness, args, kwargs, self._seeded(options), listener)
@@ -84,9 +88,15 @@ class Jobs:
                 complaint = self._transfer.why_not_sent(fn, args, kwargs, options.world_size)
                 raise TypeError(complaint or str(error)) from None
             finally:
+                self._heard(listener)
                 listener.add_sections()
         self.tab.add(outcome.cost, shape_of(options), options.engine)
         return outcome
+
+    def _heard(self, listener: Listener) -> None:
+        listener.show_warnings()
+        if self._example is None or self._example.is_final:
+            self._reports.suspects += listener.suspects
 
     def _seeded(self, options: Options) -> Options:
         self._count += 1
@@ -119,6 +129,7 @@ class Jobs:
                 reports.fail(complaint)
             raise
         finally:
+            self._heard(listener)
             # Of hundreds of examples, only those that Hypothesis shows are of interest.
             if self._example is None or (self._example.is_final and error is not None):
                 listener.add_sections()
@@ -152,6 +163,7 @@ class Jobs:
             nullcontext(ranks_of(owner)) if owner else pool_of(self._config).lend(shape, setting)
         )
         with lending as ranks:
+            self._place_inline(ranks, plan)
             ranks.outlive_failures = bool(shared or ranks.held or self._example)
             try:
                 if shared:
@@ -161,7 +173,7 @@ class Jobs:
                     ranks.setting = setting
                 for fixture in shared:
                     if fixture not in ranks.held:
-                        self._set_up(fixture, ranks, options, config)
+                        self._set_up(fixture, ranks, plan, config)
                 yield ranks
             finally:
                 if ranks.failures:
@@ -169,19 +181,35 @@ class Jobs:
                 if self._example is None:
                     self.replace_failed_ranks()
 
+    def _place_inline(self, ranks: Ranks, plan: Plan) -> None:
+        if (rank := self._settings.inline_rank) is None:
+            return
+        ranks.run_inline(plan.inline_rank)
+        self._used.add(ranks)
+        if (reason := why_not_inline(rank, plan.options)) and not self._has_warned:
+            self._has_warned = True
+            warning = pytest.PytestWarning(f"Rank {rank} of this test is not inline: {reason}.")
+            warnings.warn_explicit(warning, None, *tracebacks.start_of(self._item))
+
+    def finish(self) -> None:
+        """An inline rank's threads and sockets stay only for a class or a shared fixture."""
+        for ranks in self._used:
+            if ranks.inline and not (ranks.held or self.owner):
+                ranks.close()
+
     def replace_failed_ranks(self) -> None:
         """They were kept to tear down their fixtures, or for Hypothesis to shrink on."""
         while self._failed:
             self._failed.pop().close()
 
     def _set_up(
-        self, fixture: SharedFixture, ranks: Ranks, options: Options, config: dict[str, Any]
+        self, fixture: SharedFixture, ranks: Ranks, plan: Plan, config: dict[str, Any]
     ) -> None:
         __tracebackhide__ = True
         # The teardown comes when this test's fixtures have long put the config back.
-        options = replace(options, config=dict(flatten(config)), seed=fixture.seed)
+        options = replace(plan.options, config=dict(flatten(config)), seed=fixture.seed)
         options = replace(options, faults=(), network=None, record=False)
-        orders = self._orders(options)._replace(
+        orders = self._orders(plan)._replace(
             shared=[*shared_among([fixture.recipe])],
             fixtures=[],
             patches=fixture.transfer.patches(),
@@ -204,13 +232,18 @@ class Jobs:
                 fixture.errors.append(error)
 
         run(fixtures.SetUp(fixture.key, fixture.recipe, fixture.cls), "call")
+        if ranks.shape is None:
+            self._reports.fail(
+                f"The fixture {fixture.name!r} cannot be shared, since its ranks had to end: it "
+                "left a message unread, or destroyed torch's process group."
+            )
         ranks.held[fixture] = tear_down
         fixture.holders.add(ranks)
 
-    def _orders(self, options: Options) -> Orders:
+    def _orders(self, plan: Plan) -> Orders:
         config, loggers = self._config, list(logging.root.manager.loggerDict.items())
         return Orders(
-            world_size=options.world_size,
+            world_size=plan.options.world_size,
             shared=[*self._shared()],
             fixtures=self._transfer.fixtures,
             patches=self._transfer.patches(),
@@ -220,9 +253,11 @@ class Jobs:
             },
             coverage=coverage_settings(config.invocation_params.dir),
             check_ranges=self._settings.check_ranges,
+            watch_openings=plan.options.engine == "crypten" and not self._settings.check_ranges,
             verbosity=config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS),
             place=tracebacks.start_of(self._item),
             style=tracebacks.style_of(config),
             trace=config.getoption("trace", False),
+            inline_rank=plan.inline_rank,
             example=self._example and self._example.orders,
         )

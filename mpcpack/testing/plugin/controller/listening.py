@@ -24,6 +24,7 @@ from mpcpack.testing.plugin.messages import (
     Observed,
     Property,
     Subtest,
+    Suspect,
     Warned,
 )
 from mpcpack.testing.plugin.rank.builtin_fixtures import CAPTURES
@@ -51,10 +52,14 @@ class Listener(Console):
         self._capture = self._config.getoption("capture", "no")
         self._sections: dict[tuple[int, str], list[str]] = defaultdict(list)
         self._warned: dict[Warned, int] = {}  # by the first rank to say so
+        self._warnings: list[Warned] = []
+        self._handlers = list(logging.root.handlers)  # without those that an inline rank adds
+        self._failed_inline = False
         self._debugging = False
         self._post_mortem: Ending | None = None
         self.endings: dict[int, list[Ending]] = {}
         self.subtests: dict[Subtest, dict[int, list[Ending]]] = {}
+        self.suspects: list[Suspect] = []
         self.opened_debugger = False
         self.quit_debugger = False
 
@@ -86,9 +91,11 @@ class Listener(Console):
             self._log(rank, logging.makeLogRecord(value.record))
         elif isinstance(value, Warned):
             if self._warned.setdefault(value, rank) == rank:
-                _warn(value)
+                self._warnings.append(value)
         elif isinstance(value, Property) and tuple(value) not in self._item.user_properties:
             self._item.user_properties.append((value.name, value.value))
+        elif isinstance(value, Suspect):
+            self.suspects.append(value)
         elif isinstance(value, Subtest):
             self.subtests.setdefault(value, {})
         elif isinstance(value, Noted | Observed) and self._example is not None:
@@ -106,7 +113,7 @@ class Listener(Console):
         if not self._passes_logs:
             self._sections[rank, "log"].append(f"{self._formatter.format(record)}\n")
             record.msg = f"[{party_name(rank, self._world_size)}] {record.msg}"
-        for handler in logging.root.handlers:  # such as those of --log-file and --log-cli-level
+        for handler in self._handlers:  # such as those of --log-file and --log-cli-level
             captures = type(handler).__name__ == "LogCaptureHandler"
             if record.levelno >= handler.level and (self._passes_logs or not captures):
                 handler.handle(record)
@@ -120,7 +127,8 @@ class Listener(Console):
         part = question.subtest
         endings = self.endings if part is None else self.subtests.setdefault(part, {})
         endings.setdefault(rank, []).append(question)
-        if question.kind != "failed" or not self._wants_post_mortem():
+        self._failed_inline |= question.live is not None  # pytest's own debugger opens on that
+        if question.kind != "failed" or self._failed_inline or not self._wants_post_mortem():
             return False
         self._post_mortem, self.opened_debugger = question, True
         return True
@@ -152,6 +160,10 @@ class Listener(Console):
         line = None if self.quit_debugger else super().prompt(rank, text)
         self.quit_debugger |= line is not None and line.strip() in _QUIT
         return line
+
+    def show_warnings(self) -> None:
+        for warned in self._warnings:
+            _warn(warned)
 
     def add_sections(self) -> None:
         order = ("stdout", "stderr", "log")

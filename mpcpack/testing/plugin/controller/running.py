@@ -50,6 +50,7 @@ class Trial:
         self._transfer = FixtureTransfer(item, patches, is_shared=False)
         self._reports = Reports(item, self._cleanup)
         self._jobs = Jobs(item, self._transfer, self._reports, self._seed)
+        self._cleanup.callback(self._jobs.finish)
         self._has_parties = False
         self._made_for_this_test: list[str] = []
         # What `run_if_for_ranks` or unittest has found to run on the ranks, with its fixtures.

@@ -73,8 +73,9 @@ def _failure(
             cause = raised[0]
         elif first.raised == pytest.fail.Exception.__name__:
             cause = pytest.fail.Exception(first.text.removeprefix("Failed: "))
+    live = [ending.live for group in groups for ending in group.values() if ending.live]
     # Hypothesis tells one bug from another by the last line of the traceback.
-    cause.__traceback__ = users_traceback(cause.__traceback__)
+    cause.__traceback__ = users_traceback(live[0] if live else cause.__traceback__)
     return Verdict(cause, longrepr=_longrepr(groups, deaths, world_size))
 
 

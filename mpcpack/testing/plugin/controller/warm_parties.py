@@ -2,25 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import pytest
 
-from mpcpack.runtime.processes.pool import Pool, Shape
+from mpcpack.runtime.processes.console import Console
+from mpcpack.runtime.processes.inline_pool import InlinePool
+from mpcpack.runtime.processes.pool import Shape
 from mpcpack.testing.plugin.flags import SETTINGS
+from mpcpack.testing.plugin.rank.fixtures import forget_shared
+from mpcpack.testing.plugin.rank.harness import LEAVING
 
 
-class Ranks(Pool):
+class Ranks(InlinePool):
     """One set of processes at a time, and the shared fixtures that it holds."""
 
+    _last_inline: ClassVar["Ranks | None"] = None
+
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(LEAVING)
         self.held: dict[Any, Callable[[], None]] = {}  # each with its teardown, in order of set-up
         self.setting: object = None  # the config and engine that they were set up under
 
     @property
     def size(self) -> int:
         return self.shape.world_size + self.shape.has_dealer if self.shape else 0
+
+    def run_inline(self, rank: int | None) -> None:
+        """This process is a rank of one set at a time, since shared fixtures change it."""
+        if rank != self.inline_rank:
+            self.close()
+        self.inline_rank = rank
+        if rank is not None and Ranks._last_inline is not self:
+            if Ranks._last_inline is not None and Ranks._last_inline.inline:
+                Ranks._last_inline.close()
+            Ranks._last_inline = self
 
     def suits(self, setting: object) -> bool:
         return setting is None or not self.held or self.setting == setting
@@ -40,7 +56,11 @@ class Ranks(Pool):
 
     def kill(self) -> None:
         self.held.clear()
+        inline = self.inline
         super().kill()
+        if inline is not None:
+            with inline.in_role(Console()):
+                forget_shared()
 
 
 class WarmParties:

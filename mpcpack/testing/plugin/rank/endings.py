@@ -44,7 +44,8 @@ def report(
         relaying.ask(Ending(kind, raised.typename, str(error), place, code, subtest))
         return False
     longrepr = tracebacks.draw(raised, style, place)
-    ending = Ending(kind, raised.typename, raised.exconly(True), place, longrepr, subtest)
+    live = error.__traceback__ if uplink.is_inline() else None
+    ending = Ending(kind, raised.typename, raised.exconly(True), place, longrepr, subtest, live)
     if relaying.ask(ending) and (trace := error.__traceback__):
         uplink.post_mortem(tracebacks.users_traceback(trace) or trace)
     return True

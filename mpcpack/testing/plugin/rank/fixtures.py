@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+import pytest
+
 from mpcpack.testing.plugin.messages import RankFixture
 from mpcpack.testing.plugin.rank.side_effects import SideEffects
 from mpcpack.wire.steps import off_the_record
@@ -85,5 +87,5 @@ def forget_shared() -> None:
     """For a rank whose process goes on after the others have ended."""
     while _shared:
         # A teardown that needs the others fails, but it must have the chance to undo its patches.
-        with suppress(Exception):
+        with suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
             tear_down(next(reversed(_shared)))

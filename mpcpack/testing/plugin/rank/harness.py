@@ -1,6 +1,7 @@
 """The harness around a test's body, inside a rank."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,11 +12,13 @@ from mpcpack.runtime import current_party
 from mpcpack.runtime.rank import uplink
 from mpcpack.testing.plugin.messages import Orders, Patch, attributes_of
 from mpcpack.testing.plugin.namespaces import Namespace
-from mpcpack.testing.plugin.rank import endings, examples, relaying
+from mpcpack.testing.plugin.rank import endings, examples, openings, relaying
 from mpcpack.testing.plugin.rank.fixtures import Fixtures
 from mpcpack.testing.plugin.rank.unraisable import warning_of_uncaught_exceptions
 from mpcpack.wire.steps import OutOfStep
 from mpcpack.wire.transports.interface import LinkLost
+
+LEAVING = (KeyboardInterrupt, pytest.exit.Exception)
 
 
 def _apply(patch: Patch, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -38,6 +41,10 @@ def _apply(patch: Patch, monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.delattr(target, patch.key, raising=False)
 
 
+def _pass_breakpoint(*args: Any, **kwargs: Any) -> None:
+    print("Passed a breakpoint: with --mpc-inline-rank, only that rank stops.", file=sys.stderr)
+
+
 class Harness:
     """Called on every rank in place of `fn`. `named` are its arguments that are fixtures."""
 
@@ -51,9 +58,15 @@ class Harness:
         orders, result = self._orders, None
         with relaying.relaying(orders), pytest.MonkeyPatch.context() as monkeypatch:
             self._namespace.publish(monkeypatch)
-            monkeypatch.setattr(pytest, "set_trace", uplink.set_trace)
+            if orders.inline_rank is None:
+                monkeypatch.setattr(pytest, "set_trace", uplink.set_trace)
+            elif not uplink.is_inline():
+                for name in ("sys.breakpointhook", "pdb.set_trace", "pytest.set_trace"):
+                    monkeypatch.setattr(name, _pass_breakpoint)
             # The body's failure is reported first, since a teardown may wait for other ranks.
             with self._reporting(), ExitStack() as cleanup, self._reporting():
+                if orders.watch_openings:
+                    cleanup.enter_context(openings.watching(has_truncated=bool(orders.shared)))
                 for patch in orders.patches:
                     _apply(patch, monkeypatch)
                 fixtures = Fixtures(cleanup)
@@ -79,7 +92,7 @@ class Harness:
             if orders.example is not None:
                 imports = self._namespace.imports_hypothesis
                 checks.enter_context(examples.running(orders.example, imports_hypothesis=imports))
-            if orders.trace and current_party().rank == 0:
+            if orders.trace and current_party().rank == (orders.inline_rank or 0):
                 return uplink.step_through(self._fn, *args, **kwargs)
             return self._fn(*args, **kwargs)
 
@@ -92,6 +105,8 @@ class Harness:
             raise
         except BaseException as error:
             style = self._orders.style
+            if uplink.is_inline() and isinstance(error, LEAVING):
+                raise
             if style is None or error is self._failure or os.getpid() != pid:
                 raise
             # After a skip, returning and not raising lets the other ranks go on, and perhaps fail.

@@ -68,13 +68,15 @@ def relaying(orders: Orders) -> Iterator[None]:
     global _rank_pid
     _rank_pid = os.getpid()
     with ExitStack() as cleanup:
-        if orders.coverage is not None:
-            cleanup.enter_context(measuring_coverage(orders.coverage))
-
         cleanup.enter_context(warnings.catch_warnings())
         warnings.filters[:] = orders.warning_filters  # type: ignore[index]
         warnings.showwarning = _show_warning  # type: ignore[assignment]
+        if uplink.is_inline():  # pytest sees the rest for itself
+            yield
+            return
 
+        if orders.coverage is not None:
+            cleanup.enter_context(measuring_coverage(orders.coverage))
         for name, level in orders.log_levels.items():
             set_level(logging.getLogger(name), level, cleanup)
         logging.root.addHandler(handler := _LogRelay())

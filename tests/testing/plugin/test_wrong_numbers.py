@@ -1,0 +1,49 @@
+"""What a report says of a number that the engine got wrong."""
+
+import re
+import shlex
+
+
+def test_a_failure_after_a_suspicious_opening_says_what_to_try(write, run):
+    write("""
+        pytestmark = pytest.mark.mpc
+        C = crypten.cryptensor
+
+        @pytest.mark.parametrize("name", ["a b"])
+        def test_quotient(name):
+            half = (C([150.0]) / C([300.0])).get_plain_text()
+            assert abs(half.item() - 0.5) < 0.01
+
+        def test_truncation(party):
+            products = (C(torch.full([1000], 3e4)) * C(torch.full([1000], 3e4)) - 9e8)
+            errors = products.get_plain_text(dst=1)
+            assert party.rank == 1
+
+        def test_impossible(parties):
+            assert parties.run(lambda: C([-3.0]).erf().get_plain_text().item())[0] > -1
+
+        def test_passes():
+            (C([150.0]) / C([300.0])).get_plain_text()
+
+        def test_ordinary():
+            shifted = C([0.0]).sigmoid()
+            shifted += 5
+            assert shifted.get_plain_text() > (C([300.0]) * C([200.0])).get_plain_text()
+
+        def test_large_input():
+            assert (C([2e9]) + 1).get_plain_text().item() == 0
+    """)
+    result = run()
+    result.assert_outcomes(passed=1, failed=5)
+    texts = {name: report.longreprtext for name, report in result.reports.items()}
+    assert [name for name in texts if "suspicious" in texts[name]] == [*texts][:3]
+    assert not result.reports["test_passes"].sections
+    assert re.search(r"test_it.py:\d+ opened \S+e\+0\d\n +half = ", texts["test_quotient[a b]"])
+    assert re.search(r"opened -?4.295e\+09\n +errors = ", texts["test_truncation"])
+    assert re.search(r"opened -10\d\S*, which erf cannot give", texts["test_impossible"])
+
+    ranges, native = map(shlex.split, re.findall(r"  pytest (.*)", texts["test_quotient[a b]"]))
+    assert re.search(r"replay this run with (\S+)", result.stdout.str())[1] in ranges
+    assert native == [*ranges[:-1], "--mpc-engine", "native"]
+    (report,) = run(*ranges).reports.values()
+    assert "reciprocal at test_it.py" in report.longreprtext and "suspicious" not in report.longreprtext
