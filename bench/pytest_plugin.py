@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import statistics
 import tempfile
 from collections import defaultdict
@@ -41,17 +42,56 @@ class TestInTurns:
     def test_examples(self, turn, value):
         square(value)
 """
+NATIVE = """
+import crypten, pytest, torch
+
+def small_products():
+    x = crypten.cryptensor(torch.rand(4))
+    for _ in range(100):
+        (x * x).get_plain_text()
+
+def large_products():
+    x = crypten.cryptensor(torch.rand(100_000))
+    for _ in range(20):
+        (x * x).get_plain_text()
+
+def softmax():
+    x = crypten.cryptensor(torch.rand(64, 64))
+    for _ in range(5):
+        x.softmax(-1).get_plain_text()
+
+def training():
+    layers = crypten.nn.Linear(64, 64), crypten.nn.ReLU(), crypten.nn.Linear(64, 1)
+    model, loss = crypten.nn.Sequential(*layers).encrypt(), crypten.nn.MSELoss()
+    x, y = (crypten.cryptensor(torch.rand(32, width)) for width in (64, 1))
+    for _ in range(10):
+        model.zero_grad()
+        (error := loss(model(x), y)).backward()
+        model.update_parameters(0.01)
+        error.get_plain_text()
+
+OFF = pytest.param("off", marks=pytest.mark.mpc(check_overflow=False))
+
+@pytest.mark.mpc(engine="native")
+@pytest.mark.parametrize("check", [OFF, "on"])
+@pytest.mark.parametrize("work", [small_products, large_products, softmax, training])
+@pytest.mark.parametrize("turn", range({turns}))
+def test_it(work, turn, check):
+    work()
+"""
 
 
 def run_pytest(folder: Path, *arguments: str) -> tuple[float, dict[str, list[float]]]:
-    """The command's seconds, and those of each test's calls."""
+    """The command's seconds, and those of each test's calls in all turns."""
     report = "--junitxml=report.xml", "-o", "junit_duration_report=call"
     seconds, output, code = python(folder, dict(os.environ), "-m", "pytest", *report, *arguments)
     if code:
         raise SystemExit(output)
     calls = defaultdict(list)
     for case in ElementTree.parse(folder / "report.xml").iter("testcase"):
-        calls[case.attrib["name"].partition("[")[0]].append(float(case.attrib["time"]))
+        calls[re.sub(r"\[\d+", "", case.attrib["name"]).rstrip("]")].append(
+            float(case.attrib["time"])
+        )
     return seconds, calls
 
 
@@ -74,10 +114,18 @@ def examples(folder: Path, turns: int) -> None:
     print_ratio("200 examples, against 200 warm jobs", jobs, drawn, within=2)
 
 
+def overflow(folder: Path, turns: int) -> None:
+    (folder / "test_native.py").write_text(NATIVE.format(turns=2 * turns + 1))
+    calls = run_pytest(folder, "test_native.py")[1]
+    for work in ("small_products", "large_products", "softmax", "training"):
+        off, on = (statistics.median(calls[f"test_it-{work}-{check}"]) for check in ("off", "on"))
+        print_ratio(f"{work.replace('_', ' ')}, against no overflow check", off, on, within=1.3)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5, help="each figure is a median of these")
-    parts = {part.__name__: part for part in (unused, examples)}
+    parts = {part.__name__: part for part in (unused, examples, overflow)}
     parser.add_argument("--only", choices=parts)
     arguments = parser.parse_args()
     print_row("", "peer", "mpcpack", "ratio", "target")

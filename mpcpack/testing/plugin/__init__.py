@@ -27,8 +27,8 @@ _TRIAL = pytest.StashKey["Trial"]()  # in the config's stash, while an MPC test 
 _PATCHES = pytest.StashKey["PatchRecord"]()  # in a run that has MPC tests
 _MARKER_HELP = (
     "mpc(world_size=2, engine=, provider=, config=, timeout=, seed=, transport=, checks=, "
-    "network=, faults=, record=, fresh=False, max_rounds=, max_bytes=): run the test on every "
-    "rank. A list of values gives one test for each."
+    "network=, faults=, record=, fresh=False, check_overflow=, max_rounds=, max_bytes=): "
+    "run the test on every rank. A list of values gives one test for each."
 )
 
 

@@ -17,6 +17,7 @@ class Flags(NamedTuple):
     max_idle: int
     inline_rank: int | None
     check_ranges: bool
+    check_overflow: bool
     show_cost: bool
     cost_save: Path | None
     cost_compare: Path | None
@@ -41,6 +42,7 @@ _INI_TYPES: dict[type, Any] = {int: "int", float: "float", str: "string"}
 _SWITCHES = {
     "cost": "list the rounds and bytes of the costliest MPC tests; all of them with -v",
     "check_ranges": "fail tests in which a value leaves the range that its operation can handle",
+    "no_check_overflow": "on the native engine, do not fail tests in which a product overflows",
 }
 
 
@@ -68,6 +70,10 @@ def _ini(config: pytest.Config, name: str) -> Any:
 def _value(config: pytest.Config, name: str) -> Any:
     given = config.getoption(f"mpc_{name}")
     return _ini(config, name) if given is None else given
+
+
+def _is_on(config: pytest.Config, name: str) -> bool:
+    return bool(config.getoption(f"mpc_{name}") or _ini(config, name))
 
 
 def wants_inline_rank(config: pytest.Config) -> bool:
@@ -114,8 +120,9 @@ def read(config: pytest.Config) -> Flags:
         seed=int.from_bytes(os.urandom(4), "little") if seed is None else seed,
         max_idle=_MAX_IDLE if max_idle is None else max_idle,
         inline_rank=inline_rank,
-        check_ranges=config.getoption("mpc_check_ranges") or _ini(config, "check_ranges"),
-        show_cost=config.getoption("mpc_cost") or _ini(config, "cost"),
+        check_ranges=_is_on(config, "check_ranges"),
+        check_overflow=not _is_on(config, "no_check_overflow"),
+        show_cost=_is_on(config, "cost"),
         cost_save=save,
         cost_compare=compare,
     )

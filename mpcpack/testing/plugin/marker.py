@@ -17,13 +17,14 @@ from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.wire.conditions import is_number
 
 _LIMITS = {"max_rounds": "rounds", "max_bytes": "bytes"}
-_NAMES = (*OPTION_NAMES, "fresh", *_LIMITS)
+_NAMES = (*OPTION_NAMES, "fresh", "check_overflow", *_LIMITS)
 _PARAMETER = "_mpc_{}"
 
 
 class Plan(NamedTuple):
     options: Options
     fresh: bool
+    check_overflow: bool
     limits: dict[str, int]  # "rounds" or "bytes" -> the most that the test may take
     inline_rank: int | None
 
@@ -98,13 +99,22 @@ def marked_options(item: pytest.Function) -> dict[str, Any]:
     return given
 
 
+def _switch(values: dict[str, Any], name: str, default: bool) -> bool:
+    if not isinstance(value := values.pop(name, default), bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def plan_for(item: pytest.Function, given: dict[str, Any]) -> Plan:
     settings = item.config.stash[SETTINGS]
     values = {**settings.defaults, **given}
     if is_number(values["timeout"]) and values["timeout"] == 0:
         values["timeout"] = None
-    if not isinstance(fresh := values.pop("fresh", False), bool):
-        raise TypeError(f"fresh must be True or False, not {fresh!r}")
+    fresh = _switch(values, "fresh", False)
+    # What a fault has damaged would pass for an overflow.
+    overflow = _switch(
+        values, "check_overflow", settings.check_overflow and not given.get("faults")
+    )
     limits = {}
     for option, quantity in _LIMITS.items():
         if (most := values.pop(option, None)) is not None:
@@ -115,7 +125,7 @@ def plan_for(item: pytest.Function, given: dict[str, Any]) -> Plan:
         values.pop("provider", None)  # the marker's config outranks --mpc-provider
     options, inline = parse_options(values.pop("world_size", 2), values), settings.inline_rank
     is_unfit = inline is None or why_not_inline(inline, options)
-    return Plan(options, fresh, limits, None if is_unfit else inline)
+    return Plan(options, fresh, overflow, limits, None if is_unfit else inline)
 
 
 def why_not_inline(rank: int, options: Options) -> str | None:

@@ -60,7 +60,7 @@ class Orders(NamedTuple):
     log_levels: dict[str, int]
     coverage: dict[str, Any] | None
     check_ranges: bool
-    watch_openings: bool
+    watch: Literal["openings", "overflow"] | None
     verbosity: int  # of assertions
     place: SourceLine  # of the test, for a failure that has no line of its own
     style: Style | None  # how to show a failure; None leaves that to PartyError

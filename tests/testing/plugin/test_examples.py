@@ -96,6 +96,30 @@ def test_every_example_runs_on_all_ranks_with_fresh_fixtures(pytester, check):
     result.stdout.fnmatch_lines(["*%, odd", "*Highest target score*"])
 
 
+def test_decorators_above_given_and_values_that_are_tied_to_hypothesis(pytester, check):
+    pytester.makepyfile(library="LIMIT = 1")
+    result = check("""
+        from unittest import mock
+        import library
+
+        @mock.patch("library.LIMIT", 2)
+        @settings(few, max_examples=2)
+        @given(generator=st.randoms())
+        def test_patched(party, generator):
+            time.sleep(0.3)
+            assert library.LIMIT == 2
+            log("drawn", generator.random())
+
+        @few
+        @given(callback=st.functions())
+        def test_tied(party, callback): pass
+    """)
+    result.assert_outcomes(passed=1, failed=1)
+    assert lines(pytester.path / "drawn0") == lines(pytester.path / "drawn1")
+    assert "drew for 'callback' cannot travel" in result.reports["test_tied"].longreprtext
+
+
+@pytest.mark.slow
 def test_a_failure_a_crash_and_a_desync_shrink(check):
     reports = check("""
         @many

@@ -46,4 +46,50 @@ def test_a_failure_after_a_suspicious_opening_says_what_to_try(write, run):
     assert re.search(r"replay this run with (\S+)", result.stdout.str())[1] in ranges
     assert native == [*ranges[:-1], "--mpc-engine", "native"]
     (report,) = run(*ranges).reports.values()
-    assert "reciprocal at test_it.py" in report.longreprtext and "suspicious" not in report.longreprtext
+    assert (
+        "reciprocal at test_it.py" in report.longreprtext
+        and "suspicious" not in report.longreprtext
+    )
+    run(*native).assert_outcomes(passed=1)
+
+
+def test_the_native_engine_checks_for_overflow_unless_told_not_to(write, run):
+    write("""
+        pytestmark = pytest.mark.mpc(engine="native")
+
+        def squared(value):
+            x = crypten.cryptensor([value])
+            return x * x
+
+        @pytest.fixture(scope="module")
+        def kept(party):
+            return squared(1e5)
+
+        @pytest.mark.mpc(engine=["crypten", "native"])
+        def test_opens(): squared(1e5).get_plain_text()
+
+        def test_never_opens(): squared(1e5)
+        def test_shared(kept): pass
+        def test_parties(parties): parties.run(lambda: squared(1e5).get_plain_text())
+
+        def test_fits(): squared(3e4).get_plain_text()
+
+        @pytest.mark.mpc(check_overflow=False)
+        def test_on_purpose(): squared(1e5).get_plain_text()
+
+        def test_skips(party):
+            square = squared(2.0)
+            party.rank and pytest.skip()
+            square.get_plain_text()
+    """)
+    checked = run("--mpc-seed=1")
+    failed = [name for name, outcome in checked.outcomes.items() if outcome == "failed"]
+    assert failed == ["test_opens[native]", "test_never_opens", "test_shared", "test_parties"]
+    assert checked.outcomes["test_skips"] == "skipped"
+    for name in failed:
+        text = checked.reports[name].longreprtext
+        assert re.search(r"mul at test_it.py:9.*return x \* x.*1e\+10.*valid range", text, re.S)
+
+    unchecked = run("--mpc-seed=1", "--mpc-no-check-overflow", "-k", "not skips")
+    unchecked.assert_outcomes(passed=7, deselected=1)
+    assert unchecked.reports["test_fits"].mpc == checked.reports["test_fits"].mpc

@@ -5,6 +5,7 @@ database key of a test that is already decorated.
 """
 
 import inspect
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,7 +16,7 @@ from typing import Any
 import cloudpickle
 import pytest
 
-from mpcpack.testing.defaults import body_of
+from mpcpack.testing.defaults import body_of, is_property_test
 from mpcpack.testing.plugin.messages import Draw, Example, Noted, Observed, RankFixture
 from mpcpack.testing.plugin.rank.examples import Data
 
@@ -50,6 +51,8 @@ class ExampleRun:
         for name, value in named.items():
             if isinstance(value, DataObject):
                 self._data, named[name] = value, self._data_in_ranks
+            elif type(value).__name__ == "ArtificialRandom":  # st.randoms(): it draws when used
+                named[name] = random.Random(value.getrandbits(64))
         return named
 
     def hear(self, rank: int, value: Noted | Observed) -> None:
@@ -155,9 +158,11 @@ def each_example_through(
     chosen = test._hypothesis_internal_use_seed, core.global_force_seed
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(test.hypothesis, "inner_test", each)
-        patches.setattr(test, _SETTINGS, ours)
-        if chosen == (None, None) and not given.derandomize:
-            patches.setattr(test, "_hypothesis_internal_use_seed", seed)
+        while is_property_test(test):  # a decorator above @given has only copies of these
+            patches.setattr(test, _SETTINGS, ours)
+            if chosen == (None, None) and not given.derandomize:
+                patches.setattr(test, "_hypothesis_internal_use_seed", seed)
+            test = getattr(test, "__wrapped__", None)
         yield
 
 

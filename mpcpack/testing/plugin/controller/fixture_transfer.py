@@ -4,6 +4,7 @@ import copyreg
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -34,6 +35,7 @@ class FixtureTransfer:
         # A shared fixture must not see the patches of the test that happens to need it first.
         self.patches = record.in_force().copy if is_shared else record.in_force
         self.subtests: Any = None  # pytest's own, if the ranks have asked for it
+        self.drawn: dict[str, Any] = {}  # the arguments of Hypothesis's example
         self._rank_fixtures: dict[int, RankFixture] = {}
         self._by_value: dict[str, Any] = {}
         self.fixtures: list[RankFixture] = []  # those that ask for `party`, in order of set-up
@@ -117,12 +119,9 @@ class FixtureTransfer:
                 return error
             return None
 
-        for name, value in self._by_value.items():
+        for value, refusal in self._travellers():
             if error := trouble(id, value):
-                return _refusal(name, error.__cause__ or error)
-        for patch in self.patches():
-            if error := trouble(id, patch):
-                return _patch_refusal(patch, error.__cause__ or error)
+                return refusal(error.__cause__ or error)
         for fixture in self.fixtures:
             if error := trouble(fixture.function):
                 return f"In the fixture {fixture.name!r}: {error}"
@@ -143,13 +142,24 @@ class FixtureTransfer:
             return None
 
         if any(failure.report.summary.startswith("could not load") for failure in failures):
-            for name, value in self._by_value.items():
+            for value, refusal in self._travellers():
                 if error := trouble(value):
-                    return _refusal(name, error)
-            for patch in self.patches():
-                if error := trouble(patch):
-                    return _patch_refusal(patch, error)
+                    return refusal(error)
         return None
+
+    def _travellers(self) -> list[tuple[Any, Callable[[BaseException], str]]]:
+        return [
+            *((value, partial(_refusal, name)) for name, value in self._by_value.items()),
+            *((patch, partial(_patch_refusal, patch)) for patch in self.patches()),
+            *((value, partial(_drawn_refusal, name)) for name, value in self.drawn.items()),
+        ]
+
+
+def _drawn_refusal(name: str, cause: BaseException) -> str:
+    return (
+        f"What Hypothesis drew for {name!r} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
+        "Draw plain values, and make this one from them in the test."
+    )
 
 
 def _patch_refusal(patch: Patch, cause: BaseException) -> str:

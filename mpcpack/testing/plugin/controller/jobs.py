@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
@@ -240,6 +240,13 @@ class Jobs:
         ranks.held[fixture] = tear_down
         fixture.holders.add(ranks)
 
+    def _what_to_watch(self, plan: Plan) -> Literal["openings", "overflow"] | None:
+        if self._settings.check_ranges:  # that finds all that these would
+            return None
+        if plan.options.engine == "native":
+            return "overflow" if plan.check_overflow else None
+        return "openings"
+
     def _orders(self, plan: Plan) -> Orders:
         config, loggers = self._config, list(logging.root.manager.loggerDict.items())
         return Orders(
@@ -253,7 +260,7 @@ class Jobs:
             },
             coverage=coverage_settings(config.invocation_params.dir),
             check_ranges=self._settings.check_ranges,
-            watch_openings=plan.options.engine == "crypten" and not self._settings.check_ranges,
+            watch=self._what_to_watch(plan),
             verbosity=config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS),
             place=tracebacks.start_of(self._item),
             style=tracebacks.style_of(config),

@@ -128,6 +128,11 @@ class PatchRecord:
                     setattr(owner, name, noting(method))
             yield
 
+    def add_decorators(self, test: Callable[..., Any]) -> None:
+        """A `@mock.patch` above `@given` acts in this process, around all the examples."""
+        for patcher in getattr(test, "patchings", ()):
+            self._patchers.setdefault(patcher, {})
+
     def _travelling(self) -> Iterator[tuple[Any, _Change, tuple[Any, ...]]]:
         """Leaves out what travels anyway: the environment, and objects that are sent by value."""
         for patcher, paths in list(self._patchers.items()):

@@ -150,6 +150,7 @@ class Trial:
             return False
         if is_property_test(fn):
             self._body = examples.bare(fn), self._transfer.prepare(named)
+            self._patches.add_decorators(fn)
             fn(**named)
         else:
             self._run_body(fn, self._transfer.prepare(named))
@@ -167,6 +168,7 @@ class Trial:
                 else:
                     fn, named = self._body
                     drawn = example.arguments(is_method=isinstance(self._item.obj, MethodType))
+                    self._transfer.drawn = drawn
                     self._run_body(fn, {**drawn, **named})
         finally:
             example.pass_on()

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import pytest
@@ -15,8 +15,9 @@ from mpcpack.wire.steps import off_the_record
 class Fixtures:
     """Sets up each fixture once, and tears them down in reverse."""
 
-    def __init__(self, cleanup: ExitStack) -> None:
+    def __init__(self, cleanup: ExitStack, *, has_own_job: bool = False) -> None:
         self._cleanup = cleanup
+        self._apart_from_test = nullcontext if has_own_job else off_the_record
         self._values: dict[RankFixture, Any] = {}
 
     def resolve(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +29,7 @@ class Fixtures:
     def value(self, fixture: RankFixture) -> Any:
         if fixture not in self._values:
             arguments = self.resolve(fixture.arguments)
-            with off_the_record():
+            with self._apart_from_test():
                 value = fixture.function(**arguments)
                 if inspect.isgeneratorfunction(fixture.function):
                     value = self._first_of(value, fixture.name)
@@ -66,7 +67,7 @@ class SetUp:
 
     def __call__(self) -> None:
         with ExitStack() as cleanup:
-            fixtures = Fixtures(cleanup)
+            fixtures = Fixtures(cleanup, has_own_job=True)
             fixtures.resolve(self._fixture.arguments)
             with SideEffects(self._fixture.function, self._class) as effects:
                 value = fixtures.value(self._fixture)

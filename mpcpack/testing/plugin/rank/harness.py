@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import pytest
@@ -64,9 +64,7 @@ class Harness:
                 for name in ("sys.breakpointhook", "pdb.set_trace", "pytest.set_trace"):
                     monkeypatch.setattr(name, _pass_breakpoint)
             # The body's failure is reported first, since a teardown may wait for other ranks.
-            with self._reporting(), ExitStack() as cleanup, self._reporting():
-                if orders.watch_openings:
-                    cleanup.enter_context(openings.watching(has_truncated=bool(orders.shared)))
+            with self._reporting(), ExitStack() as cleanup, self._reporting(), self._watching():
                 for patch in orders.patches:
                     _apply(patch, monkeypatch)
                 fixtures = Fixtures(cleanup)
@@ -80,6 +78,15 @@ class Harness:
                 result = self._call(args, {**kwargs, **fixtures.resolve(self._named)})
         # What a test returns is a mistake to report, and may be a share that cannot be sent.
         return repr(type(result)) if orders.style and result is not None else result
+
+    def _watching(self) -> AbstractContextManager[None]:
+        if self._orders.watch == "openings":
+            return openings.watching(has_truncated=bool(self._orders.shared))
+        if self._orders.watch == "overflow":
+            from mpcpack.numerics.ranges.overflow import checking_overflow
+
+            return checking_overflow()
+        return nullcontext()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         orders = self._orders
