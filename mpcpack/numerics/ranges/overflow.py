@@ -21,7 +21,6 @@ from mpcpack import wire
 from mpcpack.compat.patching import Method
 from mpcpack.compat.products import PRODUCTS
 from mpcpack.compat.stubs import Hook, Protocols, observing
-from mpcpack.numerics.ranges import findings
 from mpcpack.numerics.ranges.records import CallSite
 from mpcpack.wire.sites import current_layer, user_site
 from mpcpack.wire.steps import current_steps
@@ -221,6 +220,8 @@ def _judge(noted: _Noted, operands: list[Any]) -> None:
         )
     ).flatten()
     if len(sizes) and abs(worst := sizes[sizes.abs().argmax()].item()) >= limit:
+        from mpcpack.numerics.ranges import findings  # slow to import, in every new rank
+
         bits = max(each.bits for each in _secrets(noted))
         finding = findings.overflow(noted.place, worst, 2.0**noted.scale_bits, bits)
         raise AssertionError(str(finding))
