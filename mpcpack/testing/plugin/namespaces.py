@@ -59,7 +59,8 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 def _mentioned(fn: Callable[..., Any]) -> set[str]:
     """The names in a function, and in the functions and classes of its module that it leads to."""
-    namespace, names = _globals_of(fn), set()
+    namespace = _globals_of(fn)
+    names: set[str] = set()
     pending: list[Any] = [fn, type(getattr(fn, "__self__", None))]
     while pending:
         value = pending.pop()
@@ -67,7 +68,8 @@ def _mentioned(fn: Callable[..., Any]) -> set[str]:
             if value.__module__ == namespace.get("__name__"):
                 pending += [one for one in vars(value).values() if not isinstance(one, type)]
         elif isinstance(value, FunctionType | MethodType | staticmethod | classmethod):
-            function = inspect.unwrap(getattr(value, "__func__", value))
+            inner: Any = getattr(value, "__func__", value)
+            function = inspect.unwrap(inner)
             if getattr(function, "__globals__", None) is namespace:
                 new = _names_in(function.__code__) - names
                 names |= new

@@ -44,7 +44,8 @@ class ExampleRun:
         """The example's, by name, as the ranks are to get them."""
         from hypothesis.strategies import DataObject
 
-        parameters, named = self._call.signature.parameters, {}
+        parameters = self._call.signature.parameters
+        named: dict[str, Any] = {}
         for name, value in list(self._call.arguments.items())[is_method:]:
             is_rest = parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             named.update(value if is_rest else {name: value})

@@ -102,8 +102,8 @@ class FixtureTransfer:
             return RankFixture(name, builtin_fixtures.record_property)
         if name == "subtests" and type(value).__name__.lower() == "subtests":
             self.subtests, item = value, self._item
-            facts = {"style": tracebacks.style_of(item.config), "place": tracebacks.start_of(item)}
-            return RankFixture(name, endings.Subtests, facts)
+            style, place = tracebacks.style_of(item.config), tracebacks.start_of(item)
+            return RankFixture(name, endings.Subtests, {"style": style, "place": place})
         return None
 
     def why_not_sent(

@@ -266,5 +266,5 @@ class Jobs:
             style=tracebacks.style_of(config),
             trace=config.getoption("trace", False),
             inline_rank=plan.inline_rank,
-            example=self._example and self._example.orders,
+            example=self._example.orders if self._example else None,
         )

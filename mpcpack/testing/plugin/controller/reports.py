@@ -97,7 +97,8 @@ class Reports:
         config, item = self._config, self._item
         first_at = {suspect.site: suspect.value for suspect in reversed(self.suspects)}
         sites = list(dict.fromkeys(suspect.site for suspect in self.suspects))[:_SHOWN_SUSPECTS]
-        command = ["pytest", config.cwd_relative_nodeid(name_without_group(item))]
+        test: Any = name_without_group(item)
+        command: list[str] = ["pytest", config.cwd_relative_nodeid(test)]
         for name in ("world_size", "provider"):
             if (value := config.getoption(f"mpc_{name}")) is not None:
                 command.append(f"{flag(name)}={value}")

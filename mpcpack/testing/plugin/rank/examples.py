@@ -27,7 +27,7 @@ def running(example: Example, *, imports_hypothesis: bool) -> Iterator[None]:
             data = ConjectureData.for_choices([])
             events, targets = data.events, data.target_observations
             stack.enter_context(BuildContext(data, is_final=True, wrapped_test=running))
-            stack.enter_context(with_reporter(lambda text: relaying.tell(Noted(text))))
+            stack.enter_context(with_reporter(lambda text: relaying.tell(Noted(str(text)))))
         started = time.perf_counter()
         try:
             yield

@@ -9,6 +9,7 @@ from typing import Any
 
 import crypten
 import torch
+from crypten.config import cfg
 
 from mpcpack.compat.parties import config_snapshot
 from mpcpack.compat.settings import flatten
@@ -34,7 +35,7 @@ def _change(kind: str, name: str, value: Any) -> None:
     if kind == "mode":
         _MODES[name][1](value)
     elif kind == "config":
-        setattr(crypten.cfg, name, value)
+        setattr(cfg, name, value)
     elif value is None:
         del os.environ[name]
     else:
