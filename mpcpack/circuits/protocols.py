@@ -1,7 +1,7 @@
 """A circuit's steps on one party's additive shares.
 
 Nothing here divides or truncates, so results are exact for any number of parties. The only values
-opened are masked ones, inside CrypTen's products and conversions, and the messages depend on
+opened are masked ones, inside the engine's products and conversions, and the messages depend on
 the graph alone.
 """
 
@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from crypten import communicator
-from crypten.mpc import ptype
+from crypten.mpc import MPCTensor, ptype
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver, converters
 
 from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Table, evaluate
+from mpcpack.engine.functions.comparisons import when_negative
 
 # Bounds a look-up's memory: the elements of one-hot vectors that are held at a time.
 _ONE_HOT_ELEMENTS = 2**21
@@ -37,9 +38,8 @@ class ShareEvaluator(Evaluator):
     def maximum(
         self, left: np.ndarray, right: np.ndarray, operand: Instruction | None
     ) -> np.ndarray:
-        gap = left - right
-        is_negative = self._bits(gap, [63])[..., 0]
-        return left - self.product("mul", is_negative, gap)
+        gap = MPCTensor.from_shares(torch.from_numpy(np.array(left - right)), precision=0)
+        return left - when_negative(gap)[1].share.numpy()
 
     def lookup(self, value: np.ndarray, table: Table) -> np.ndarray:
         """Reads the table as a square: one-hot(high bits) @ square @ one-hot(low bits).

@@ -16,7 +16,7 @@ from mpcpack.numerics.comparison.tuning import FEWEST_BITS, finer_precisions, tu
 from mpcpack.numerics.ranges.domains import APPROXIMATIONS
 from mpcpack.numerics.ranges.findings import LIKELY
 from mpcpack.numerics.ranges.monitor import monitoring
-from mpcpack.numerics.settings import PRECISION, Settings
+from mpcpack.numerics.settings import ENGINE, PRECISION, Settings
 from mpcpack.numerics.simulation.simulator import simulating
 
 _SEEDS = range(4)
@@ -76,8 +76,10 @@ class Calibration:
         with simulating(trial.settings, self.world_size), monitoring() as range_log:
             range_log.spoiled = True  # only the risk is wanted, and findings take time to word
             error = largest_error(self.plain, self.program.run())
-        changes = trial.changes(self.settings)
-        return _Attempt(changes, trial.excess, error, range_log.truncation_probability)
+        risk = range_log.truncation_probability
+        if start[ENGINE] == "native":  # it cannot fail inside its ranges, and may outside them
+            risk = float(any(each.headroom < 0 for each in range_log.ranges.values()))
+        return _Attempt(trial.changes(self.settings), trial.excess, error, risk)
 
     def _attempts(self, tolerance: Tolerance) -> Iterator[_Attempt]:
         if self.too_large:

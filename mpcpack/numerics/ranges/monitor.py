@@ -19,12 +19,13 @@ from torch.utils._pytree import tree_leaves
 
 from mpcpack import engine, wire
 from mpcpack.compat.products import PRODUCTS
-from mpcpack.compat.stubs import Hook, observable, observing
+from mpcpack.compat.stubs import Hook, Protocols, observable, observing
 from mpcpack.engine.functions.series import Series
 from mpcpack.engine.simulated import whole_divisor
 from mpcpack.models.graph import ConvertedModel, Node
 from mpcpack.models.weights import RunningVariance, Weight
 from mpcpack.numerics.ranges.domains import APPROXIMATIONS, IN_01, Probe
+from mpcpack.numerics.ranges.overflow import FUSED_LIMITS, fused_bits, product_bits
 from mpcpack.numerics.ranges.range_log import RangeLog
 from mpcpack.numerics.ranges.records import CallSite
 from mpcpack.numerics.settings import PRECISION, active_settings
@@ -290,13 +291,19 @@ class _Monitor:
     def product(self, name: str, place: CallSite, tensor: Any, value: Any, **options: Any) -> None:
         left, right = _values(tensor), _values(value)
         bits = _bits(tensor)
+        if engine.current().exact:  # a public factor keeps its digits
+            theirs = _bits(value) if _is_secret(value) else None
+            result = getattr(torch, name)(left, right, **options)
+            kept = max(bits, _bits_for(right) if theirs is None and not bits else theirs or 0)
+            self._stored(
+                place, result, product_bits(name, bits, theirs, not right.frac().any()), kept
+            )
+            self._rounded(place, "product", result, kept)
+            return
         if _is_secret(value):
             other_bits = _bits(value)
         elif isinstance(value, int):
             other_bits = 0
-        elif name == "mul" and bits and engine.current().exact:  # the factor keeps its digits
-            other_bits = 0
-            self._rounded(place, "product", left * right, bits)
         else:
             other_bits = bits or _bits_for(right)
             self._rounded(place, "factor", right, other_bits)
@@ -386,10 +393,21 @@ class _Monitor:
 
         return watched_update
 
+    def protocol(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        def watched_run(name: str, protocol: Any, *operands: Any) -> Any:
+            limit = FUSED_LIMITS.get(name)
+            if limit and not self.running and comm.get() is self.communicator:
+                place = CallSite(self._label(limit.label), user_site(), current_layer())
+                sizes, bits = limit.size(*map(_values, operands)), fused_bits(limit, operands)
+                self._stored(place, sizes, bits, bits + limit.bits - 63)
+            return run(name, protocol, *operands)
+
+        return watched_run
+
     def truncation(self, divide: Callable[..., Any]) -> Callable[..., Any]:
         def watched_divide(tensor: Any, y: Any) -> Any:
             whole = whole_divisor(y)
-            if self.running and whole is not None:
+            if self.running and whole is not None and not engine.current().exact:
                 scale = tensor.encoder.scale * (whole if isinstance(whole, int) else 1)
                 self.range_log.truncated(self.running, _ring_values(tensor), scale, _bits(tensor))
             return divide(tensor, y)
@@ -434,6 +452,7 @@ def monitoring() -> Iterator[RangeLog]:
         (Series, "__call__", monitor.series),
         (MPCTensor, "div", monitor.secret_division),
         (ArithmeticSharedTensor, "div_", monitor.truncation),
+        (Protocols, "run", monitor.protocol),
     ]
     for name in ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits"):
         wrappers.append((get_grad_fn(name), "forward", partial(monitor.loss, "binary" in name)))
