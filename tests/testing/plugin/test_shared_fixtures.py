@@ -110,6 +110,25 @@ def test_a_seed_replays_one_test_alone_and_old_secrets_are_told_from_new(write, 
     assert logs(1) == [second] != [first]
 
 
+def test_a_model_serves_several_tests_on_each_engine_and_provider(write, run):
+    write("""
+        pytestmark = pytest.mark.mpc(engine=["crypten", "native"], provider=["TFP", "TTP"])
+
+        @pytest.fixture(scope="module")
+        def model(party):
+            layer = crypten.nn.Linear(2, 1, bias=False)
+            layer.set_parameter("weight", torch.tensor([[2.0, 3.0]]))
+            layer.encrypt()(crypten.cryptensor(torch.ones(1, 2)))
+            return layer
+
+        @pytest.mark.parametrize("value", [1, 2])
+        def test_it(model, value):
+            output = model(crypten.cryptensor(torch.full((1, 2), float(value))))
+            assert output.get_plain_text().item() == pytest.approx(5 * value, abs=0.01)
+    """)
+    run().assert_outcomes(passed=8)
+
+
 def test_what_one_changes_in_its_rank_lasts_for_its_tests(pytester, write, run):
     pytester.makepyfile(library="LIMIT = 1")
     write("""

@@ -4,7 +4,7 @@ import re
 import shlex
 
 
-def test_a_failure_after_a_suspicious_opening_says_what_to_try(write, run):
+def test_a_failure_after_a_suspicious_opening_says_what_to_try(pytester, write, run):
     write("""
         pytestmark = pytest.mark.mpc
         C = crypten.cryptensor
@@ -33,7 +33,7 @@ def test_a_failure_after_a_suspicious_opening_says_what_to_try(write, run):
         def test_large_input():
             assert (C([2e9]) + 1).get_plain_text().item() == 0
     """)
-    result = run()
+    result = run(f"--rootdir={pytester.path.parent}")
     result.assert_outcomes(passed=1, failed=5)
     texts = {name: report.longreprtext for name, report in result.reports.items()}
     assert [name for name in texts if "suspicious" in texts[name]] == [*texts][:3]
@@ -45,6 +45,7 @@ def test_a_failure_after_a_suspicious_opening_says_what_to_try(write, run):
     ranges, native = map(shlex.split, re.findall(r"  pytest (.*)", texts["test_quotient[a b]"]))
     assert re.search(r"replay this run with (\S+)", result.stdout.str())[1] in ranges
     assert native == [*ranges[:-1], "--mpc-engine", "native"]
+    assert ranges[0] == "test_it.py::test_quotient[a b]"
     (report,) = run(*ranges).reports.values()
     assert (
         "reciprocal at test_it.py" in report.longreprtext

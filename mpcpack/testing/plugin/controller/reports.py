@@ -1,5 +1,6 @@
 """Puts what the ranks said of a failure in the place of what pytest saw in the test process."""
 
+import os
 import shlex
 from contextlib import ExitStack
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ _FIXTURE_HINT = (
     "This fixture ran in the test process, where CrypTen has no parties. "
     "Give it a `party` argument, and it runs in every rank."
 )
+_MARKER_HINT = "For the second, take `engine` out of the marker, which outranks the flag."
 _SHOWN_SUSPECTS = 3
 
 
@@ -97,8 +99,8 @@ class Reports:
         config, item = self._config, self._item
         first_at = {suspect.site: suspect.value for suspect in reversed(self.suspects)}
         sites = list(dict.fromkeys(suspect.site for suspect in self.suspects))[:_SHOWN_SUSPECTS]
-        test: Any = name_without_group(item)
-        command: list[str] = ["pytest", config.cwd_relative_nodeid(test)]
+        file = os.path.relpath(item.path, config.invocation_params.dir)
+        command = ["pytest", f"{file}::{name_without_group(item).partition('::')[2]}"]
         for name in ("world_size", "provider"):
             if (value := config.getoption(f"mpc_{name}")) is not None:
                 command.append(f"{flag(name)}={value}")
@@ -111,8 +113,7 @@ class Reports:
                 "To find the operation, and to try an engine with wider ranges:",
                 f"    {replay} --mpc-check-ranges",
                 f"    {replay} --mpc-engine native",
-                *["For the second, take `engine` out of the marker, which outranks it."]
-                * is_marked,
+                *([_MARKER_HINT] if is_marked else []),
             ]
         )
 
