@@ -8,6 +8,7 @@ exit code is 1 if any is wrong or crashes, or if one in docs/torch-operators.md 
 """
 
 import argparse
+import json
 import re
 import sys
 import textwrap
@@ -219,6 +220,16 @@ def write_page(summary: str, right: list[str]) -> None:
     PAGE.write_text(head + "\n\n".join(["## The list", summary + ".", *sections]) + "\n")
 
 
+def remembered(file: Path | None, name: str, find: Callable[[], Any]) -> Any:
+    if file is None:
+        return find()
+    with file.open("a+") as lines:
+        lines.seek(0)
+        if (outcome := dict(map(json.loads, lines)).get(name)) is None:
+            print(json.dumps([name, outcome := find()]), file=lines)
+    return outcome
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -228,6 +239,7 @@ def main() -> int:
     add("--engine", default="native")
     add("--simulate", action="store_true", help="use no parties, which is quicker")
     add("--verbose", action="store_true", help="say why each operator was refused")
+    add("--results", type=Path, help="add each verdict to this file, and skip those that it has")
     add("--write", action="store_true", help=f"put the list in {PAGE.name}")
     options = parser.parse_args()
     if options.write and (options.patterns or options.slice or options.simulate):
@@ -244,7 +256,8 @@ def main() -> int:
         chosen = [n for n in chosen if any(fnmatchcase(n, p) for p in options.patterns or ["*"])]
         verdicts, samples = {}, 0
         for name in chosen:
-            verdicts[name], reason, count = run(judge, name, options.samples)
+            outcome = remembered(options.results, name, partial(run, judge, name, options.samples))
+            verdicts[name], reason, count = outcome
             samples += count
             if verdicts[name] in ("wrong", "crashed") or (options.verbose and reason):
                 print(f"{name}: {verdicts[name]}: {reason}", flush=True)

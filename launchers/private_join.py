@@ -5,7 +5,8 @@
 
 The example is the diabetes study of Efron, Hastie, Johnstone and Tibshirani, as scikit-learn ships
 it, with made-up ids. Each file lacks some of the patients. Neither party learns which ones the two
-have in common, only how many rows the other's file has.
+have in common, only how many rows the other's file has. Every id meets every other, which suits up
+to a few thousand rows.
 """
 
 import sys

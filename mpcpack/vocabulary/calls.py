@@ -21,6 +21,7 @@ from mpcpack.vocabulary.plans import Output, Plan, as_secret
 from mpcpack.vocabulary.refusals import PublicWrite, Refusal
 from mpcpack.vocabulary.registry import STAND_INS
 from mpcpack.vocabulary.tracing import Tracer, is_tracing
+from mpcpack.wire.checks.fingerprints import mark_as_made_from
 
 _PLAIN = (
     *(type(None), type(...), bool, int, float, complex, str, range, numpy.generic),
@@ -185,7 +186,7 @@ def _results(function: Callable[..., Any], arguments: _Arguments, plan: Plan) ->
     # Integers that were shared with no fractional bits may be too large to gain any.
     keeps_whole = any(is_whole(secret) and not dtype_of(secret) for secret in secrets)
     taken = {storage_of(secret.share) for secret in secrets}
-    results, views = [], None
+    results, fresh, views = [], [], None
     for place, output in enumerate(plan.outputs):
         if not isinstance(output, Output):
             results.append(output)
@@ -209,9 +210,15 @@ def _results(function: Callable[..., Any], arguments: _Arguments, plan: Plan) ->
             if storage_of(value.share) in taken:
                 value = value.clone()
             taken.add(storage_of(value.share))
+            fresh.append(value)
         results.append(set_dtype(value, output.dtype))
     for place, slot in plan.writes.items():
         _assign(tensors[place], slots[slot])
+    publics = [tensors[place] for place in plan.read if not is_secret(tensors[place])]
+    if publics or plan.constants:
+        mark_as_made_from(
+            fresh + [tensors[place] for place in plan.writes], [plan.constants, publics]
+        )
     return results
 
 

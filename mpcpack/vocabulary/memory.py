@@ -137,7 +137,7 @@ class Memory:
         secret: bool,
     ) -> None:
         """Adds a step whose results the new dummies in `outputs` stand for."""
-        publics = []
+        public_floats = []
 
         def template(argument: Any) -> Any:
             if isinstance(argument, list | tuple):
@@ -147,8 +147,10 @@ class Memory:
                     refuse_nan(argument)
                 return argument
             slot = self.read(argument)
-            if secret and not self.is_secret(argument):
-                publics.append(slot)
+            if secret and not self.is_variable(argument):
+                refuse_nan(argument)
+            elif secret and argument.is_floating_point() and not self.is_secret(argument):
+                public_floats.append(slot)
             return slot
 
         args, kwargs = template(args), {key: template(value) for key, value in kwargs.items()}
@@ -156,7 +158,9 @@ class Memory:
         if secret and "results" in inspect.signature(function).parameters:
             kwargs["results"] = results
         slots = [self._plan.new_slot() for _ in outputs]
-        self._plan.steps.append(Step(function, list(args), kwargs, slots, results, secret, publics))
+        self._plan.steps.append(
+            Step(function, list(args), kwargs, slots, results, secret, public_floats)
+        )
         for output, slot in zip(outputs, slots, strict=True):
             if output.numel():
                 self.hold(output, slot, secret)

@@ -10,7 +10,7 @@ import torch
 from mpcpack.engine.functions.layout import reshape
 from mpcpack.engine.functions.values import Value, is_secret, is_whole, lift
 from mpcpack.vocabulary.refusals import NOT_A_NUMBER, Refusal
-from mpcpack.wire.checks.fingerprints import mark_as_made_from
+from mpcpack.wire.checks.digests import digest
 
 
 class Slot(int):
@@ -32,15 +32,12 @@ def refuse_nan(public: Any) -> None:
 
 def as_secret(value: Value) -> Value:
     """Public integers and booleans become whole secrets."""
-    if is_secret(value):
+    if isinstance(value, crypten.CrypTensor):
         return value
     refuse_nan(value)
     if value.is_floating_point():
-        secret = lift(value)
-    else:
-        secret = crypten.cryptensor(value.long().contiguous(), precision=0)
-    mark_as_made_from(secret, value)
-    return secret
+        return lift(value)
+    return crypten.cryptensor(value.long().contiguous(), precision=0)
 
 
 def join(parts: Sequence[Value], axis: int = 0) -> Value:
@@ -73,23 +70,21 @@ class Step:
     outputs: list[Slot]
     results: list[Result | None]
     secret: bool
-    publics: list[Slot]
-    """The public operands of a secret step, which must be alike on all ranks and hold no NaN."""
+    public_floats: list[Slot]
+    """The public operands of a secret step that vary from call to call, and must not hold NaN."""
     spent: list[Slot] = field(default_factory=list)
     """The slots that no later step reads."""
 
     def run(self, slots: list[Value]) -> None:
-        for slot in self.publics:
+        for slot in self.public_floats:
             refuse_nan(slots[slot])
-        kwargs = {key: _filled(value, slots) for key, value in self.kwargs.items()}
+        kwargs = self.kwargs and {key: _filled(value, slots) for key, value in self.kwargs.items()}
         values = self.function(*_filled(self.args, slots), **kwargs)
-        values = values if isinstance(values, tuple | list) else [values]
+        values = values if isinstance(values, (tuple, list)) else [values]
         for slot, result, value in zip(self.outputs, self.results, values, strict=False):
             if result is not None:
                 value = as_secret(value) if self.secret else value
                 slots[slot] = value if value.shape == result.shape else reshape(value, result.shape)
-                for public in self.publics:
-                    mark_as_made_from(slots[slot], slots[public])
         for slot in self.spent:
             slots[slot] = None
 
@@ -117,6 +112,10 @@ class Plan:
     dtypes: list[torch.dtype] = field(default_factory=list)
     """What the call's tensors were taken for."""
     is_random: bool = False
+    read: list[int] = field(default_factory=list)
+    """The inputs whose values it uses, and not just their shapes."""
+    constants: int = 0
+    """A digest of the other public tensors that it uses."""
 
     def new_slot(self, constant: torch.Tensor | None = None) -> Slot:
         self.slots.append(constant)
@@ -137,6 +136,8 @@ class Plan:
                 kept.append(step)
         self.steps = kept[::-1]
         self.slots = [value if slot in needed else None for slot, value in enumerate(self.slots)]
+        self.read = [place for place in range(len(self.dtypes)) if place in needed]
+        self.constants = digest([value for value in self.slots if value is not None])
 
     @property
     def nbytes(self) -> int:

@@ -7,6 +7,7 @@ a call that is refused has changed nothing.
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -37,21 +38,21 @@ _PEEKING = frozenset(
 )
 _PLACEMENT = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 
-_running: list["Tracer"] = []
+_running: ContextVar["Tracer"] = ContextVar("tracer")  # parties may be threads
 
 
 def is_tracing() -> bool:
-    return bool(_running)
+    return _running.get(None) is not None
 
 
 def is_secret(*dummies: Any) -> bool:
     """For a rule: whether any of these stands for a secret."""
-    return any(map(_running[-1].memory.is_secret, _tensors(dummies)))
+    return any(map(_running.get().memory.is_secret, _tensors(dummies)))
 
 
 def may_be_mask(dummy: Tensor) -> bool:
     """For a rule: whether this is a whole secret, as comparisons give, of no known dtype."""
-    return storage_of(dummy) in _running[-1].may_be_masks
+    return storage_of(dummy) in _running.get().may_be_masks
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -126,7 +127,7 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def running(self) -> Iterator[None]:
         """In inference mode an operator arrives before torch takes it apart for autograd."""
-        _running.append(self)
+        token = _running.set(self)
         try:
             with (
                 _disable_current_modes(),
@@ -136,7 +137,7 @@ class Tracer(TorchDispatchMode):
             ):
                 yield
         finally:
-            _running.pop()
+            _running.reset(token)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(op)

@@ -48,6 +48,23 @@ def test_a_long_row_is_sorted_stably_too(parties):
     assert torch.equal(indices.long(), TIES.argsort(stable=True))
 
 
+def test_many_ids_are_matched_by_sorting(parties):
+    generator = torch.Generator().manual_seed(0)
+    ids, wanted = (torch.randint(-9, 9, [size], generator=generator) * 2**39 for size in (40, 9))
+    ids[:12] = ids.min()
+
+    def party():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("mpcpack.vocabulary.operators.ordering._PAIRS_PER_VALUE", 1)
+            secret = crypten.cryptensor(ids)
+            found = torch.isin(secret, crypten.cryptensor(wanted)), torch.isin(wanted, secret[:1])
+            missing = torch.isin(secret.view(8, 5), ids[:3], invert=True)
+        return [each.get_plain_text().bool() for each in (*found, missing)]
+
+    expected = torch.isin(ids, wanted), torch.isin(wanted, ids[:1]), (ids != ids[0]).view(8, 5)
+    torch.testing.assert_close(parties.run(party)[0], list(expected))
+
+
 def test_sorting_4096_values_is_within_its_budget(parties):
     data = torch.randint(-500, 500, [4096], generator=torch.Generator().manual_seed(0)) / 4
 

@@ -6,8 +6,8 @@ import crypten
 import torch
 
 from mpcpack.engine.functions.arithmetic import add, mul, neg, sub
-from mpcpack.engine.functions.comparisons import less, when_negative
-from mpcpack.engine.functions.layout import narrow
+from mpcpack.engine.functions.comparisons import less, negation, when_negative
+from mpcpack.engine.functions.layout import concat, narrow
 from mpcpack.engine.functions.values import (
     Value,
     differentiable,
@@ -44,12 +44,15 @@ def _exchanged(x: Value, pairs: Pairs, gaps: Value) -> Value:
     return x.index_add(-1, pairs[0], gaps).index_add(-1, pairs[1], gaps.neg())
 
 
-def sort(x: Value, descending: bool = False) -> tuple[Value, Value]:
-    """The last axis in order, and where each value came from. Equal values keep their order."""
+def sort(x: Value, descending: bool = False, *, any_size: bool = False) -> tuple[Value, Value]:
+    """The last axis in order, and where each value came from. Equal values keep their order.
+
+    With `any_size` the values may fill the ring, for twice the comparisons.
+    """
     if not is_secret(x):
         return tuple(torch.sort(x, stable=True, descending=descending))  # type: ignore[return-value]
     size = x.shape[-1]
-    weight = size if size <= _LONGEST_PACKED else 0
+    weight = 0 if any_size or size > _LONGEST_PACKED else size
     swaps: list[tuple[Pairs, Value]] = []
     with crypten.no_grad():
         values = reinterpret(neg(x) if descending else x.clone(), 0)
@@ -79,3 +82,19 @@ def topk(x: Value, count: int, largest: bool = True) -> tuple[Value, Value]:
     """The extreme values of the last axis, in order, and their indices."""
     values, indices = sort(x, descending=largest)
     return narrow(values, -1, 0, count), narrow(indices, -1, 0, count)
+
+
+def is_among(x: Value, wanted: Value) -> Value:
+    """Whether each of a vector's values is in `wanted`, from two sorts instead of all pairs."""
+    skipped, size = len(wanted), len(wanted) + len(x)
+    with crypten.no_grad():
+        values, origins = sort(concat([wanted, x], 0), any_size=True)
+        earlier = values.roll(1)
+        continues = mul(negation(less(earlier, values)), (torch.arange(size) > 0).long())
+        # A run of equal values begins with the wanted ones, so its first passes the answer on.
+        found = mul(less(origins, skipped), negation(continues))
+        for reach in (2**power for power in range((size - 1).bit_length())):
+            passed = mul(crypten.stack([found, continues]).roll(reach, 1), continues)
+            found, continues = add(found, passed[0]), passed[1]
+        restored, _ = sort(add(origins.mul(2), found))
+        return sub(restored, torch.arange(size) * 2)[skipped:]

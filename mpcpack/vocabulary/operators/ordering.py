@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from mpcpack.engine.functions.layout import move_axis, reshape
-from mpcpack.engine.functions.sorting import sort
+from mpcpack.engine.functions.sorting import is_among, sort
 from mpcpack.engine.functions.values import Value
 from mpcpack.vocabulary.refusals import Refusal
 from mpcpack.vocabulary.registry import guard, last, primitive, rule
+
+_PAIRS_PER_VALUE = 500  # beyond this, sorting is much less work than comparing all pairs
 
 
 @primitive("sort")
@@ -92,5 +94,14 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
 
 @rule("isin")
 def _isin(x: Any, wanted: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    found = (torch.as_tensor(x).unsqueeze(-1) == torch.as_tensor(wanted).reshape(-1)).any(-1)
-    return ~found if invert else found
+    x, wanted = torch.as_tensor(x), torch.as_tensor(wanted)
+    if invert:
+        return ~torch.isin(x, wanted)
+    if x.numel() * wanted.numel() > _PAIRS_PER_VALUE * (x.numel() + wanted.numel()):
+        return NotImplemented
+    return (x.unsqueeze(-1) == wanted.reshape(-1)).any(-1)
+
+
+@primitive("isin")
+def _isin_by_sorting(x: Value, wanted: Value, *, assume_unique: bool = False) -> Value:
+    return is_among(x.reshape(-1), wanted.reshape(-1))

@@ -92,12 +92,14 @@ def mark_as_new(tensor: Any) -> None:
     _mark(tensor, (mix(_state.new_secrets, -2), 0))
 
 
-def mark_as_made_from(tensor: Any, public: Any) -> None:
-    """For a public value that went in by a sharing, which takes rank 0's and looks at no other."""
-    primitive = _primitive(tensor)
-    if _state.subject is None and "_lineage" in primitive.__dict__:
-        secrets, operands = primitive._lineage
-        primitive._lineage = secrets, mix(operands, _operand("operand", public))
+def mark_as_made_from(values: list[Any], publics: list[Any]) -> None:
+    """For public values that may have gone in by a sharing, which looks only at rank 0's."""
+    primitives = [each for each in map(_primitive, values) if each is not None]
+    if _state.subject is None and any("_lineage" in each.__dict__ for each in primitives):
+        applied = _operand("call", publics)
+        for primitive in primitives:
+            secrets, operands = _print_of(primitive)
+            primitive._lineage = secrets, mix(operands, applied)
 
 
 @contextmanager
