@@ -156,6 +156,16 @@ def adaptive_layers() -> None:
 
 
 @repair
+def loaded_batchnorm() -> None:
+    """After load_state_dict in evaluation mode, a BatchNorm went on using its old variance."""
+    from crypten.nn.module import _BatchNorm
+
+    from mpcpack.compat.autograd import layers
+
+    replace(_BatchNorm, "_load_from_state_dict_crypten", layers.refreshing_inverse)
+
+
+@repair
 def certain_dropout() -> None:
     """With p = 1, dropout divided by zero under autograd, and dropped in evaluation mode too."""
     from crypten import CrypTensor

@@ -18,7 +18,7 @@ from mpcpack.compat.stubs import Hook
 from mpcpack.engine import training
 from mpcpack.engine.functions import comparisons, curves, layout, norms, powers, windows
 from mpcpack.engine.functions.arithmetic import matmul, mean, mul, neg, sub
-from mpcpack.engine.functions.values import Value, is_secret
+from mpcpack.engine.functions.values import Value, differentiable, fraction_bits, is_secret
 
 
 def _axes(x: Value, dim: Any) -> list[int]:
@@ -34,6 +34,17 @@ def _reduced(x: Value, dim: Any, keepdim: bool, reduce: Callable[[Value], Value]
     return layout.reshape(reduce(layout.gather_axes(x, axes)), shape)
 
 
+def _abs(x: Value) -> Value:
+    """As in torch, the gradient at 0 is 0, so that an L1 loss leaves an exact answer alone."""
+
+    def gradient(grad: Value) -> Value:
+        return mul(grad, sub(1, comparisons.below(x, [0, 2.0 ** -fraction_bits(x)]).sum(0)))
+
+    with crypten.no_grad():
+        result = comparisons.absolute(x)
+    return differentiable(result, (x, gradient))
+
+
 def _softmax(x: Value, dim: int) -> Value:
     return powers.softmax(x, *_axes(x, dim))
 
@@ -45,7 +56,7 @@ def _log_softmax(x: Value, dim: int) -> Value:
 def _max(x: Value, dim: int | None = None, keepdim: bool = False, one_hot: bool = True) -> Any:
     if dim is None:
         return comparisons.largest(x.reshape(-1))
-    peak, place = comparisons.largest_and_place(layout.move_axis(x, *_axes(x, dim), -1))
+    peak, place = comparisons.largest_and_place(layout.move_axis(x, _axes(x, dim)[0], -1))
     if one_hot:
         return peak.unsqueeze(dim) if keepdim else peak, layout.move_axis(place, -1, dim)
     index = mul(place, torch.arange(x.shape[dim])).sum(-1)
@@ -84,7 +95,7 @@ def _norm(x: Value, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> V
     def norm(rows: Value) -> Value:
         if p in ("fro", 2):
             return norms.length(rows)
-        sizes = comparisons.absolute(rows)
+        sizes = _abs(rows)
         if p == 1:
             return layout.total(sizes, [-1])
         peak = comparisons.largest(sizes).unsqueeze(-1)
@@ -115,10 +126,11 @@ def _max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    sizes = kernel, strides, pads, gaps = [
+    kernel, strides, pads, gaps = [
         _pair(each) for each in (kernel_size, stride or kernel_size, padding or 0, dilation)
     ]
-    torch.max_pool2d(torch.empty(0, 1, *x.shape[-2:]), *sizes, ceil_mode)  # checks the arguments
+    blank = torch.empty(0, 1, *x.shape[-2:])
+    torch.max_pool2d(blank, kernel, strides, pads, gaps, ceil_mode)  # checks the arguments
     index = windows.Windows(
         x.shape[-2:], kernel, strides, gaps, pads * 2, ceil_mode=ceil_mode
     ).index()
@@ -134,7 +146,7 @@ def _max_pool2d(
 
 
 _ELEMENTWISE: dict[str, Method] = {
-    "abs": comparisons.absolute,
+    "abs": _abs,
     "cos": curves.cos,
     "cossin": lambda x: (curves.cos(x), curves.sin(x)),
     "div": lambda x, y: powers.divide(x, y),

@@ -79,10 +79,12 @@ def _unreadable(tensors: Sequence[Any], name: str) -> Iterator[None]:
 
     class Unreadable(torch.Tensor):
         @classmethod
-        def __torch_function__(cls, function: Any, *args: Any, **kwargs: Any) -> Any:
-            if function.__name__ not in ("size", "dim", "numel", "nelement", "__len__", "__get__"):
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func.__name__ not in ("size", "dim", "numel", "nelement", "__len__", "__get__"):
                 raise _overwritten(name)
-            return super().__torch_function__(function, *args, **kwargs)
+            return super().__torch_function__(func, types, args, kwargs)
 
     if not all(isinstance(tensor, CrypTensor) for tensor in tensors):
         raise _overwritten(name)

@@ -110,6 +110,17 @@ def adaptive_pool(method: str) -> Method:
     return forward
 
 
+def refreshing_inverse(original: Method) -> Method:
+    @wraps(original)
+    def load(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.inv_var is not None:
+            variance = self.running_var.add(self.eps)
+            self.inv_var = variance.rsqrt() if torch.is_tensor(variance) else variance.inv_sqrt()
+
+    return load
+
+
 def batchnorm_forward(original: Method) -> Method:
     """The running variance followed the biased estimate, where torch's follows the unbiased."""
 

@@ -81,7 +81,7 @@ class _Unfilled(torch.Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function.__name__ in ("copy_", "__setitem__") and type(args[0]) is cls:
-            args[0].__class__ = torch.Tensor
+            args[0].__class__ = torch.Tensor  # type: ignore[assignment]
             return function(*args, **kwargs or {})
         if function.__name__ not in _LAYOUT_QUERIES:
             raise UnencodableError(

@@ -22,6 +22,7 @@ from mpcpack.engine.functions.comparisons import (
     less,
     negation,
     polarity,
+    when_negative,
 )
 from mpcpack.engine.functions.curves import curve, joined
 from mpcpack.engine.functions.layout import move_axis, stack, total, unbroadcast
@@ -147,7 +148,9 @@ def divide(a: Value, b: Value) -> Value:
 def _sqrt_gradient(grad: Value, x: Value, _: Value) -> Value:
     if not engine.current().exact:
         return mul(grad, scaled_rsqrt(x, 0.5))
-    return divide(mul(grad, 4), _sqrt(mul(x, 64)))  # the root of a tiny x needs three more bits
+    # The root of an x under 1 needs more bits, so it is taken of 256 x.
+    _, _, small_x, small_grad = when_negative(sub(x, 1), x, grad)
+    return divide(add(grad, mul(small_grad, 15)), mul(_sqrt(add(x, mul(small_x, 255))), 2))
 
 
 decay = curve(torch.exp, exp_of_negative, lambda _, y: y)

@@ -85,7 +85,8 @@ def _batchnorm(
 
 
 def _hardtanh(x: Any, min_value: float = -1, max_value: float = 1, **options: Any) -> Any:
-    return functional.hardtanh(x, **{"min_val": min_value, "max_val": max_value} | options)
+    options = {"min_val": min_value, "max_val": max_value} | options
+    return functional.hardtanh(x, **options)
 
 
 def _max_pool2d(x: Any, kernel_size: Any, padding: Any = 0, stride: Any = None, **kw: Any) -> Any:

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -129,9 +129,8 @@ def _search(replays: _Replays, tolerance: Tolerance) -> list[Finding]:
         f"Reorder the formula so that {origin.operation} works on the scaled values or is not "
         "needed, or make it more accurate: Comparison.recommend() searches the settings."
     )
-    return [
-        Magnification(*astuple(place), "magnification", size, None, problem, remedy, origin=origin)
-    ]
+    where = place.operation, place.site, place.layer
+    return [Magnification(*where, "magnification", size, None, problem, remedy, origin=origin)]
 
 
 def find_magnification(calibration: Calibration, tolerance: Tolerance) -> list[Finding]:

@@ -142,10 +142,13 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_programs_have_torchs_gradients(differences_from_torch, world_size):
+@pytest.mark.parametrize(
+    ("world_size", "options"),
+    [(2, {}), (None, {"engine": "native"}), pytest.param(3, {}, marks=pytest.mark.slow)],
+)
+def test_programs_have_torchs_gradients(differences_from_torch, world_size, options):
     cases = {program.__name__: (program, [X / 2]) for program in PROGRAMS}
-    assert differences_from_torch(cases, world_size=world_size) == {}
+    assert differences_from_torch(cases, world_size=world_size, **options) == {}
 
 
 def test_backward_refuses_what_it_cannot_get_right(warm):

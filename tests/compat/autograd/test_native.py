@@ -68,6 +68,8 @@ def curves():
         "pos_pow": (method("pos_pow", 0.7), [DIVISORS[DIVISORS > 0]], lambda x: x**0.7),
         "a scaled log": (lambda x: x.log() * 1e6, [POSITIVE[POSITIVE > 2]]),
         "a scaled root": (lambda x: x.sqrt() * 1e4, [POSITIVE[POSITIVE > 2]]),
+        "a huge root": (lambda x: x.sqrt() * 1e5, [torch.tensor([1e10, 1e12]).double()]),
+        "zeros": (lambda x: x.abs() + x.norm(1) + x.norm(), [torch.zeros(2)]),
         "div": (method("div"), [large, divisors]),
         "a large gradient": (lambda x, y: x / y * 1e4, [large[:2], divisors[:2]]),
         "a small factor": (lambda x: x * 1e-4, [large]),

@@ -2,6 +2,8 @@ import crypten
 import pytest
 import torch
 
+import mpcpack
+
 DATA = torch.tensor([[1.0, -2.0], [0.5, 3.0]])
 
 
@@ -47,3 +49,13 @@ def test_torchs_optimizer_says_that_it_was_left_behind(warm):
             train(model.encrypt(), optimizer, crypten.cryptensor(DATA))
 
     warm(2).run(party)
+
+
+def test_a_batchnorm_in_evaluation_mode_uses_the_variance_that_is_loaded():
+    def normalize(x):
+        trained, fresh = crypten.nn.BatchNorm1d(1), crypten.nn.BatchNorm1d(1).encrypt().eval()
+        trained.running_var.fill_(4)
+        fresh.load_state_dict(trained.encrypt().state_dict())
+        return fresh(x)
+
+    assert mpcpack.simulate(normalize, torch.tensor([[2.0]])).item() == pytest.approx(1, abs=0.01)
