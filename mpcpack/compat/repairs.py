@@ -195,7 +195,7 @@ def numpy_operands() -> None:
     crypten.CrypTensor.__array_ufunc__ = None  # NumPy then defers to __radd__ and its kin
     replace(ArithmeticSharedTensor, "_arithmetic_function", encoding.accepting_numpy)
     replace(crypten.mpc.MPCTensor, "div", encoding.accepting_numpy)
-    replace(crypten.gradients, "_ensure_tensor", lambda to: lambda x: to(encoding.from_numpy(x)))
+    replace(crypten.gradients, "_ensure_tensor", encoding.as_operand)
 
 
 @repair

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from mpcpack.compat.stubs import Protocols
+
 Method = Callable[..., Any]
 
 _FLOAT32_EXACT = 2**24
@@ -43,6 +45,19 @@ def accepting_numpy(original: Method) -> Method:
         return original(self, from_numpy(y), *args, **kwargs)
 
     return with_operand
+
+
+def as_operand(original: Method) -> Method:
+    """Autograd makes a float32 tensor of a number, which on an exact engine would cost digits."""
+
+    @wraps(original)
+    def ensure_tensor(value: Any) -> Any:
+        value = from_numpy(value)
+        if isinstance(value, float) and Protocols.engine and Protocols.engine.exact:
+            return torch.tensor(value, dtype=torch.float64)
+        return original(value)
+
+    return ensure_tensor
 
 
 def share_large_integers(original: Method) -> Method:

@@ -8,7 +8,6 @@ import crypten.communicator as comm
 import torch
 
 from mpcpack import engine
-from mpcpack.compat.autograd.recording import is_needed
 from mpcpack.engine.functions.arithmetic import add, mul, neg, sub
 from mpcpack.engine.functions.layout import concat, move_axis, narrow, reshape, take
 from mpcpack.engine.functions.values import (
@@ -99,8 +98,11 @@ def when_negative(x: Value, *others: Value) -> tuple[Value, ...]:
 def relu(x: Value) -> Value:
     if not is_secret(x):
         return torch.relu(x)
-    if not is_needed(x) and (protocol := fused("relu")):
-        return protocol(x)
+    # Only a tensor's owner may know that it needs a gradient, so that must change no message.
+    if protocol := fused("relu"):
+        result = protocol(x)
+        output = result.shallow_copy()
+        return differentiable(result, (x, lambda grad: when_negative(-output, grad)[2]))
     with crypten.no_grad():
         positive, negated = when_negative(-x)
         result = -negated
@@ -155,10 +157,14 @@ def largest(x: Value) -> Value:
     """The maximum over the last axis. As in torch's pooling, a tie goes to the first."""
     if not is_secret(x):
         return x.max(-1).values
-    if is_needed(x) and fused("largest_and_place"):
-        return largest_and_place(x)[0]
-    protocol = fused("largest")
-    return protocol(x) if protocol else fold(x, maximum)
+    if not (tournament := fused("tournament")):
+        return fold(x, maximum)
+    peak, *wins = tournament(x)
+
+    def gradient(grad: Value) -> Value:
+        return mul(engine.current().fused["place"](grad, *wins), grad.unsqueeze(-1))
+
+    return differentiable(peak, (x, gradient))
 
 
 def largest_and_place(x: Value) -> tuple[Value, Value]:

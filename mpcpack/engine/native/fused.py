@@ -185,9 +185,17 @@ def divide(party: Party, a: Any, b: Secret) -> Secret:
 
 
 @_protocol
-def largest(party: Party, x: Secret) -> Secret:
+def tournament(party: Party, x: Secret) -> list[Secret]:
     rows, bits = _rows(x, _ring)
-    return _secret(party.as_one(statistics.largest, rows).copy(), x.shape[:-1], bits)
+    peak, *wins = party.as_one(statistics.tournament, rows)
+    return [_secret(peak.copy(), x.shape[:-1], bits), *(_secret(w, w.shape, 0) for w in wins)]
+
+
+@_protocol
+def place(party: Party, like: Secret, *wins: Secret) -> Secret:
+    """`like` has the shape of the tournament's result."""
+    found = party.as_one(statistics.place_of, like.numel(), *(_ring(each)[0] for each in wins))
+    return _secret(found, (*like.shape, found.shape[-1]), 0)
 
 
 @_protocol

@@ -28,30 +28,36 @@ def _tournament(party: Party, *rows: np.ndarray) -> tuple[list[np.ndarray], list
     return [row[0] for row in alive], wins
 
 
-def largest(party: Party, x: np.ndarray) -> np.ndarray:
-    return _tournament(party, x)[0][0]
+def tournament(party: Party, x: np.ndarray) -> list[np.ndarray]:
+    """The maximum, and then each round's wins."""
+    [peak], wins = _tournament(party, x)
+    return [peak, *wins]
 
 
 def largest_and_label(party: Party, x: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     return _tournament(party, x, labels)[0]
 
 
-def largest_and_place(party: Party, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The one-hot place comes from following the wins back down the tree."""
-    [peak], wins = _tournament(party, x)
-    place = np.full((1, *peak.shape), party.is_first, np.int64)
+def place_of(party: Party, rows: int, *wins: np.ndarray) -> np.ndarray:
+    """The winner's one-hot code, from following the wins back down the tree."""
+    place = np.full((1, rows), party.is_first, np.int64)
     for won in reversed(wins):
         pairs = len(won)
         right = won if won is wins[-1] else multiply(party, place[:pairs], won)
-        wider = np.empty((len(place) + pairs, *peak.shape), np.int64)
+        wider = np.empty((len(place) + pairs, rows), np.int64)
         wider[::2], wider[1::2] = place, right
         wider[: 2 * pairs : 2] -= right
         place = wider
-    return peak, np.moveaxis(place, 0, -1)
+    return place.T
+
+
+def largest_and_place(party: Party, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    peak, *wins = tournament(party, x)
+    return peak, place_of(party, len(x), *wins)
 
 
 def _exponentials(party: Party, x: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    peak = largest(party, x)[..., None]
+    peak = tournament(party, x)[0][..., None]
     return peak, powers.decay(party, x - peak, bits, _TERM_BITS)
 
 

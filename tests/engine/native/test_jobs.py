@@ -181,6 +181,17 @@ def test_a_mistake_is_named_and_the_parties_go_on(with_dealer):
     assert with_dealer.run(job) == [6, 6]
 
 
+def test_an_input_may_need_a_gradient_on_its_owner_alone(with_dealer):
+    values = torch.tensor([[[[1e9, -2.0], [3.0, 0.0]]]], dtype=torch.float64)
+
+    def job():
+        x = C(values.clone().requires_grad_(mpcpack.current_party().rank == 0))
+        results = (x * 0.1).relu().max(), (x / 0.7).max_pool2d(2), x.abs().min()
+        return [result.reveal().item() / 2**16 for result in results]
+
+    assert with_dealer.run(job)[0] == pytest.approx([1e8, 1e9 / 0.7, 0], rel=0, abs=2e-5)
+
+
 def test_step_checks_see_through_a_fused_protocol(with_dealer):
     def job():
         x = [C([1.0]), C([2.0])][mpcpack.current_party().rank]
