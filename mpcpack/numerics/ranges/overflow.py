@@ -170,14 +170,21 @@ class _Checker:
     def check(self) -> None:
         __tracebackhide__ = True
         noted, self._noted, self._bytes = self._noted, [], 0
-        outline = repr([(each.place.site.line, _shapes(each)) for each in noted if each.is_local])
+        local = [each for each in noted if each.is_local]
+        outline = repr([(each.place.site.line, _shapes(each)) for each in local])
         claim = np.array([xxh3_64_intdigest(outline.encode()) >> 1])
-        if self._sum(claim) != claim * self._communicator.get_world_size():
-            noted = [each for each in noted if not each.is_local]
+        # One round opens what all ranks must have, and tells whether they have the rest alike.
+        total, found = self._open([each for each in noted if not each.is_local], claim)
+        if local and total == claim * self._communicator.get_world_size():
+            found |= self._open(local, claim)[1]
+        for one in noted:
+            if id(one) in found:
+                _judge(one, found[id(one)])
+
+    def _open(self, noted: list[_Noted], claim: np.ndarray) -> tuple[Any, dict[int, list[Any]]]:
+        """The sum of the ranks' claims, and the operands of each note."""
         shares = [each.share.ravel() for one in noted for each in _secrets(one)]
-        if not shares:
-            return
-        opened, start = self._sum(np.concatenate(shares)), 0
+        opened, start, found = self._sum(np.concatenate([claim, *shares])), 1, {}
         for one in noted:
             values = []
             for each in one.operands:
@@ -185,7 +192,8 @@ class _Checker:
                     ring = opened[start : (start := start + each.share.size)]
                     each = _Secret(ring.reshape(each.share.shape), each.bits)
                 values.append(each)
-            _judge(one, values)
+            found[id(one)] = values
+        return opened[:1], found
 
 
 def fused_bits(limit: Limit, operands: Sequence[Any]) -> int:
