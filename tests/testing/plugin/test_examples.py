@@ -70,6 +70,11 @@ def test_every_example_runs_on_all_ranks_with_fresh_fixtures(pytester, check):
         def test_parties(parties, x):
             assert parties.run(lambda: x) == [x, x]
 
+        @many
+        @given(st.integers(0, 7))
+        def test_shrinks(party, x):
+            assert party.rank == 0 or x < 5
+
         @few
         @given(st.none())
         def test_stale(parties, tmp_path, x): pass
@@ -86,7 +91,8 @@ def test_every_example_runs_on_all_ranks_with_fresh_fixtures(pytester, check):
     """,
         "--hypothesis-show-statistics",
     )
-    result.assert_outcomes(passed=6, failed=2, warnings=0)
+    result.assert_outcomes(passed=6, failed=3, warnings=0)
+    assert "or 5 < 5" in result.reports["test_shrinks"].longreprtext
     assert "'tmp_path' is not reset" in result.reports["test_stale"].longreprtext
     assert "DeadlineExceeded" in result.reports["test_late"].longreprtext
     for name, count in (("marked", 13), ("unit", 12)):
@@ -96,6 +102,7 @@ def test_every_example_runs_on_all_ranks_with_fresh_fixtures(pytester, check):
     result.stdout.fnmatch_lines(["*%, odd", "*Highest target score*"])
 
 
+@pytest.mark.slow
 def test_decorators_above_given_and_values_that_are_tied_to_hypothesis(pytester, check):
     pytester.makepyfile(library="LIMIT = 1")
     result = check("""
@@ -166,6 +173,7 @@ def test_a_failure_a_crash_and_a_desync_shrink(check):
         assert [part for part in parts if part not in reports[test].longreprtext] == []
 
 
+@pytest.mark.slow
 def test_the_seed_replays_the_examples_and_the_database_keeps_a_failure(pytester, check):
     source = """
         @settings(few, database=DirectoryBasedExampleDatabase("examples"))

@@ -114,6 +114,7 @@ def test_it_runs_here_like_any_rank_and_leaves_nothing_behind(pytester, write, r
         assert text in result.reports[test].longreprtext
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_shares_and_examples_shrink(write, run):
     write("""
         from hypothesis import given, settings, strategies as st

@@ -223,12 +223,12 @@ def test_under_xdist_examples_shared_fixtures_and_hints_come_home(pytester, writ
             assert party.rank == 0 or x < library.LIMIT
 
         def test_parts(kept, subtests):
-            with subtests.test("inverse"):
-                assert abs((1 / (kept * 3)).get_plain_text().item()) < 1e-3
+            with subtests.test("half"):
+                assert abs((kept / 2 / kept).get_plain_text().item()) < 1
     """)
     result = pytester.runpytest_subprocess("-n2", *inline, timeout=600)
     result.assert_outcomes(passed=4, failed=3)
-    for text in ("assert 5 < 5", "x=5,", "failed on rank 1", "[inverse]", "suspicious value"):
+    for text in ("or 5 < 5", "x=5,", "failed on rank 1", "[half]", "suspicious value"):
         assert text in result.stdout.str()
     logs = [path.read_text() for path in pytester.path.glob("log-*")]
     assert len(logs) == 4 and all(re.fullmatch(r"(\+-)+", log) for log in logs)

@@ -110,6 +110,7 @@ def test_a_seed_replays_one_test_alone_and_old_secrets_are_told_from_new(write, 
     assert logs(1) == [second] != [first]
 
 
+@pytest.mark.slow
 def test_a_model_serves_several_tests_on_each_engine_and_provider(write, run):
     write("""
         pytestmark = pytest.mark.mpc(engine=["crypten", "native"], provider=["TFP", "TTP"])
@@ -167,6 +168,7 @@ def test_what_one_changes_in_its_rank_lasts_for_its_tests(pytester, write, run):
     run().assert_outcomes(passed=3)
 
 
+@pytest.mark.slow
 def test_trouble_in_one_is_reported_from_its_rank(write, run):
     write("""
         import threading

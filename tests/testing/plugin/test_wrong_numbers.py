@@ -3,6 +3,8 @@
 import re
 import shlex
 
+import pytest
+
 
 def test_a_failure_after_a_suspicious_opening_says_what_to_try(pytester, write, run):
     write("""
@@ -33,7 +35,7 @@ def test_a_failure_after_a_suspicious_opening_says_what_to_try(pytester, write, 
         def test_large_input():
             assert (C([2e9]) + 1).get_plain_text().item() == 0
     """)
-    result = run(f"--rootdir={pytester.path.parent}")
+    result = run("--mpc-seed=1", f"--rootdir={pytester.path.parent}")
     result.assert_outcomes(passed=1, failed=5)
     texts = {name: report.longreprtext for name, report in result.reports.items()}
     assert [name for name in texts if "suspicious" in texts[name]] == [*texts][:3]
@@ -46,11 +48,20 @@ def test_a_failure_after_a_suspicious_opening_says_what_to_try(pytester, write, 
     assert re.search(r"replay this run with (\S+)", result.stdout.str())[1] in ranges
     assert native == [*ranges[:-1], "--mpc-engine", "native"]
     assert ranges[0] == "test_it.py::test_quotient[a b]"
-    (report,) = run(*ranges).reports.values()
-    assert (
-        "reciprocal at test_it.py" in report.longreprtext
-        and "suspicious" not in report.longreprtext
-    )
+
+
+@pytest.mark.slow
+def test_the_commands_to_try_name_the_operation_and_get_it_right(write, run):
+    write("""
+        def test_it(party):
+            half = crypten.cryptensor([150.0]) / crypten.cryptensor([300.0])
+            assert abs(half.get_plain_text().item() - 0.5) < 0.01
+    """)
+    advice = run("--mpc-seed=1", "--mpc-world-size=3").reports["test_it"].longreprtext
+    ranges, native = map(shlex.split, re.findall(r"  pytest (.*)", advice))
+    assert "--mpc-world-size=3" in ranges
+    text = run(*ranges).reports["test_it"].longreprtext
+    assert "reciprocal at test_it.py" in text and "suspicious" not in text
     run(*native).assert_outcomes(passed=1)
 
 

@@ -45,7 +45,7 @@ def _longrepr(groups: list[dict[int, Ending]], deaths: list[Failure], world_size
         lines += [
             f"On rank {rank}: {ending.text.splitlines()[0]}"
             for rank, ending in sorted(group.items())
-            if ending.text != shown.text
+            if ending.text.splitlines()[0] != shown.text.splitlines()[0]
         ]
         title = f"{'also ' if place else ''}failed on {_names(list(group))}"
         longrepr.addsection(title, "\n".join(lines))
