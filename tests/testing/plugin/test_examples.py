@@ -148,7 +148,7 @@ def test_a_failure_a_crash_and_a_desync_shrink(check):
         def test_desync(party, x):
             crypten.cryptensor(torch.ones(1 + party.rank * (x >= 5))).get_plain_text()
 
-        @many
+        @settings(many, derandomize=True)  # Hypothesis looks only briefly for a second bug
         @given(st.integers(-50, 50))
         def test_two_bugs(party, x):
             assert x < 10
