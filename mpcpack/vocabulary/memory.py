@@ -83,13 +83,13 @@ class Memory:
         contents, geometry = self._contents[storage_of(tensor)], _geometry(tensor)
         if geometry not in contents.reads:
             index = contents.places.as_strided(*geometry)
-            order = sorted(range(index.dim()), key=lambda axis: -index.stride(axis))
+            order = sorted(range(index.dim()), key=lambda axis: -index.stride()[axis])
             stored = index.permute(order)
             if index.numel() == contents.geometry[0].numel() and stored.equal(
                 positions(stored.shape)
             ):
                 move: Any = _permuted
-                operands = [stored.shape, [order.index(axis) for axis in range(index.dim())]]
+                operands: Any = stored.shape, [order.index(axis) for axis in range(index.dim())]
             else:
                 move, operands = _selected, [self._plan.new_slot(index.clone())]
             contents.reads[geometry] = self._step(move, [contents.slot, *operands], tensor)

@@ -161,6 +161,7 @@ def _step(group: dict[str, Any], parameters: Any, states: Any) -> None:
         grad = add(grad, mul(values, decay))
 
     count, bits = states[0].get("step", 0) + 1, precision()
+    part_of: Callable[[Value, float], Value]
     if secret := is_secret(grad):
         whole = reinterpret(grad, 0)
         samples, part_of = [whole.mul(2**bits), whole.mul(whole)], _part_of

@@ -129,7 +129,7 @@ def _integer_power(x: Any, exponent: Any) -> Tensor:
     """Squares and multiplies, since exp and log would lose the last digits."""
     if torch.result_type(x, exponent).is_floating_point or not torch.is_tensor(exponent):
         return NotImplemented
-    square, result = torch.as_tensor(x).long(), 1
+    square, result = torch.as_tensor(x).long(), torch.tensor(1)
     for bit in range(6):
         result = result * torch.where(exponent // 2**bit % 2 == 1, square, 1)
         square = square * square

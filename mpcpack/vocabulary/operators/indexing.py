@@ -79,7 +79,9 @@ def _needs_classes(index: Tensor, num_classes: int = -1) -> None:
 primitive("one_hot")(one_hot)
 
 
-guard("masked_select")(lambda x, mask, out=None: _needs_public_masks(x, [mask]))
+@guard("masked_select")
+def _needs_a_public_mask(x: Tensor, mask: Tensor, *, out: Tensor | None = None) -> None:
+    _needs_public_masks(x, [mask])
 
 
 @rule("masked_select")
@@ -262,8 +264,8 @@ def _at_secret_index(x: Tensor, index: Tensor, source: Tensor, reduce: str | Non
             x = x * (1 - hot.sum(-2))
         source = source.long() if source.dtype is torch.bool else source
         return x + (source.unsqueeze(-2) @ hot.to(source.dtype)).squeeze(-2)
-    spread = torch.where(hot > 0, source.unsqueeze(-1), _NEUTRAL[reduce])  # type: ignore[index]
-    return getattr(torch.cat([x.unsqueeze(-2), spread], -2), reduce)(-2)  # type: ignore[arg-type]
+    spread = torch.where(hot > 0, source.unsqueeze(-1), _NEUTRAL[reduce])
+    return getattr(torch.cat([x.unsqueeze(-2), spread], -2), reduce)(-2)
 
 
 def _scattered(

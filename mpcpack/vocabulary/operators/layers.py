@@ -185,7 +185,11 @@ def _unit_rows(
 def _standardize(rows: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, their means and what they were scaled by."""
     mean = rows.mean(-1, keepdim=True)
-    inverse = (rows.var(-1, correction=0) + eps).rsqrt()
+    deviation = rows.std(-1, correction=0)
+    if eps < 0:
+        inverse = (deviation.square() + eps).rsqrt()
+    else:  # fixed point holds the root of a small eps better than eps
+        inverse = torch.hypot(deviation, torch.tensor(eps**0.5)).reciprocal()
     return functional.layer_norm(rows, [rows.shape[-1]], eps=eps), mean, inverse
 
 

@@ -51,10 +51,8 @@ def _gaussian_nll_loss(
 ) -> Tensor:
     """Torch's looks for a negative variance, so it is given stand-ins to check the rest."""
     var = torch.as_tensor(var, dtype=input.dtype)
-    stand_in = torch.ones_like(var) if var.dim() else 1.0
-    functional.gaussian_nll_loss(
-        *map(torch.ones_like, (input, target)), stand_in, reduction=reduction
-    )
+    ones, stand_in = torch.ones_like, torch.ones_like(var) if var.dim() else 1.0
+    functional.gaussian_nll_loss(ones(input), ones(target), stand_in, reduction=reduction)
     var = var.unsqueeze(-1) if var.shape == input.shape[:-1] else var
     var = var + (var.clamp(min=eps) - var).detach()
     losses = (var.log() + (input - target).square() / var + full * math.log(math.tau)) / 2

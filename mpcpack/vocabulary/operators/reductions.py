@@ -204,6 +204,7 @@ def _corrcoef(x: Tensor) -> Tensor:
 @rule("cov")
 def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
     count = x.shape[-1] if x.dim() else 1
+    weights: Any
     if fweights is None and aweights is None:
         weights, kept = None, 1 - correction / count
     else:
