@@ -56,7 +56,7 @@ pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/language_model.py distilbert/distilgpt2 "The key to a good secret is"
 
 # One benchmark alone: make bench BENCHMARKS=launching
-BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites pytest_plugin growth weight_codecs deltas language
+BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites pytest_plugin growth weight_codecs deltas language vocabulary
 bench: $(VENV)/.bench .venv-spu/.spu
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 

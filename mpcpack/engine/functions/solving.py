@@ -38,7 +38,8 @@ class _Eliminated(NamedTuple):
         """With one step of refinement, which is enough for a gradient."""
 
         def roughly(b: Value) -> Value:
-            return divide(matmul(transposed(self.inverse), divide(b, self.columns)), self.rows)
+            scaled = divide(mul(b, _ROW_PEAK), self.columns)  # a column's peak is about as large
+            return divide(matmul(transposed(self.inverse), scaled), mul(self.rows, _ROW_PEAK))
 
         x = roughly(b)
         return add(x, roughly(sub(b, matmul(transposed(a), x))))
