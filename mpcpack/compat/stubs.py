@@ -206,6 +206,7 @@ def observer_stubs() -> None:
     observable(crypten.CrypTensor, "__new__")
     observable(crypten, "cat", "no_grad", "rand", "randn", "stack")
     observable(losses, "of_each")
+    observable(crypten.nn.MSELoss, "forward")
     for name in _LOSSES:
         observable(crypten.gradients.get_grad_fn(name), "forward")
 

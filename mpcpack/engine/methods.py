@@ -206,11 +206,16 @@ def _of_two_secrets(product: Method, x: Value, *args: Any, **kwargs: Any) -> Any
     return product(x, *others) if len(others) == 1 and is_secret(*others) else NotImplemented
 
 
+def _matmul(x: Value, y: Value) -> Any:
+    """`matmul` reshapes other operands, and a rank that records no gradient would not."""
+    return matmul(x, y) if x.dim() == y.dim() > 1 else NotImplemented
+
+
 # These record their own gradients, so they pass by CrypTen's.
 _RECORDED: dict[str, Method] = {
     **{name: partial(_by_method, name) for name in _METHODS},
     **training.FORMULAS,
-    "matmul": partial(_of_two_secrets, matmul),
+    "matmul": partial(_of_two_secrets, _matmul),
     "mul": partial(_of_two_secrets, mul),
 }
 

@@ -15,9 +15,9 @@ from torch.nn import functional
 from mpcpack.compat.autograd import losses
 from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook
-from mpcpack.engine.functions import comparisons, curves
+from mpcpack.engine.functions import comparisons, curves, norms
 from mpcpack.engine.functions.arithmetic import mul, sub
-from mpcpack.engine.functions.values import Value
+from mpcpack.engine.functions.values import Value, is_secret
 
 
 def _batchnorm(
@@ -53,6 +53,16 @@ def _of_each(original: Method) -> Method:
         return _with_logits(x, target) if is_logit else original(name, x, target)
 
     return of_each
+
+
+def _without_squaring(forward: Method) -> Method:
+    def mean_squared_error(loss: Any, x: Value, y: Value) -> Value:
+        if loss.reduction == "none" or not is_secret(x) or x.size() != y.size() or not x.numel():
+            return forward(loss, x, y)
+        divisor = x.numel() if loss.reduction == "mean" else 1
+        return norms.mean_square(sub(x, y).reshape(-1), divisor).reshape(())
+
+    return mean_squared_error
 
 
 def _mean_loss(name: str, x: Value, target: Value, skip_forward: bool = False) -> Value:
@@ -101,5 +111,6 @@ def _keeping_large_gradients(update: Method) -> Method:
 def hooks() -> list[Hook]:
     return [
         (losses, "of_each", _of_each),
+        (crypten.nn.MSELoss, "forward", _without_squaring),
         (crypten.nn.Module, "update_parameters", _keeping_large_gradients),
     ]

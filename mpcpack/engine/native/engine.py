@@ -176,7 +176,10 @@ def _public(value: Any, op: str) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, int | float):
-        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        is_whole = isinstance(value, int) and abs(value) < 2**63
+        return torch.tensor(
+            value if is_whole else float(value), dtype=None if is_whole else torch.float64
+        )
     raise TypeError(f"Cannot {op} {type(value)} with {Shared}")
 
 

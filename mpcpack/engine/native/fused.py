@@ -36,7 +36,7 @@ _PROTOCOLS: dict[str, Callable[..., Any]] = {}
 
 def as_array(share: Any) -> np.ndarray:
     """With at least one axis, since NumPy's scalars warn where its arrays wrap."""
-    if not is_ring_tensor(share):
+    if not is_ring_tensor(share) and share.device.type != "cpu":
         raise TypeError(
             f"The native engine computes on the CPU, and this share is on {share.device}. "
             'Call .cpu() on the tensor or model, or use engine="crypten".'

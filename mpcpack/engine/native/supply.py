@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -47,8 +48,8 @@ class RemoteDealer:
         self._unread = np.empty(0, np.int64)
 
     def ask(self, requests: Sequence[Request]) -> None:
-        text = bytearray(json.dumps(requests, separators=(",", ":")), "ascii")
-        self._steps.order_from_dealer(np.frombuffer(text, np.uint8), NATIVE)
+        text = json.dumps(requests, separators=(",", ":"), default=operator.index)  # NumPy's ints
+        self._steps.order_from_dealer(np.frombuffer(bytearray(text, "ascii"), np.uint8), NATIVE)
 
     def take(self, shape: Shape) -> np.ndarray:
         count = shape if isinstance(shape, int) else math.prod(shape)

@@ -3,6 +3,7 @@
 import gc
 
 import crypten
+import numpy as np
 import pytest
 import torch
 
@@ -66,6 +67,7 @@ def ordinary_numbers():
         C(torch.zeros(1000)).softmax(0).sum(),
         (C(torch.full((1000,), 1000.0)) * C(100.0)).min(),
         (C([1.0, 2]) == C([1.0, 2.0001])).sum(),
+        C(torch.ones(1, 1, 5)).conv1d(C(torch.ones(1, 1, 3)), stride=np.int64(2)).sum(),
         C([5.0]).to(crypten.mpc.binary).to(crypten.mpc.arithmetic)[0],
     ]
     return [result.get_plain_text().item() for result in results]
@@ -81,7 +83,7 @@ def ordinary_numbers():
     ],
 )
 def test_ordinary_numbers_come_out_right(warm, world_size, options):
-    wanted = [0.5, 1 / 666, -0.99998, 14.1421, 50, -1.26311, 12, 0.972, 1.2297e9, 1, 1e5, 1, 5]
+    wanted = [0.5, 1 / 666, -0.99998, 14.1421, 50, -1.26311, 12, 0.972, 1.2297e9, 1, 1e5, 1, 6, 5]
     for got in warm(world_size, engine="native", **options).run(ordinary_numbers):
         assert got == pytest.approx(wanted, rel=1e-3, abs=2e-5)
 
@@ -187,9 +189,10 @@ def test_an_input_may_need_a_gradient_on_its_owner_alone(with_dealer):
     def job():
         x = C(values.clone().requires_grad_(mpcpack.current_party().rank == 0))
         results = (x * 0.1).relu().max(), (x / 0.7).max_pool2d(2), x.abs().min()
+        results += ((x @ C(torch.eye(2))).min(),)
         return [result.reveal().item() / 2**16 for result in results]
 
-    assert with_dealer.run(job)[0] == pytest.approx([1e8, 1e9 / 0.7, 0], rel=0, abs=2e-5)
+    assert with_dealer.run(job)[0] == pytest.approx([1e8, 1e9 / 0.7, 0, -2], rel=0, abs=2e-5)
 
 
 def test_step_checks_see_through_a_fused_protocol(with_dealer):
