@@ -1,6 +1,6 @@
 """Measures generation with the weights on rank 0, the prompt on rank 1, and a dealer.
 
-python bench/language.py [speed] [distilgpt2] [smollm2] [converting]
+python bench/language.py [speed] [long] [distilgpt2] [smollm2] [converting]
 
 The prompts were written by a language model.
 """
@@ -83,8 +83,8 @@ def with_cache(ids: torch.Tensor) -> tuple[float, float, int]:
     return first, (whole - first) / (NEW_TOKENS - 1), peak_memory()
 
 
-def later_tokens(ids: torch.Tensor) -> tuple[float, int]:
-    """Prints their cost, and returns the seconds for each, and the peak memory of a party."""
+def later_tokens(ids: torch.Tensor) -> float:
+    """Prints their cost, and returns the seconds for each."""
     with mpcpack.Parties(2, **NATIVE) as parties:
         firsts, laters, peaks = zip(*parties.run(with_cache, ids), strict=True)
     source = Path(__file__).read_text().splitlines()
@@ -98,15 +98,19 @@ def later_tokens(ids: torch.Tensor) -> tuple[float, int]:
     print_row("  first token", "", f"{firsts[1]:.2f} s", f"{first.bytes / 1e6:,.0f} MB")
     print_row("  each later token", "", f"{laters[1]:.2f} s", f"{rounds:,.0f} rounds")
     print_limit("  each later token, between the parties", sent / 1e6, 25, "MB")
-    return laters[1], max(peaks)
+    print_limit("  peak memory of a party", max(peaks) / 1e9, 2.5, "GB")
+    return laters[1]
 
 
 def speed() -> None:
     ids = tokenized(DISTILGPT2, PROMPTS[:1])["input_ids"]
-    seconds, memory = later_tokens(ids)
-    print_limit("  peak memory of a party", memory / 1e9, 2.5, "GB")
+    seconds = later_tokens(ids)
     default = mpcpack.launch(without_cache, ids, transport="shm")[1]
     print_ratio("  beside the default engine with no cache", default, seconds, faster=6)
+
+
+def long_prompt() -> None:
+    ids = tokenized(DISTILGPT2, PROMPTS[:1])["input_ids"]
     later_tokens(ids.repeat(1, LONG_PROMPT)[:, :LONG_PROMPT])
 
 
@@ -147,6 +151,7 @@ def converting() -> None:
 
 ROWS = {
     "speed": speed,
+    "long": long_prompt,
     "distilgpt2": lambda: agreement(DISTILGPT2),
     "smollm2": lambda: agreement(SMOLLM2),
     "converting": converting,
