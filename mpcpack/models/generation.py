@@ -15,6 +15,7 @@ from mpcpack.engine.functions.values import Value, is_secret, lift
 from mpcpack.models import language
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.sampling import next_tokens
+from mpcpack.runtime.environment import shows_progress
 
 _BAR_WIDTH = 30
 
@@ -92,7 +93,7 @@ def _padded_on_the_left(ids: Value, mask: Value) -> tuple[Value, Value]:
 
 def _show_progress(done: int, total: int) -> None:
     """One line, which a rank's output can carry: it is rewritten in place, and wiped at the end."""
-    if total and sys.stderr.isatty():
+    if total and shows_progress():
         bar = "#" * (_BAR_WIDTH * done // total)
         line = f"generating [{bar:{_BAR_WIDTH}}] {done}/{total} tokens"
         print(line if done < total else " " * len(line), end="\r", file=sys.stderr, flush=True)

@@ -98,13 +98,16 @@ def test_no_new_token_gives_the_prompt(pair):
     assert generate(pair("gpt2").converted, PADDED, max_new_tokens=0).equal(PADDED)
 
 
-def test_progress_shows_only_on_a_terminal(pair, capsys, monkeypatch):
-    model = pair("gpt2").converted
-    generate(model, PADDED, max_new_tokens=2)
+def test_progress_shows_once_and_only_on_the_callers_terminal(pair, warm, capsys, monkeypatch):
+    def job(packed):
+        generate(mpcpack.unpack_model(packed), PADDED, max_new_tokens=2)
+
+    parties, packed = warm(2, **OPTIONS), mpcpack.pack_model(pair("gpt2").converted)
+    parties.run(job, packed)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    generate(model, PADDED, max_new_tokens=2)
-    assert "1/2 tokens\r" in capsys.readouterr().err
+    parties.run(job, packed)
+    assert capsys.readouterr().err.count("1/2 tokens\r") == 1
 
 
 @pytest.mark.parametrize(
