@@ -1,4 +1,6 @@
 import sys
+from functools import partial
+from pathlib import Path
 
 import crypten
 import pytest
@@ -92,6 +94,13 @@ def test_the_prompt_and_the_mask_may_be_public(pair):
     public, unmasked = mpcpack.simulate(run, llama.converted, PADDED[1:2])
     assert_greedy(llama.torch, PROMPTS, public)
     assert_greedy(llama.torch, PROMPTS[1:2], unmasked)
+
+
+def test_a_stored_model_still_generates():
+    stored = (Path(__file__).parent / "golden/llama-v1.mpcpack").read_bytes()
+    model = mpcpack.unpack_model(stored)
+    text = mpcpack.simulate(partial(generate, max_new_tokens=4), model, torch.tensor([[3, 9]]))
+    assert text.tolist() == [[3, 9, 5, 1, 11, 1]]  # as transformers gave it
 
 
 def test_no_new_token_gives_the_prompt(pair):
