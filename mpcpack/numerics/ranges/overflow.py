@@ -133,6 +133,8 @@ class _Checker:
                 bits = product_bits(op, _bits(x), None, not y.frac().any())
             terms = 1 if op == "mul" else x.shape[-1] if op == "matmul" and x.dim() else y.numel()
             size = partial(getattr(torch, op), **options)
+            if y is x:
+                return self._run(call, (x,), name, lambda x: size(x, x), bits, terms)
             return self._run(call, (x, y), name, size, bits, terms)
 
         return watched
@@ -217,9 +219,9 @@ def _largest(value: Any) -> float:
 def _judge(noted: _Noted, operands: list[Any]) -> None:
     __tracebackhide__ = True
     limit = 2.0 ** (63 - noted.scale_bits)
-    if noted.terms and noted.terms * _largest(operands[0]) * _largest(operands[1]) < limit:
+    if noted.terms and noted.terms * (sizes := [*map(_largest, operands)])[0] * sizes[-1] < limit:
         return
-    sizes = noted.size(
+    results = noted.size(
         *(
             torch.from_numpy(each.share).double() / 2**each.bits
             if isinstance(each, _Secret)
@@ -227,7 +229,7 @@ def _judge(noted: _Noted, operands: list[Any]) -> None:
             for each in operands
         )
     ).flatten()
-    if len(sizes) and abs(worst := sizes[sizes.abs().argmax()].item()) >= limit:
+    if len(results) and abs(worst := results[results.abs().argmax()].item()) >= limit:
         from mpcpack.numerics.ranges import findings  # slow to import, in every new rank
 
         bits = max(each.bits for each in _secrets(noted))
