@@ -3,17 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mpcpack.compat import (  # noqa: F401
-    handovers,
-    importing,
-    repairs,
-    speedups,
-    starting,
-    stubs,
-    tensor_pickling,
-    training,
-    vocabulary,
-)
+from mpcpack.compat import handovers, importing, starting, stubs, tensor_pickling  # noqa: F401
+from mpcpack.compat.patches import repairs, speedups, training, vocabulary  # noqa: F401
 from mpcpack.compat.patching import active_patches, apply_patches, intercept, skipped_patches
 
 __all__ = ["active_patches", "handovers", "intercept", "repairing", "skipped_patches"]

@@ -1,1 +1,1 @@
-"""CrypTen's autograd, held to torch's answers. `compat/training.py` installs it."""
+"""CrypTen's autograd, held to torch's answers. `patches/training.py` installs it."""
