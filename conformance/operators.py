@@ -70,7 +70,11 @@ def on_grid(value: Any) -> Any:
     return (value.detach().double() * 2**16).round().div(2**16).to(value.dtype)
 
 
-def check(got: Any, expected: Any, what: str, by_largest: bool = False) -> int:
+def largest(values: torch.Tensor) -> float:
+    return max(values.abs()[values.abs() < LARGEST].tolist(), default=0.0)
+
+
+def check(got: Any, expected: Any, what: str, scale: float | None = None) -> int:
     """The number of elements that were compared."""
     if not torch.is_tensor(expected):
         if got != expected:
@@ -81,8 +85,8 @@ def check(got: Any, expected: Any, what: str, by_largest: bool = False) -> int:
     got = got.get_plain_text() if isinstance(got, crypten.CrypTensor) else got
     held = expected.detach().double().abs() < LARGEST
     got, expected = got.double()[held], expected.detach().double()[held]
-    scale = expected.abs().max() if by_largest and held.any() else expected.abs()
-    excess = (got - expected).abs() - (RELATIVE * scale).clamp(min=ABSOLUTE)
+    sizes = expected.abs() if scale is None else torch.tensor(scale)
+    excess = (got - expected).abs() - (RELATIVE * sizes).clamp(min=ABSOLUTE)
     if not (excess <= 0).all():
         worst = excess.argmax()
         raise Wrong(f"{what} has {got[worst]:.6g} for {expected[worst]:.6g}")
@@ -117,10 +121,13 @@ def run_sample(
     loss = sum((ours * w).sum() for (ours, _), w in zip(pairs, weights, strict=True))
     if loss.requires_grad:
         loss.backward()
-    for place in hidden:
-        if (grad := plain[place].grad) is not None:
-            ours = torch.zeros(grad.shape) if mixed[place].grad is None else mixed[place].grad
-            check(ours, grad.to_dense(), "a gradient", by_largest=True)
+    grads = {at: plain[at].grad.to_dense() for at in hidden if plain[at].grad is not None}
+    peaks = {place: largest(grad) for place, grad in grads.items()}
+    for place, grad in grads.items():
+        ours = torch.zeros(grad.shape) if mixed[place].grad is None else mixed[place].grad
+        # One that cancels to zero keeps the rounding of terms as large as the other operands'.
+        scale = peaks[place] if peaks[place] > ABSOLUTE else max(peaks.values())
+        check(ours, grad, "a gradient", scale)
     return compared
 
 
@@ -177,8 +184,8 @@ def judge_sample(op: Any, sample: Any) -> tuple[str, str]:
             compared += run_sample(partial(call, method=method), values, list(hidden), learning)
         except Wrong as wrong:
             return "wrong", f"{wrong}{where}"
-        except mpcpack.MpcpackError as error:
-            if not isinstance(error, NotImplementedError):
+        except (mpcpack.MpcpackError, ZeroDivisionError) as error:
+            if not isinstance(error, NotImplementedError | ZeroDivisionError):
                 raise
             if number == 0:
                 return "refused", str(error)

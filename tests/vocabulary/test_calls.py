@@ -61,6 +61,7 @@ def test_statistics_hold_at_the_sizes_of_real_data(differences):
     cases = {
         "z-scores": (lambda x: (x - x.mean()) / x.std(), AGES),
         "variance": (lambda x: (torch.var(x), torch.linalg.norm(x)), SALARIES),
+        "squared error": (lambda x: F.mse_loss(x * 2, -SALARIES), SALARIES),
         "covariance": (torch.cov, table),
         "correlation": (torch.corrcoef, table),
         "distances": (lambda x: torch.cdist(x.T, x.T), table),

@@ -144,13 +144,15 @@ def _is_infinite(value: Any) -> bool:
 
 
 def _would_go_wrong(name: str, self: Any, args: Any, kwargs: Any) -> bool:
-    """Whether CrypTen would apply the call to the share as though that were the value."""
+    """Whether CrypTen would give nonsense, mostly by taking a share for the value."""
     if name in _TAKES_INDEX:
         return _has_secret([*args[_TAKES_INDEX[name] :][:1], kwargs.get("index")])
     if name in ("__getitem__", "__setitem__", "pow"):
         return _has_secret(args[:1])
     if name in _ENCODES_OPERAND:
         return bool(args) and _is_infinite(args[0])
+    if name == "prod" and not (self.dim() and self.numel()):
+        return True
     if name == "to" and args and isinstance(args[0], torch.Tensor | CrypTensor):
         return True
     return "dtype" in kwargs or torch.dtype in map(type, args)

@@ -11,7 +11,7 @@ from mpcpack.engine.functions import powers
 from mpcpack.engine.functions.arithmetic import add, mul, neg, sub
 from mpcpack.engine.functions.comparisons import absolute, below, floor, less, polarity
 from mpcpack.engine.functions.curves import curve
-from mpcpack.engine.functions.layout import broadcast
+from mpcpack.engine.functions.layout import broadcast, unbroadcast
 from mpcpack.engine.functions.values import Value, differentiable, is_secret, precision
 from mpcpack.vocabulary import tracing
 from mpcpack.vocabulary.refusals import Refusal
@@ -121,7 +121,21 @@ def _power(x: Value, exponent: Value, *, results: Any) -> Value:
     if isinstance(exponent, int | float) and abs(exponent) in range(1, _HIGHEST_EXACT_POWER + 1):
         return _whole_power(x if exponent > 0 else powers.divide(1, x), int(abs(exponent)))
     x, exponent = (v if is_secret(v) else torch.as_tensor(v).double() for v in (x, exponent))
-    return broadcast(powers.power(x, exponent), results[0].shape)
+    if not is_secret(exponent) and exponent.numel() == 1 and abs(exponent) == 0.5:
+        return broadcast(powers.power(x, exponent), results[0].shape)
+    with crypten.no_grad():
+        result = broadcast(powers.power(x, exponent), results[0].shape)
+    y = result.shallow_copy()
+
+    # The chain rule through exp and log would pass through a larger number than either slope.
+    def of_base(grad: Value) -> Value:
+        return unbroadcast(mul(mul(grad, exponent), powers.divide(y, x)), x.shape)
+
+    def of_exponent(grad: Value) -> Value:
+        size = absolute(x) if is_secret(x) else x.abs().masked_fill(x == 0, 1)
+        return unbroadcast(mul(grad, mul(y, powers.log(size))), exponent.shape)
+
+    return differentiable(result, (x, of_base), (exponent, of_exponent))
 
 
 @rule("pow")

@@ -7,13 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mpcpack.vocabulary.registry import STAND_INS, rule
+from mpcpack.engine.functions.arithmetic import sub
+from mpcpack.engine.functions.norms import mean_square
+from mpcpack.engine.functions.values import Value
+from mpcpack.vocabulary.registry import STAND_INS, primitive, rule
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+@primitive("mse_loss")
+def _mse_loss(x: Value, target: Value, reduction: int = 1) -> Value:
+    """No square is formed by itself, so only the answer has to fit."""
+    errors = sub(x, target).reshape((1, -1) if reduction else (-1, 1))
+    return mean_square(errors, errors.shape[1] if reduction == 1 else 1)
 
 
 @rule("binary_cross_entropy")

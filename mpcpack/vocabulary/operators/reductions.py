@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mpcpack.compat.autograd.recording import is_needed
+from mpcpack.compat.autograd.graph import is_recording
 from mpcpack.engine.functions import powers
 from mpcpack.engine.functions.arithmetic import add, mean, mul, neg
 from mpcpack.engine.functions.comparisons import (
@@ -97,7 +97,7 @@ def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
 
 def first_largest(rows: Value, labels: Tensor) -> tuple[Value, Value]:
     """The maximum over the last axis and the label there, from one tournament."""
-    if not is_needed(rows) and (protocol := fused("largest_and_label")):
+    if not is_recording() and (protocol := fused("largest_and_label")):
         return protocol(rows, labels)
     if fused("largest_and_place"):
         peak, place = largest_and_place(rows)
