@@ -26,7 +26,7 @@ PROMPTS = [
 NEW_TOKENS = 20
 LONG_PROMPT = 256  # tokens
 NEAR_TIE = 0.02
-NATIVE = {"engine": "native", "provider": "TTP", "transport": "shm"}
+NATIVE: dict[str, Any] = {"engine": "native", "provider": "TTP", "transport": "shm"}
 
 
 def import_transformers() -> Any:
@@ -87,6 +87,7 @@ def later_tokens(ids: torch.Tensor) -> float:
     """Prints their cost, and returns the seconds for each."""
     with mpcpack.Parties(2, **NATIVE) as parties:
         firsts, laters, peaks = zip(*parties.run(with_cache, ids), strict=True)
+    assert parties.cost is not None
     source = Path(__file__).read_text().splitlines()
     first, whole = (
         parties.cost.by_line[f"language.py:{number}"]

@@ -92,8 +92,8 @@ def test_a_cache_in_blocks_leaves_the_full_ones_alone(family, monkeypatch):
         return logits
 
     expected = family.torch(IDS, attention_mask=MASK).logits[:, 4:]
-    logits = mpcpack.simulate(in_pieces, family.converted, IDS)
-    torch.testing.assert_close(logits, expected, rtol=0, atol=0.01)
+    logits = mpcpack.simulate(in_pieces, family.converted, IDS, engine="native")
+    torch.testing.assert_close(logits, expected, rtol=0, atol=0.005)
 
 
 def test_a_secret_cache_is_handed_out_as_tensors(pair):
