@@ -121,13 +121,13 @@ def run_sample(
     loss = sum((ours * w).sum() for (ours, _), w in zip(pairs, weights, strict=True))
     if loss.requires_grad:
         loss.backward()
-    grads = {at: plain[at].grad.to_dense() for at in hidden if plain[at].grad is not None}
-    peaks = {place: largest(grad) for place, grad in grads.items()}
-    for place, grad in grads.items():
-        ours = torch.zeros(grad.shape) if mixed[place].grad is None else mixed[place].grad
-        # One that cancels to zero keeps the rounding of terms as large as the other operands'.
-        scale = peaks[place] if peaks[place] > ABSOLUTE else max(peaks.values())
-        check(ours, grad, "a gradient", scale)
+    for place in hidden:
+        if (grad := plain[place].grad) is not None:
+            ours = torch.zeros(grad.shape) if mixed[place].grad is None else mixed[place].grad
+            if (scale := largest(grad := grad.to_dense())) < ABSOLUTE:
+                # Terms as large as the result cancel, and leave their rounding.
+                scale = max(largest(theirs) for _, theirs in pairs) / 10
+            check(ours, grad, "a gradient", scale)
     return compared
 
 

@@ -154,7 +154,8 @@ def _weighted(x: Tensor, shape: Ints, weight: Tensor | None = None, eps: Any = N
     if weight is not None:
         return functional.rms_norm(x, list(shape), None, eps) * weight
     if eps and eps < 0:  # the primitive scales each row as though it were not
-        return x / (x.square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).sqrt()
+        rms = x.norm(dim=list(range(-len(shape), 0)), keepdim=True) / math.prod(shape) ** 0.5
+        return x / ((rms - (-eps) ** 0.5).sqrt() * (rms + (-eps) ** 0.5).sqrt())
     return NotImplemented
 
 
