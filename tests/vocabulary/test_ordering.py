@@ -48,6 +48,7 @@ def test_a_long_row_is_sorted_stably_too(parties):
     assert torch.equal(indices.long(), TIES.argsort(stable=True))
 
 
+@pytest.mark.slow
 def test_many_ids_are_matched_by_sorting(parties):
     generator = torch.Generator().manual_seed(0)
     ids, wanted = (torch.randint(-9, 9, [size], generator=generator) * 2**39 for size in (40, 9))
