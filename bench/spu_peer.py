@@ -18,10 +18,6 @@ from spu import api, libspu
 from spu.utils import frontend
 
 
-def gelu(x):
-    return jax.nn.gelu(x, approximate=False)
-
-
 def softmax(x):
     terms = jnp.exp(x - x.max(-1, keepdims=True))
     return terms * (1 / terms.sum(-1, keepdims=True))  # jax.nn.softmax divides every term
@@ -41,7 +37,7 @@ def bert_layer(x, *weights):
     q, k, v = (linear(x, each).reshape(-1, 12, 64).swapaxes(0, 1) for each in (query, key, value))
     mixed = softmax(q @ k.swapaxes(1, 2) / 8) @ v
     x = layer_norm(x + linear(mixed.swapaxes(0, 1).reshape(x.shape), out), *norm1)
-    return layer_norm(x + linear(gelu(linear(x, up)), down), *norm2)
+    return layer_norm(x + linear(jax.nn.gelu(linear(x, up)), down), *norm2)
 
 
 FUNCTIONS = {
@@ -52,7 +48,7 @@ FUNCTIONS = {
     "log": jnp.log,
     "reciprocal": jnp.reciprocal,
     "rsqrt": jax.lax.rsqrt,
-    "gelu": gelu,
+    "gelu": jax.nn.gelu,  # by tanh: less accurate, but the exact form takes five times the bytes
     "softmax": softmax,
     "argmax": jnp.argmax,
     "sort": jnp.sort,

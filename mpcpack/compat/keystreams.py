@@ -117,6 +117,8 @@ class Keys:
 
         With its two neighbours' streams alone, as in CrypTen, those two could unmask a party.
         """
+        if self.world_size == 2:  # both know the one stream, and a second would hide nothing more
+            return [(self.streams["prev" if self.rank else "next"], bool(self.rank))]
         distant = [
             (Keystream(self.pairs[peer], "zeros"), peer < self.rank)
             for peer in range(self.world_size)

@@ -79,12 +79,13 @@ class Cost:
     by_line: Mapping[str, Spent]
     by_layer: Mapping[str, Spent]
     _link_bytes: int = field(repr=False)
-    _dealer_rounds: int = field(repr=False)
     _sites: Mapping[str, Site] = field(repr=False)
+    _dealer_rounds: int | None = field(default=None, repr=False)  # the first release stored none
 
     def estimate(self, network: Network | str) -> float:
         """The seconds that these messages would add to the job on that network."""
-        rounds = self.rounds + self._dealer_rounds
+        waits = 2 * self.dealer_requests if self._dealer_rounds is None else self._dealer_rounds
+        rounds = self.rounds + waits
         return as_network(network).seconds(rounds, self._link_bytes + self.dealer_bytes)
 
     def to_json(self) -> str:

@@ -55,8 +55,7 @@ class Steps:
     """One rank's steps in one job."""
 
     def __init__(self, mailbox: Mailbox, rank: int, world_size: int, settings: StepOptions) -> None:
-        global _current
-        _current = self
+        make_current(self)
         self.mailbox = mailbox
         self.rank = rank
         self.world_size = world_size
@@ -291,6 +290,12 @@ def current_steps(caller: str) -> Steps:
             "function given to mpcpack.launch()."
         )
     return _current
+
+
+def make_current(steps: Steps | None) -> None:
+    """For a process that is a party only now and then."""
+    global _current
+    _current = steps
 
 
 @contextmanager

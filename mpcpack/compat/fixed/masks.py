@@ -31,6 +31,8 @@ def hide(*buffers: torch.Tensor, binary: bool, holds_value: bool) -> None:
     for buffer in map(torch.Tensor.numpy, buffers):
         if not holds_value:
             streams[0][0].fill(buffer)
+            if not (binary or streams[0][1]):
+                np.negative(buffer, out=buffer)
         for stream, adds in streams[not holds_value :]:
             stream.mix_into(buffer, np.bitwise_xor if binary else np.add if adds else np.subtract)
 

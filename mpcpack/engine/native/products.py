@@ -170,7 +170,8 @@ def deal_product(
     a = mask(0, left)
     b = a if right is None else mask(1, right)
     require_size(result_shape(op, a, b, options))
-    both = bilinear(op, a, b, options).reshape(-1)
+    in_place = op == "mul" and side is None and a.shape == b.shape
+    both = (np.multiply(a, b, out=a) if in_place else bilinear(op, a, b, options)).reshape(-1)
     del a, b
     if shift:
         # The parties hold shares of a random t in place of a b, so they open x y under t - a b.
@@ -209,8 +210,12 @@ def multiply(
             b = party.random(y.shape)
             e, d = party.open(x - a, np.subtract(y, b, out=b))
         terms = (e, y), (a, d)
-    result = np.ascontiguousarray(bilinear(op, *terms[0], options))
-    result += bilinear(op, *terms[1], options)
+    if op == "mul" and known is None and x.shape == y.shape:  # in place, which spares the cache
+        a *= d
+        result = np.add(a, np.multiply(e, y, out=e), out=a)
+    else:
+        result = np.ascontiguousarray(bilinear(op, *terms[0], options))
+        result += bilinear(op, *terms[1], options)
     del terms
     if not shift:
         return np.add(result, party.dealt(shape), out=result)

@@ -24,6 +24,7 @@ from mpcpack.runtime.rank import loop, uplink
 from mpcpack.runtime.rank.relay import RelayedTransport, in_background
 from mpcpack.wire.mailbox import Mailbox
 from mpcpack.wire.raw_calls import NoGroup, refusing_raw_calls, routing_raw_calls
+from mpcpack.wire.steps import make_current
 
 Exceptions = tuple[type[BaseException], ...]
 _NO_GROUP = (
@@ -49,6 +50,7 @@ class InlineRank(loop.Rank):
         mailbox.sent, mailbox.received = counts
         groups = NoGroup(seat.processes), NoGroup(seat.world_size)
         self._take_seat(seat, mailbox, *groups)
+        make_current(None)
         self._prober = in_background(self.answer_probes, prober)
         self._classes: dict[str, type] = {}
 
@@ -94,6 +96,8 @@ class InlineRank(loop.Rank):
             ):
                 stack.enter_context(context)
             stack.callback(self._track_lineage, False)
+            stack.callback(make_current, None)
+            make_current(self._running[1] if self._running else None)
             yield
 
     def disconnect(self) -> None:
