@@ -1,4 +1,4 @@
-"""Draws docs/speedups.svg from the first table of docs/performance.md."""
+"""Draws docs/speedups.svg from the table beside plain CrypTen in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,8 @@ ROW = re.compile(r"^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)x \| ([\d.]+)x[^|]*\|$",
 
 
 def main() -> None:
-    table = (DOCS / "performance.md").read_text().split("\n## ")[1]
+    table = (DOCS / "performance.md").read_text().split("\n## Beside plain CrypTen")[1]
+    table = table.split("\n## ")[0]
     rows = [(work, float(ratio), float(target)) for work, ratio, target in ROW.findall(table)]
     works, ratios, targets = zip(*reversed(rows), strict=True)
 

@@ -46,13 +46,23 @@ _LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_l
 class _Stub:
     def __init__(self, original: Method) -> None:
         self.original = self.call = original
-        self.wraps: list[tuple[int, Wrap]] = []
+        self.wraps: list[tuple[int, Wrap]] = []  # innermost first
+        self._calls = [original]  # with none of them, with the first, and so on
 
-    def compose(self) -> None:
-        call = self.original
-        for _, wrap in sorted(self.wraps, key=lambda entry: -entry[0]):
-            call = wrap(call)
-        self.call = call
+    def add(self, entry: tuple[int, Wrap]) -> None:
+        place = sum(rank >= entry[0] for rank, _ in self.wraps)
+        self.wraps.insert(place, entry)
+        self._compose_from(place)
+
+    def remove(self, entry: tuple[int, Wrap]) -> None:
+        del self.wraps[(place := self.wraps.index(entry))]
+        self._compose_from(place)
+
+    def _compose_from(self, place: int) -> None:
+        del self._calls[place + 1 :]
+        for _, wrap in self.wraps[place:]:
+            self._calls.append(wrap(self._calls[-1]))
+        self.call = self._calls[-1]
 
 
 _stubs: dict[tuple[Any, str], _Stub] = {}
@@ -95,14 +105,12 @@ def observing(observer: str, hooks: Iterable[Hook]) -> Iterator[None]:
             raise LookupError(f"{owner.__name__}.{name} has no stub; list it in {__name__}")
         entries.append((stub, (rank, wrap)))
     for stub, entry in entries:
-        stub.wraps.append(entry)
-        stub.compose()
+        stub.add(entry)
     try:
         yield
     finally:
         for stub, entry in entries:
-            stub.wraps.remove(entry)
-            stub.compose()
+            stub.remove(entry)
 
 
 class Protocols:

@@ -86,7 +86,7 @@ class SimulatedEngine(CrypTenEngine):
 class SimulatedNativeEngine(NativeEngine):
     """The native protocols round alike among any number of parties, so they run as they are."""
 
-    to_binary = SimulatedEngine.to_binary  # type: ignore[assignment]
+    to_binary = SimulatedEngine.to_binary
 
     def keep_open(self, share: torch.Tensor) -> None:
         pass

@@ -103,6 +103,7 @@ def divide(
     guarded = bits + 2
     shifts = [2 * k - guarded + a_bits - b_bits for k in _COARSE]
     chosen = np.diff(number.coarse, axis=0, append=np.full_like(b[None], party.is_first))
+    scaled: Any
     if a.dtype == np.float64:
         limbs = [np.round(a * 2.0**-shift).clip(-(2.0**62), 2.0**62) for shift in shifts]
         scaled = sum(one * limb.astype(np.int64) for one, limb in zip(chosen, limbs, strict=True))

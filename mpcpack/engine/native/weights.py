@@ -85,8 +85,8 @@ class Weights:
     def opened(self, party: Party, operands: Sequence[torch.Tensor]) -> Opened | None:
         """The opening of the larger operand that lies in a weight on every rank. Takes a round."""
         if party is not self._party:  # the masks were another dealer's
-            for weight in itertools.chain(*self._marked.values()):
-                weight.opening = None
+            for marked in itertools.chain(*self._marked.values()):
+                marked.opening = None
             self._party, self._forgotten = party, []
         party.unsent += [("forget", number) for number in self._forgotten[:_MOST_FORGOTTEN]]
         del self._forgotten[:_MOST_FORGOTTEN]
