@@ -20,6 +20,8 @@ def positions(shape: Sequence[int], device: Any = None) -> torch.Tensor:
 
 def zeros(like: Any, shape: Sequence[int]) -> Any:
     values = torch.zeros(tuple(shape), device=like.device)
+    if not hasattr(like, "encoder"):  # another kind of CrypTensor
+        return like.new(values)
     return like.new(values, precision=like.encoder._precision_bits)
 
 

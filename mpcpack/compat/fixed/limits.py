@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import traceback
 from functools import wraps
 from typing import Any
 
@@ -15,6 +16,7 @@ _RING_BITS = 63
 # With this many fractional bits in a product, not even 1 * 1 can be truncated.
 _PRODUCT_BITS = 62
 _ORDINARY_NAN = 0x7FC00000
+_ALLOCATORS = frozenset({"empty", "empty_like", "new_empty"})
 _LAYOUT_QUERIES = (
     *("__get__", "__hash__", "__len__", "data_ptr", "dim", "is_contiguous", "is_inference"),
     *("nelement", "numel", "size", "storage_offset", "stride", "untyped_storage"),
@@ -57,10 +59,20 @@ def only_what_fits(original: Method) -> Method:
     return encode
 
 
+def _caller_makes_empty_tensors() -> bool:
+    """Freed memory can hold an ordinary NaN too, so the values alone cannot tell."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("crypten", "mpcpack"):
+            return not _ALLOCATORS.isdisjoint(frame.f_code.co_names)
+    return False
+
+
 def _may_be_uninitialized(tensor: Any) -> bool:
     """False where a program plainly wrote the value: an ordinary NaN, or a round number."""
     if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32:
         return False
+    if _caller_makes_empty_tensors():
+        return True
     sizes = tensor.detach().abs()
     if (sizes.view(torch.int32) == _ORDINARY_NAN).any() or sizes.isinf().any():
         return False

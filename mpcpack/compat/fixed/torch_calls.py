@@ -84,7 +84,8 @@ def torch_function(original: Method) -> Any:
 
     def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        if func in (torch.cat, torch.stack) and args and _is_binary(args[0][0]):
+        joins_bits = func in (torch.cat, torch.stack) and args and _is_binary(args[0][0])
+        if joins_bits or not issubclass(cls, MPCTensor):
             return original(cls, func, types, args, kwargs)
         return _vocabulary()(func, args, kwargs or {})
 

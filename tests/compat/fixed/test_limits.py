@@ -52,6 +52,19 @@ def test_uninitialized_memory_may_be_shared_and_filled_but_not_read(warm, engine
             mpcpack.simulate(lambda read=read: getattr(shared(0x6543_2171, 0), read)())
 
 
+def test_memory_from_torch_empty_may_hold_an_ordinary_nan():
+    def shared():
+        return crypten.cryptensor(torch.empty(2).fill_(math.nan))
+
+    def filled():
+        crypten.nn.init.ones_(secret := shared())
+        return secret
+
+    assert mpcpack.simulate(filled).tolist() == [1, 1]
+    with pytest.raises(ValueError, match="NaN"):
+        mpcpack.simulate(lambda: shared().mean())
+
+
 def test_a_placeholder_may_hold_anything(warm):
     def party():
         mine = torch.tensor(
