@@ -124,10 +124,7 @@ def run_sample(
     for place in hidden:
         if (grad := plain[place].grad) is not None:
             ours = torch.zeros(grad.shape) if mixed[place].grad is None else mixed[place].grad
-            if (scale := largest(grad := grad.to_dense())) < ABSOLUTE:
-                # Terms as large as the result cancel, and leave their rounding.
-                scale = max(largest(theirs) for _, theirs in pairs) / 10
-            check(ours, grad, "a gradient", scale)
+            check(ours, grad.to_dense(), "a gradient", largest(grad.to_dense()))
     return compared
 
 

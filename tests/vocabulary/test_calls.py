@@ -63,7 +63,12 @@ def test_statistics_hold_at_the_sizes_of_real_data(differences):
         "variance": (lambda x: (torch.var(x), torch.linalg.norm(x)), SALARIES),
         "squared error": (lambda x: F.mse_loss(x * 2, -SALARIES), SALARIES),
         "covariance": (torch.cov, table),
+        "weights, far from zero": (
+            lambda x, weights: torch.cov(x, aweights=weights),
+            *(AGES + 1e6, SALARIES / 1e5),
+        ),
         "correlation": (torch.corrcoef, table),
+        "clipped rows": (lambda x: torch.renorm(x, 2, 0, 1.0), table),
         "distances": (lambda x: torch.cdist(x.T, x.T), table),
         "log": (torch.log, SALARIES),
     }

@@ -31,6 +31,8 @@ from mpcpack.engine.functions.norms import length
 from mpcpack.engine.functions.values import Value, differentiable, fused
 from mpcpack.vocabulary.registry import axes_of, last, primitive, rule
 
+_LONGEST_ROW = 2**12  # the product of two such rows fits a truncation
+
 
 def _rows(x: Value, dim: Any) -> Value:
     return gather_axes(x, axes_of(x, dim))
@@ -151,6 +153,15 @@ def _length(
     return length(_rows(x, dim))
 
 
+@rule("renorm")
+def _renorm(x: Tensor, order: float, dim: int, maxnorm: float) -> Tensor:
+    """Divides, since the factor for a long row would be too small to keep its digits."""
+    if maxnorm == 0:
+        return x * 0
+    others = [axis for axis in range(x.dim()) if axis != dim % x.dim()]
+    return x / (torch.linalg.vector_norm(x, order, others, keepdim=True) / maxnorm).clamp(min=1)
+
+
 @rule("std.correction")
 def _std(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
     """Through a norm, which squares nothing before it has scaled it."""
@@ -184,37 +195,31 @@ rule("std_mean.correction")(_with_mean(_std))
 rule("var_mean.correction")(_with_mean(_var))
 
 
-def _standardized(x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each variable, centred and weighted, as a row of mean square one, and its scale."""
-    x = torch.atleast_2d(x) * 1.0
-    if weights is None:
-        centred = x - x.mean(1, keepdim=True)
-    else:
-        centred = (x - (x * weights).mean(1, keepdim=True)) * weights.sqrt()
-    count = x.shape[1]
-    return functional.rms_norm(centred, [count], eps=0), centred.norm(dim=1) * count**-0.5
-
-
 @rule("corrcoef")
 def _corrcoef(x: Tensor) -> Tensor:
-    unit, _ = _standardized(x, None)
+    x = torch.atleast_2d(x) * 1.0
+    unit = functional.rms_norm(x - x.mean(1, keepdim=True), x.shape[1:], eps=0)
     return (unit @ unit.T / unit.shape[1]).clamp(-1, 1)
 
 
 @rule("cov")
 def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
-    count = x.shape[-1] if x.dim() else 1
-    weights: Any
-    if fweights is None and aweights is None:
-        weights, kept = None, 1 - correction / count
-    else:
-        weights = (1.0 if fweights is None else fweights) * (1.0 if aweights is None else aweights)
-        average = weights.mean()
-        weights = weights / average
-        lost = 1 if aweights is None else (weights * aweights).mean()
-        kept = 1 - correction * lost / average / count
-    unit, scale = _standardized(x, weights)
-    return _large_product(unit @ unit.T / count / kept * scale[:, None], scale)
+    """Shrinks only a variable whose squares would overflow, so the others keep their digits."""
+    x = torch.atleast_2d(x) * 1.0
+    # The gradient takes the averages for constants, and so is spared their rounding.
+    ones = torch.ones(x.shape[1])
+    repeats = 1 if fweights is None else (fweights.detach() * 1.0).mean()
+    trust = ones if aweights is None else aweights / aweights.detach().mean()
+    weights = trust if fweights is None else trust * fweights / repeats
+    whole = weights.sum()
+    freedom = whole - correction * (weights * trust).sum() / whole / repeats
+    centred = x - x.detach().mean(1, keepdim=True)  # or the quotient's error grows with the mean
+    if weights is not ones:
+        centred = centred - (centred * weights).sum(1, keepdim=True) / whole
+    size = (centred.detach() * weights.detach().sqrt()).norm(dim=1, keepdim=True)
+    scale = (size / _LONGEST_ROW).ceil().clamp(min=1)
+    shrunk = centred / scale
+    return _large_product((shrunk * weights) @ shrunk.T / freedom * scale, scale.T)
 
 
 def _running(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
