@@ -7,8 +7,6 @@ Flickr user danielbuechele (CC BY 2.0), as scikit-learn ships it.
     python launchers/resnet_photograph.py
 """
 
-from itertools import pairwise
-
 import torch
 from huggingface_hub import hf_hub_download
 from pretrained import run_and_report
@@ -16,7 +14,6 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_sample_image
 from torch import nn
 from torch.nn import functional
-from torch.nn.utils import fuse_conv_bn_eval
 
 MEAN = torch.tensor([0.485, 0.456, 0.406]).reshape(3, 1, 1)
 STD = torch.tensor([0.229, 0.224, 0.225]).reshape(3, 1, 1)
@@ -58,18 +55,9 @@ class ResNet18(nn.Module):
         return self.fc(x.mean((2, 3)))
 
 
-def fold_batch_norms(model: nn.Module) -> None:
-    """Each follows a convolution, whose weights the owner can scale in the clear at no cost."""
-    for (before, conv), (name, norm) in pairwise(list(model.named_modules())):
-        if isinstance(norm, nn.BatchNorm2d):
-            model.set_submodule(before, fuse_conv_bn_eval(conv, norm))
-            model.set_submodule(name, nn.Identity())
-
-
 def load_model() -> tuple[nn.Module, torch.Tensor]:
     model = ResNet18()
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    fold_batch_norms(model.eval())
     return model.eval(), torch.zeros(1, 3, 224, 224)
 
 

@@ -36,6 +36,7 @@ class Dealer:
     def __init__(self, keys: Sequence[bytes]) -> None:
         self._streams = list(map(party_stream, keys))
         self.weight_masks: dict[int, np.ndarray] = {}
+        self.convolution_mask = np.zeros(0, np.int64)  # that of the last one's truncation
 
     def random(self, shape: Shape, combine: np.ufunc = np.add) -> np.ndarray:
         """The value of which each party's `random` is a share."""

@@ -18,7 +18,7 @@ from mpcpack.compat.stubs import Hook
 from mpcpack.engine import methods
 from mpcpack.engine.crypten import CrypTenEngine
 from mpcpack.engine.interface import Public, Shared
-from mpcpack.engine.native import fused, products
+from mpcpack.engine.native import fused, products, rescaling
 from mpcpack.engine.native.dealer import Dealer
 from mpcpack.engine.native.fused import as_array, as_share
 from mpcpack.engine.native.party import Party
@@ -132,7 +132,7 @@ class NativeEngine(CrypTenEngine):
     def _times_secret(
         self, x: Shared, y: Shared, op: str, shift: int, options: dict[str, Any]
     ) -> torch.Tensor:
-        party, shares, known = self._party(), (x._tensor, y._tensor), None
+        party, shares, known, result = self._party(), (x._tensor, y._tensor), None, None
         left = as_array(shares[0])
         right = left if x is y else as_array(shares[1])
         if op != "mul":
@@ -142,7 +142,10 @@ class NativeEngine(CrypTenEngine):
             if self._in_model and max(left.size, right.size) >= FEWEST_ELEMENTS:
                 products.result_shape(op, left, right, options)
                 known = self._weights.opened(party, shares)
-        result = products.multiply(party, left, right, shift, op, options, known)
+        elif self._in_model:
+            result = rescaling.try_rescale(party, left, right, shift)
+        if result is None:
+            result = products.multiply(party, left, right, shift, op, options, known)
         return as_share(result, () if _is_scalar(op, *shares) else result.shape)
 
     def _times_public(

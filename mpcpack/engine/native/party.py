@@ -1,7 +1,7 @@
 """What a protocol needs from the party that runs it: masks, dealt shares and openings."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import crypten.communicator
 import numpy as np
@@ -16,12 +16,19 @@ Result = TypeVar("Result")
 _KEPT_PLANS = 1024
 
 
+class Truncation(NamedTuple):
+    opened: np.ndarray
+    result: np.ndarray  # this party's share
+    shift: int
+
+
 class Party:
     def __init__(self, key: bytes, supply: Supply | None) -> None:
         """`key` is the one in common with the dealer. Rank 0 alone has a `supply`."""
         self.is_first = supply is not None
         self.supply = supply
         self.unsent: list[Request] = []  # these go with the next request
+        self.last_convolution: Truncation | None = None
         self._stream = party_stream(key)
         self._has_asked = False
 

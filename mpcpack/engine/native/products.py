@@ -10,7 +10,7 @@ import torch
 from mpcpack.compat.fast import products
 from mpcpack.compat.products import PRODUCTS
 from mpcpack.engine.native.dealer import Corrections, Dealer, recipe, require_size
-from mpcpack.engine.native.party import Party
+from mpcpack.engine.native.party import Party, Truncation
 
 # A value that is truncated must be smaller than this.
 LIMIT = 1 << 62
@@ -24,20 +24,19 @@ def _chunks(count: int) -> Iterator[slice]:
     return (slice(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
 
 
-def _shifted(words: np.ndarray, shift: int) -> np.ndarray:
+def shifted(words: np.ndarray, shift: int) -> np.ndarray:
     return (words.view(np.uint64) >> np.uint64(shift)).view(np.int64)
 
 
-def _deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
+def deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
     for chunk in _chunks(len(mask)):
         for shift in (63, *shifts):
-            yield dealer.correction(_shifted(mask[chunk], shift))
+            yield dealer.correction(shifted(mask[chunk], shift))
 
 
-def _open_and_shift(party: Party, masked: np.ndarray, shifts: Sequence[int]) -> list[np.ndarray]:
+def shift_opened(party: Party, opened: np.ndarray, shifts: Sequence[int]) -> list[np.ndarray]:
     """With x + LIMIT under 2^63, adding the mask wrapped just if it cleared the mask's top bit."""
-    [opened] = party.open(masked)
-    opened = opened.reshape(-1)
+    shape, opened = opened.shape, opened.reshape(-1)
     results = [np.empty_like(opened) for _ in shifts[1:]] + [opened]
     for chunk in _chunks(len(opened)):
         lifted = opened[chunk] + LIMIT
@@ -45,13 +44,13 @@ def _open_and_shift(party: Party, masked: np.ndarray, shifts: Sequence[int]) -> 
         for shift, result in zip(shifts, results, strict=True):
             share = np.subtract(wrapped << (64 - shift), party.dealt(len(lifted)), result[chunk])
             if party.is_first:
-                share += _shifted(lifted, shift) - (LIMIT >> shift)
-    return [result.reshape(masked.shape) for result in results]
+                share += shifted(lifted, shift) - (LIMIT >> shift)
+    return [result.reshape(shape) for result in results]
 
 
 @recipe
 def deal_truncation(dealer: Dealer, count: int, shifts: Sequence[int]) -> Corrections:
-    yield from _deal_shifts(dealer, dealer.random(count), shifts)
+    yield from deal_shifts(dealer, dealer.random(count), shifts)
 
 
 def truncations(party: Party, x: np.ndarray, *shifts: int) -> list[np.ndarray]:
@@ -60,7 +59,7 @@ def truncations(party: Party, x: np.ndarray, *shifts: int) -> list[np.ndarray]:
         return [x] * len(shifts)
     masked = party.random(x.shape)
     masked += x
-    return _open_and_shift(party, masked, shifts)
+    return shift_opened(party, party.open(masked)[0], shifts)
 
 
 def truncate(party: Party, x: np.ndarray, shift: int) -> np.ndarray:
@@ -175,7 +174,10 @@ def deal_product(
     del a, b
     if shift:
         # The parties hold shares of a random t in place of a b, so they open x y under t - a b.
-        yield from _deal_shifts(dealer, np.subtract(dealer.random(len(both)), both, both), [shift])
+        np.subtract(dealer.random(len(both)), both, out=both)
+        if op.startswith("conv"):
+            dealer.convolution_mask = both
+        yield from deal_shifts(dealer, both, [shift])
     else:
         yield dealer.correction(both)
 
@@ -220,4 +222,9 @@ def multiply(
     if not shift:
         return np.add(result, party.dealt(shape), out=result)
     result += party.random(shape)
-    return _open_and_shift(party, result, [shift])[0]
+    [opened] = party.open(result)
+    if not op.startswith("conv"):
+        return shift_opened(party, opened, [shift])[0]
+    [result] = shift_opened(party, opened.copy(), [shift])
+    party.last_convolution = Truncation(opened, result.copy(), shift)
+    return result

@@ -137,6 +137,43 @@ def test_a_converted_model_keeps_its_weights_open(with_dealer):
     assert torch.allclose(result, plain(x), atol=1e-3)
 
 
+class Scaled(crypten.nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.between = between
+
+    def forward(self, x, weight, factor):
+        y = self.between(x.conv2d(weight))
+        return y, *spent(y.mul, factor)
+
+
+def written_on_one_rank(y):
+    if mpcpack.current_party().rank == 1:
+        y.share.numpy()[0, 1, 2, 3] += 1 << 16
+    return y
+
+
+@pytest.mark.parametrize(
+    ("between", "size"),
+    [
+        (lambda y: y, 16),
+        (lambda y: y - C(torch.randn(4, 1, 1) * 100) + 2.5, 16),
+        (lambda y: y.relu(), 32),
+        (lambda y: y.transpose(2, 3), 32),
+        (written_on_one_rank, 32),
+    ],
+)
+def test_a_convolutions_result_is_not_opened_again_to_be_scaled(with_dealer, between, size):
+    def job():
+        x, weight, factor = torch.randn(1, 2, 32, 32), torch.randn(4, 2, 1, 1), torch.randn(4, 1, 1)
+        factor = C(factor * 30)
+        y, result, _, sent = Scaled(between).encrypt()(C(x * 1000), C(weight), factor)
+        y, factor, result = (each._tensor.reveal() for each in (y, factor, result))
+        return (result - (y * factor >> 16)).unique().tolist(), sent // y.numel()
+
+    assert with_dealer.run(job)[0] == ([0, 1], size)
+
+
 def test_warm_ranks_change_engines_between_jobs():
     def job():
         return spent(lambda x: x.relu(), C([1.0]))[1]

@@ -11,7 +11,15 @@ import pytest
 import torch
 
 import mpcpack
-from mpcpack.engine.native import comparison, powers, products, statistics, waves, weights
+from mpcpack.engine.native import (
+    comparison,
+    powers,
+    products,
+    rescaling,
+    statistics,
+    waves,
+    weights,
+)
 from mpcpack.engine.native.dealer import Dealer
 from mpcpack.engine.native.party import Party
 from mpcpack.testing import assert_no_leak
@@ -27,12 +35,21 @@ def kept_weight(party, x, y):
     return [products.multiply(party, x, y, 16, known=known) for _ in range(2)]
 
 
+def rescaled(party, x, y):
+    channels = products.multiply(
+        party, x[None], np.repeat(y[:, :1, None], 2, 2), 16, "conv1d", {"groups": SAMPLES}
+    )
+    offset, factor = x[None, :, :1], y[None, :, :1]
+    return rescaling.rescale(party, party.last_convolution, channels + offset, offset, factor)
+
+
 PROTOCOLS = {
     "truncation": lambda party, x, _: products.truncations(party, x, 5, 16),
     "ring product": products.multiply,
     "product": lambda party, x, y: products.multiply(party, x, y, 16),
     "square": lambda party, x, _: products.multiply(party, x, x, 16),
     "kept weight": kept_weight,
+    "rescaling": rescaled,
     "public factor": lambda party, x, _: products.scale(party, x, np.array([0.3]), np.ones(1)),
     "comparison": lambda party, x, y: comparison.below(party, x, (0, 7), y, times_x=True),
     "series": lambda party, x, _: waves.series(party, "sigmoid", x, 16, 16),

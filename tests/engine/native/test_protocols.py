@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpcpack.engine.native import loops, products, statistics
+from mpcpack.engine.native import loops, products, rescaling, statistics
 from mpcpack.engine.native.comparison import below
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -42,6 +42,19 @@ def test_truncation_has_no_bias(among):
     x = np.full(100_000, -(2**14) - 2**16)
     got = among(3, lambda party, x: products.truncate(party, x, 16), x).result
     assert got.mean() == pytest.approx(-1.25, abs=0.007)
+
+
+@quick
+@given(party_counts, ring(45, 12), ring(45, 3), ring(15, 3))
+def test_rescaling_rounds_to_a_neighbour(among, parties, x, offset, y):
+    def protocol(party, x, one, offset, y):
+        x = products.multiply(party, x, one, 16, "conv1d", {"groups": 3})
+        return rescaling.rescale(party, party.last_convolution, x + offset, offset, y)
+
+    x, offset, y = (each.reshape(1, 3, -1) for each in (x, offset, y))
+    got = among(parties, protocol, x, np.full((3, 1, 1), 1 << 16), offset, y).result
+    exact = (x + offset) * y
+    assert ((got == exact >> 16) | (got == -(-exact >> 16))).all()
 
 
 @quick

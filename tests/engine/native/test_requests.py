@@ -15,6 +15,7 @@ SOUND = [
     ["product", "gram", [4, 2, 3], None, {}, 0],
     ["product", "conv2d", [1, 2, 5, 5], [3, 2, 3, 3], {"stride": [2, 1]}, 16],
     ["product", "matmul", [2, 3], [3, 4], {}, 16, 1, [1, [3, 4], [1, 3], 0]],
+    ["rescaling", [1, 3, 2, 3], [1, 3, 1, 1], 16],
     ["keep", 2, 12],
     ["forget", 1],
 ]
@@ -24,7 +25,9 @@ JUNK += [[2**20, 2**20], [1] * 100, [[[[[1]]]]], {"out": 1}, [3], ["a"]]
 
 def answer(*requests):
     server = dealer.Dealer([bytes(16), bytes([1] * 16)])
-    read = dealer.read_requests(json.dumps([["keep", 1, 12], *requests]).encode())
+    for request in ["keep", 1, 12], SOUND[5]:  # what later requests refer to
+        list(server.deal(request))
+    read = dealer.read_requests(json.dumps(requests).encode())
     return sum(part.nbytes for request in read for part in server.deal(request))
 
 
@@ -35,7 +38,7 @@ def mutated(value, chance):
 
 
 def test_sound_requests_are_answered():
-    assert [answer(request) > 0 for request in SOUND] == [True] * 7 + [False] * 2
+    assert [answer(request) > 0 for request in SOUND] == [True] * 8 + [False] * 2
 
 
 def test_a_damaged_request_is_answered_briefly_or_refused_by_name():
