@@ -47,22 +47,26 @@ class BertLayer(nn.Module):
         return self.norm2(x + self.down(nn.functional.gelu(self.up(x))))
 
 
+def conv(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
-        self.first = nn.Conv2d(inputs, outputs, 3, stride, 1)
-        self.second = nn.Conv2d(outputs, outputs, 3, 1, 1)
-        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+        self.first = conv(inputs, outputs, 3, stride)
+        self.second = conv(outputs, outputs, 3, 1)
+        self.shortcut = conv(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
 
 
 def resnet18() -> nn.Module:
-    """With BatchNorm folded in, as torch's export does."""
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    stem = nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    stem = conv(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
     return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
 
@@ -114,6 +118,7 @@ class Measured(NamedTuple):
     rounds: int
     size: int
     result: np.ndarray
+    first_size: int = 0
 
 
 def in_party(work: Any, inputs: list[torch.Tensor], runs: int) -> Measured:
@@ -121,15 +126,16 @@ def in_party(work: Any, inputs: list[torch.Tensor], runs: int) -> Measured:
     if isinstance(work, crypten.nn.Module):
         work.encrypt()
     secrets, ledger = list(map(crypten.cryptensor, inputs)), current_steps("bench").ledger
-    seconds = []
+    seconds, sizes = [], []
     with crypten.no_grad():
         for _ in range(1 + runs):  # a model's first call opens its weights
             crypten.communicator.get().barrier()
             rounds, size, start = ledger.rounds, ledger.sent + ledger.received, time.perf_counter()
             result = work(*secrets)
             seconds.append(time.perf_counter() - start)
-    spent = ledger.rounds - rounds, ledger.sent + ledger.received - size
-    return Measured(statistics.median(seconds[1:]), *spent, result.get_plain_text().numpy())
+            sizes.append(ledger.sent + ledger.received - size)
+    spent = statistics.median(seconds[1:]), ledger.rounds - rounds, sizes[-1]
+    return Measured(*spent, result.get_plain_text().numpy(), sizes[0])
 
 
 def parties(engine: str) -> mpcpack.Parties:
@@ -185,6 +191,7 @@ def compare(name: str) -> None:
         if engine == "native":
             fits = measured.rounds <= (row.rounds or measured.rounds) and size <= budget
             note = f"budget {row.rounds or '-'}, {budget:g} {verdict(fits and error < MOST_ERROR)}"
+            note += f"; first call {measured.first_size / unit:.0f} MB" * row.is_model
         print(
             f"{row.title if engine == 'native' else '':19}{engine:8}{measured.rounds:7,}"
             f"{size:8,.0f} {'MB' if row.is_model else 'B '}{measured.seconds * 1e3:10,.2f} ms"

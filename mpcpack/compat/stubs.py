@@ -215,6 +215,7 @@ def observer_stubs() -> None:
     observable(crypten, "cat", "no_grad", "rand", "randn", "stack")
     observable(losses, "of_each")
     observable(crypten.nn.MSELoss, "forward")
+    observable(crypten.nn.BatchNorm1d, "encrypt")
     for name in _LOSSES:
         observable(crypten.gradients.get_grad_fn(name), "forward")
 

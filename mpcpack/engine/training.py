@@ -15,8 +15,8 @@ from torch.nn import functional
 from mpcpack.compat.autograd import losses
 from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook
-from mpcpack.engine.functions import comparisons, curves, norms
-from mpcpack.engine.functions.arithmetic import mul, sub
+from mpcpack.engine.functions import comparisons, curves, norms, powers
+from mpcpack.engine.functions.arithmetic import add, mul, sub
 from mpcpack.engine.functions.values import Value, is_secret
 
 
@@ -32,9 +32,34 @@ def _batchnorm(
     inv_var: Value = None,
 ) -> Value:
     """`inv_var` only saves work, and is stale once the statistics were loaded or encrypted."""
-    return functional.batch_norm(
-        x, running_mean, running_var, weight, bias, training, momentum, eps
-    )
+    if training or (rest := getattr(running_var, "__dict__", {}).get("rest")) is None:
+        return functional.batch_norm(
+            x, running_mean, running_var, weight, bias, training, momentum, eps
+        )
+    if x.shape[1:2] != running_var.shape:
+        raise RuntimeError(f"BatchNorm has {len(running_var)} channels, and got {list(x.shape)}.")
+    unit = running_var.encoder.scale
+    in_units = add(add(mul(running_var, unit), rest), eps * unit)
+    channels = -1, *[1] * (x.dim() - 2)
+    scale = mul(powers.scaled_rsqrt(in_units, unit**0.5), weight).reshape(channels)
+    return add(mul(sub(x, running_mean.reshape(channels)), scale), bias.reshape(channels))
+
+
+def _keeping_small_variances(encrypt: Method) -> Method:
+    """Pretrained variances reach below a unit, so the owner also shares what rounding drops.
+
+    That rest is under a unit, and so does no more harm than rounding once the variance has changed.
+    """
+
+    def encrypt_layer(layer: Any, mode: bool = True, src: int = 0) -> Any:
+        plain = layer.running_var
+        encrypt(layer, mode, src)
+        if is_secret(shared := layer.running_var) and not is_secret(plain):
+            rest = (plain.detach().double() * shared.encoder.scale).frac()
+            vars(shared)["rest"] = crypten.cryptensor(rest, src=src)
+        return layer
+
+    return encrypt_layer
 
 
 def _cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: float | None = None) -> Value:
@@ -111,6 +136,7 @@ def _keeping_large_gradients(update: Method) -> Method:
 def hooks() -> list[Hook]:
     return [
         (losses, "of_each", _of_each),
+        (crypten.nn.BatchNorm1d, "encrypt", _keeping_small_variances),
         (crypten.nn.MSELoss, "forward", _without_squaring),
         (crypten.nn.Module, "update_parameters", _keeping_large_gradients),
     ]

@@ -180,6 +180,22 @@ def test_values_need_no_autograd(cases, tolerance):
         torch.testing.assert_close({name: result}, {name: expected}, **close)
 
 
+def test_batchnorm_keeps_variances_below_a_unit(warm):
+    variances = torch.logspace(-9, 5, 15)
+    x = on_grid(normal(3, 15) * (variances + 1e-5).sqrt()).float()
+
+    def party():
+        norm = crypten.nn.BatchNorm1d(15).eval()
+        if mpcpack.current_party().rank == 1:
+            norm.running_var.copy_(variances)
+        return norm.encrypt(src=1)(crypten.cryptensor(x)).get_plain_text()
+
+    expected = functional.batch_norm(x, 0 * variances, variances)
+    torch.testing.assert_close(
+        warm(2, engine="native").run(party)[0], expected, atol=1e-4, rtol=0.005
+    )
+
+
 def test_training_follows_torch(warm):
     images, labels = normal(8, 1, 6, 6).float() * 300 + 1000, torch.arange(8) % 3
 
