@@ -32,13 +32,13 @@ def _batchnorm(
     inv_var: Value = None,
 ) -> Value:
     """`inv_var` only saves work, and is stale once the statistics were loaded or encrypted."""
-    if training or (rest := getattr(running_var, "__dict__", {}).get("rest")) is None:
+    if training or not is_secret(running_var):
         return functional.batch_norm(
             x, running_mean, running_var, weight, bias, training, momentum, eps
         )
     if x.shape[1:2] != running_var.shape:
         raise RuntimeError(f"BatchNorm has {len(running_var)} channels, and got {list(x.shape)}.")
-    unit = running_var.encoder.scale
+    unit, rest = running_var.encoder.scale, vars(running_var).get("rest", 0)
     in_units = add(add(mul(running_var, unit), rest), eps * unit)
     channels = -1, *[1] * (x.dim() - 2)
     scale = mul(powers.scaled_rsqrt(in_units, unit**0.5), weight).reshape(channels)
