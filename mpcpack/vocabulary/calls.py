@@ -119,7 +119,7 @@ def _trace_as(function: Callable[..., Any], arguments: _Arguments, dtypes: list[
                     raise Refusal("a secret is a dense tensor of real numbers, on the CPU")
                 source = sources.get(storage_of(leaf))
                 is_view = source is not None and leaf is not dummies[source]
-                leaf = Output(memory.read(leaf), leaf.dtype, source, is_view)
+                leaf = Output(memory.read(leaf, is_view), leaf.dtype, source, is_view)
             plan.outputs.append(leaf)
     plan.prune()
     return plan

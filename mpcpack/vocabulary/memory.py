@@ -29,8 +29,9 @@ def _capacity(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _permuted(x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
-    return permute(x if x.shape == shape else reshape(x, shape), axes)
+def _permuted(x: Value, shape: Sequence[int], axes: Sequence[int], as_view: bool) -> Value:
+    x = x if x.shape == shape else reshape(x, shape)
+    return x.permute(axes) if as_view and axes else permute(x, axes)
 
 
 def _selected(x: Value, index: Tensor) -> Value:
@@ -77,7 +78,8 @@ class Memory:
     def hold(self, tensor: Tensor, slot: Slot, secret: bool) -> None:
         self._contents[storage_of(tensor)] = _Contents(tensor, slot, secret)
 
-    def read(self, tensor: Tensor) -> Slot:
+    def read(self, tensor: Tensor, as_view: bool = False) -> Slot:
+        """`as_view` is for a call's result, which no step reads, and which so needs no copy."""
         if not self.is_variable(tensor):
             return self._plan.new_slot(tensor.clone(memory_format=torch.contiguous_format))
         contents, geometry = self._contents[storage_of(tensor)], _geometry(tensor)
@@ -89,7 +91,8 @@ class Memory:
                 positions(stored.shape)
             ):
                 move: Any = _permuted
-                operands: Any = stored.shape, [order.index(axis) for axis in range(index.dim())]
+                axes = [order.index(axis) for axis in range(index.dim())]
+                operands: Any = stored.shape, axes, as_view
             else:
                 move, operands = _selected, [self._plan.new_slot(index.clone())]
             contents.reads[geometry] = self._step(move, [contents.slot, *operands], tensor)
