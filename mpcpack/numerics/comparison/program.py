@@ -16,6 +16,8 @@ import torch
 
 from mpcpack.compat.stubs import observing
 from mpcpack.models.conversion import trace
+from mpcpack.models.graph import ConvertedModel
+from mpcpack.models.language import is_language_model
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebind
 from mpcpack.numerics.comparison.floats import Floats, computing_in_floats
@@ -230,6 +232,8 @@ class Program:
         with _drawing_from(self.random_state), _undoing_encryption():
             inputs = map_leaves(encrypt_input, self.inputs)
             output = rebind(encrypt_model, fn)(*inputs)
+            if isinstance(self.fn, ConvertedModel) and is_language_model(self.fn.program):
+                output = {"logits": output["logits"]}  # torch's cache is an object of its own
             gradients = _backward(output, _sources(inputs, used_models)) if self.gradients else {}
             return Outcome(map_leaves(_opened_output, output), gradients)
 

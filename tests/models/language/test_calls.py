@@ -105,3 +105,8 @@ def test_a_secret_cache_is_handed_out_as_tensors(pair):
     expected = llama.torch(IDS).past_key_values.layers[1].keys
     found = mpcpack.simulate(keys, llama.converted, IDS)
     torch.testing.assert_close(found, expected, rtol=0, atol=0.01)
+
+
+def test_compare_takes_a_language_model_as_it_is(pair, warm):
+    parties, tokens = warm(2, engine="native"), torch.tensor([[3, 1, 4]])
+    assert 0 < mpcpack.compare(pair("gpt2").torch, tokens, parties=parties).max_error < 0.01
