@@ -71,7 +71,10 @@ def is_uniform(words):
     bits = np.unpackbits(words.reshape(-1, 1).view(np.uint8), axis=1)
     by_place = np.abs(2.0 * bits.sum(0) - len(bits)).max() / len(bits) ** 0.5
     overall = abs(2.0 * bits.sum() - bits.size) / bits.size**0.5
-    return max(by_place, overall) < SIGMAS
+    # A gate's inputs, and the bits for several bounds, can lean in ways that cancel overall.
+    lanes = bits.reshape(*words.shape, 64).mean(-1).reshape(len(words), -1)
+    by_lane = np.abs(2 * lanes.mean(0) - 1).max() * (64 * len(words)) ** 0.5
+    return max(by_place, overall, by_lane) < SIGMAS
 
 
 def shows_something(run):
@@ -86,9 +89,7 @@ def run(among, name, **options):
     return among(3, (PROTOCOLS | COMPOSED)[name], x, y, **options)
 
 
-@pytest.mark.parametrize(
-    "name", [*PROTOCOLS, *(pytest.param(name, marks=pytest.mark.slow) for name in COMPOSED)]
-)
+@pytest.mark.parametrize("name", PROTOCOLS | COMPOSED)
 def test_each_mask_is_needed(among, name):
     masks = run(among, name).masks
     assert masks
