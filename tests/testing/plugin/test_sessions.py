@@ -226,7 +226,7 @@ def test_under_xdist_examples_shared_fixtures_and_hints_come_home(pytester, writ
             with subtests.test("half"):
                 assert abs((kept / 2 / kept).get_plain_text().item()) < 1
     """)
-    result = pytester.runpytest_subprocess("-n2", *inline, timeout=600)
+    result = pytester.runpytest_subprocess("-n2", "--mpc-seed=1", *inline, timeout=600)
     result.assert_outcomes(passed=4, failed=3)
     for text in ("or 5 < 5", "x=5,", "failed on rank 1", "[half]", "suspicious value"):
         assert text in result.stdout.str()

@@ -69,7 +69,7 @@ class ExampleRun:
         if question.number == len(self._drawn):
             try:
                 with context.with_value(self._context):  # an inline rank has the main thread
-                    value = self._data.draw(question.strategy, question.label)
+                    value = self._data.draw(question.strategy, label=question.label)
                 self._drawn.append(cloudpickle.dumps(value))
             except BaseException as error:
                 self._interruption = error
