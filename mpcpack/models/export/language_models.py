@@ -53,6 +53,8 @@ class TraceableLanguageModel(Traceable):
 
     def _dummy_arguments(self, dummy_input: None) -> tuple[dict[str, Any], int]:
         root = getattr(self, ROOT)
+        if not hasattr(root, "set_attn_implementation"):
+            raise ConversionError("A language model's cache needs transformers 4.56 or later.")
         config = root.config.get_text_config()
         self._vocabulary = root.get_input_embeddings().weight.shape[0]
         self._cache_argument = _cache_argument(root)

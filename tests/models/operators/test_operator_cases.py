@@ -38,7 +38,7 @@ def to_tensors(value):
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # their reference code divides by zero on purpose
-        shipped = collect_testcases()
+        shipped = collect_testcases(None)
     by_operator = defaultdict(list)
     for case in shipped:
         operators = {node.op_type for node in case.model.graph.node}
