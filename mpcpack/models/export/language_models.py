@@ -54,7 +54,9 @@ class TraceableLanguageModel(Traceable):
     def _dummy_arguments(self, dummy_input: None) -> tuple[dict[str, Any], int]:
         root = getattr(self, ROOT)
         if not hasattr(root, "set_attn_implementation"):
-            raise ConversionError("A language model's cache needs transformers 4.56 or later.")
+            raise ConversionError(
+                "This transformers is too old for a cache. Install transformers 5."
+            )
         config = root.config.get_text_config()
         self._vocabulary = root.get_input_embeddings().weight.shape[0]
         self._cache_argument = _cache_argument(root)
