@@ -39,8 +39,9 @@ def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # their reference code divides by zero on purpose
         shipped = collect_testcases(None)
-    if onnx.__version__.startswith("1.19."):  # onnx has since changed what this case expects
-        shipped = [c for c in shipped if not c.name.endswith("pad_is_1_ceil_mode_is_True")]
+    if onnx.__version__.startswith("1.19."):  # onnx has since changed what these cases expect
+        changed = "pad_is_1_ceil_mode_is_True", "test_l2normalization_axis_0"
+        shipped = [case for case in shipped if not case.name.endswith(changed)]
     by_operator = defaultdict(list)
     for case in shipped:
         operators = {node.op_type for node in case.model.graph.node}
