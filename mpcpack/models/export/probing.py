@@ -68,7 +68,8 @@ def check_faithful(original: Traceable, converted: ConvertedModel) -> None:
         )
     if not all(_agrees(original, converted, other) for other in original.other_inputs()):
         raise ConversionError(
-            "Torch's ONNX export of this model is right only for the sizes that it was traced with."
+            "Torch's ONNX export of this model is right only for the sizes that it was traced "
+            "with. A newer torch or transformers may export it for all."
         )
 
 

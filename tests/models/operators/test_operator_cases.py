@@ -41,6 +41,7 @@ def cases():
         shipped = collect_testcases(None)
     if onnx.__version__.startswith("1.19."):  # onnx has since changed what these cases expect
         changed = "pad_is_1_ceil_mode_is_True", "test_l2normalization_axis_0"
+        changed += tuple(f"downsample_scales_{way}_align_corners" for way in ("linear", "cubic"))
         shipped = [case for case in shipped if not case.name.endswith(changed)]
     by_operator = defaultdict(list)
     for case in shipped:
