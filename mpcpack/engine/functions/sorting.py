@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import crypten
+import numpy
 import torch
 
 from mpcpack.engine.functions.arithmetic import add, mul, neg, sub
@@ -25,14 +26,15 @@ Pairs = tuple[torch.Tensor, torch.Tensor]
 
 def _stages(size: int) -> Iterator[Pairs]:
     """The positions that each stage compares. No position is in two pairs of one stage."""
-    places = torch.arange(size)
+    places = numpy.arange(size)
     strides = [2**power for power in reversed(range(max(size - 1, 0).bit_length()))]
     for stride in strides:
+        by_residue = {residue: places[places & stride == residue] for residue in (0, stride)}
         merges = [(wider - stride, stride) for wider in strides if wider > stride]
         for distance, residue in [(stride, 0), *merges]:
-            left = places[: size - distance]
-            if len(left := left[left & stride == residue]):
-                yield left, left + distance
+            left = by_residue[residue]
+            if len(left := left[: numpy.searchsorted(left, size - distance)]):
+                yield torch.from_numpy(left), torch.from_numpy(left + distance)
 
 
 def _gaps(x: Value, pairs: Pairs) -> Value:

@@ -20,7 +20,7 @@ _LIMB = 21
 _FRACTION = 39  # of a factor that meets a limb: three such products add up to less than LIMIT
 
 
-def _chunks(count: int) -> Iterator[slice]:
+def chunks(count: int) -> Iterator[slice]:
     return (slice(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
 
 
@@ -29,7 +29,7 @@ def shifted(words: np.ndarray, shift: int) -> np.ndarray:
 
 
 def deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
-    for chunk in _chunks(len(mask)):
+    for chunk in chunks(len(mask)):
         for shift in (63, *shifts):
             yield dealer.correction(shifted(mask[chunk], shift))
 
@@ -38,7 +38,7 @@ def shift_opened(party: Party, opened: np.ndarray, shifts: Sequence[int]) -> lis
     """With x + LIMIT under 2^63, adding the mask wrapped just if it cleared the mask's top bit."""
     shape, opened = opened.shape, opened.reshape(-1)
     results = [np.empty_like(opened) for _ in shifts[1:]] + [opened]
-    for chunk in _chunks(len(opened)):
+    for chunk in chunks(len(opened)):
         lifted = opened[chunk] + LIMIT
         wrapped = party.dealt(len(lifted)) & ~(lifted >> 63)
         for shift, result in zip(shifts, results, strict=True):
@@ -167,14 +167,19 @@ def deal_product(
         return View(*view).of(dealer.weight_masks[view[0]])
 
     a = mask(0, left)
-    b = a if right is None else mask(1, right)
-    require_size(result_shape(op, a, b, options))
-    in_place = op == "mul" and side is None and a.shape == b.shape
-    both = (np.multiply(a, b, out=a) if in_place else bilinear(op, a, b, options)).reshape(-1)
-    del a, b
+    if op == "mul" and side is None and left == right:  # in place, which spares the cache
+        both = a.reshape(-1)
+        for chunk in chunks(len(both)):
+            both[chunk] *= dealer.random(chunk.stop - chunk.start)
+    else:
+        b = a if right is None else mask(1, right)
+        require_size(result_shape(op, a, b, options))
+        both = bilinear(op, a, b, options).reshape(-1)
+        del a, b
     if shift:
         # The parties hold shares of a random t in place of a b, so they open x y under t - a b.
-        np.subtract(dealer.random(len(both)), both, out=both)
+        for chunk in chunks(len(both)):
+            np.subtract(dealer.random(chunk.stop - chunk.start), both[chunk], out=both[chunk])
         if op.startswith("conv"):
             dealer.convolution_mask = both
         yield from deal_shifts(dealer, both, [shift])

@@ -25,9 +25,13 @@ def deal_rescaling(
     mask = dealer.convolution_mask.reshape(shape)
     np.broadcast_to(a := dealer.random(factors), shape)  # raises unless they fit
     b = dealer.random(factors)
-    yield dealer.correction(shifted(mask, 63) * b)
-    left_out = (shifted(mask, shift) - a) * b
-    yield from deal_shifts(dealer, dealer.random(mask.size) + left_out.reshape(-1), [shift])
+    part = shifted(mask, 63)
+    yield dealer.correction(np.multiply(part, b, out=part))
+    part = shifted(mask, shift)
+    part -= a
+    part *= b
+    part += dealer.random(shape)
+    yield from deal_shifts(dealer, part.reshape(-1), [shift])
 
 
 def rescale(
@@ -36,15 +40,19 @@ def rescale(
     """x y, truncated, where x is the last convolution's result plus an offset of y's shape.
 
     With y = d + b that is x d + x b, and x is linear in what is opened and what the dealer knows.
+    It uses `last` up.
     """
     shift = last.shift
     party.ask("rescaling", x.shape, y.shape, shift)
     a, b = party.random(y.shape), party.random(y.shape)
     e, d = party.open(offset - a, y - b)
-    lifted = last.opened + LIMIT
-    result = (shifted(lifted, shift) + (e - (LIMIT >> shift))) * b
-    result += x * d
-    result += (party.dealt(x.shape) & ~(lifted >> 63)) << (64 - shift)
+    lifted = np.add(last.opened, LIMIT, out=last.opened)
+    result = shifted(lifted, shift)
+    result += e - (LIMIT >> shift)
+    result *= b
+    wrapped = np.multiply(party.dealt(x.shape), lifted >= 0, out=lifted)
+    result += np.left_shift(wrapped, 64 - shift, out=wrapped)
+    result += np.multiply(x, d, out=wrapped)
     result += party.random(x.shape)
     return shift_opened(party, party.open(result)[0], [shift])[0]
 
@@ -59,7 +67,7 @@ def try_rescale(party: Party, x: np.ndarray, y: np.ndarray, shift: int) -> np.nd
     if not fits or x.size < max(FEWEST_ELEMENTS, _FEWEST_FOR_EACH_FACTOR * y.size):
         return None
     party.last_convolution = None
-    added = x - last.result
+    added = np.subtract(x, last.result, out=last.result)
     offset = added[tuple(map(slice, y.shape))]
     [votes] = party.open(np.array([(added == offset).all()], np.int64))
     if votes.item() != crypten.communicator.get().get_world_size():
