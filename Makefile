@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := setup.cfg setup.py constraints.txt $(wildcard mpcpack/*/*/*.[ch])
+# Many tests start an interpreter, and each would compile mpcpack again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-slow test-hosts test-fhe test-install test-matrix conformance \
 	conformance-operators conformance-slice pretrained bench clean
