@@ -1,5 +1,7 @@
 """What this repository's own tests need. Users of mpcpack need no conftest."""
 
+import gc
+import os
 import socket
 import time
 from collections import OrderedDict
@@ -9,6 +11,13 @@ import pytest
 import mpcpack
 
 WARM_POOLS = 6
+
+# Otherwise torch's idle threads spin on the cores that the other worker's ranks need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the imports made stays, so later collections need not visit it
 
 
 @pytest.fixture(scope="session")

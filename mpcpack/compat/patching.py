@@ -16,7 +16,7 @@ Wrap = Callable[[Any], Any]  # from what stands there now to what takes its plac
 Stage = Literal["speed-up", "under the repairs", "repair", "over the repairs"]
 
 TESTED_CRYPTEN = "0.4.1"
-TESTED_TORCH = ("2.9", "2.13", "2.14")
+TESTED_TORCH = ("2.9", "2.13", "2.16")
 
 
 class RepairError(MpcpackError, ImportError):

@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import crypten  # noqa: F401  (importing it applies the patches)
@@ -14,6 +16,13 @@ from mpcpack.compat import importing, patching
 def test_only_the_compiled_loops_may_be_missing_here():
     assert {patch.name for patch, _ in compat.skipped_patches()} <= {"compiled-loops"}
     assert all(patch.reason for patch in compat.active_patches())
+
+
+def test_the_docs_list_exactly_the_patches():
+    page = (Path(__file__).parents[2] / "docs" / "repairs.md").read_text()
+    first_cells = "".join(re.findall(r"^\|[^|]+", page, re.MULTILINE))
+    listed = set(re.findall(r"`([a-z-]+)`", first_cells))
+    assert listed == {"import", *(patch.name for patch in patching._registered)}
 
 
 @pytest.fixture

@@ -75,3 +75,13 @@ def binary_adder() -> None:
     replace(BinarySharedTensor, "__and__", binary.and_gate)
     replace(BinarySharedTensor, "__xor__", binary.xor_gate)
     replace(circuit, "__SPK_circuit", binary.carry_tree)
+
+
+@speed_up
+def submodule_search() -> None:
+    """To send a function that names torch, cloudpickle goes through thousands of modules."""
+    from cloudpickle import cloudpickle
+
+    from mpcpack.compat.fast import submodules
+
+    replace(cloudpickle, "_find_imported_submodules", lambda _: submodules.named_in)

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from rich import box
 from rich.console import Console
@@ -31,9 +32,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _index_of_largest(values: torch.Tensor) -> tuple[int, ...]:
-    if not values.dim():
-        return ()
-    return tuple(int(axis) for axis in torch.unravel_index(values.argmax(), values.shape))
+    # torch's own unravel_index first imports sympy, which takes half a second.
+    return tuple(map(int, np.unravel_index(int(values.argmax()), values.shape)))
 
 
 def _element(name: str, index: tuple[int, ...]) -> str:
