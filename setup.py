@@ -18,7 +18,7 @@ LOOPS = [
     Extension(
         name,
         [name.replace(".", "/") + ".c"],
-        depends=["mpcpack/compat/fast/_vectors.h"],
+        depends=["mpcpack/compat/fast/_vectors.h", "mpcpack/compat/fast/_amx.h"],
         extra_compile_args=["-O3"],
         optional=True,
     )

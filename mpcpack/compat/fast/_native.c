@@ -5,6 +5,8 @@
 
 #include "_vectors.h"
 
+#include "_amx.h"
+
 /* ---- Matrix products: out[m, n] += left[m, k] @ right[k, n] ----
  *
  * All are in row order, but `right` may be in column order, as a transposed weight is. */
@@ -160,14 +162,16 @@ static int holds(const Py_buffer *buffer, Py_ssize_t rows, Py_ssize_t columns) {
 static PyObject *add_matmul(PyObject *module, PyObject *args) {
     Py_buffer left, right, out;
     Py_ssize_t m, k, n;
-    int by_columns;
-    if (!PyArg_ParseTuple(args, "y*y*w*nnnp", &left, &right, &out, &m, &k, &n, &by_columns))
+    int by_columns, amx;
+    if (!PyArg_ParseTuple(args, "y*y*w*nnnpp", &left, &right, &out, &m, &k, &n, &by_columns,
+                          &amx))
         return NULL;
     int fits = holds(&left, m, k) && holds(&right, k, n) && holds(&out, m, n);
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
-        (m <= FEW_ROWS ? add_by_lines : add_by_tiles)(left.buf, right.buf, out.buf, (size_t)m,
-                                                      (size_t)k, (size_t)n, by_columns);
+        if (!(amx && add_by_amx(left.buf, right.buf, out.buf, m, k, n, by_columns)))
+            (m <= FEW_ROWS ? add_by_lines : add_by_tiles)(left.buf, right.buf, out.buf, m, k, n,
+                                                          by_columns);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&left);
@@ -177,8 +181,11 @@ static PyObject *add_matmul(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *finds_amx(PyObject *module, PyObject *unused) { return PyBool_FromLong(has_amx()); }
+
 static PyMethodDef functions[] = {
-    {"add_matmul", add_matmul, METH_VARARGS, "add_matmul(left, right, out, m, k, n, by_columns)"},
+    {"add_matmul", add_matmul, METH_VARARGS, NULL},
+    {"has_amx", finds_amx, METH_NOARGS, NULL},
     {NULL},
 };
 

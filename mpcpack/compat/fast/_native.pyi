@@ -1,5 +1,14 @@
 from numpy.typing import NDArray
 
 def add_matmul(
-    left: NDArray, right: NDArray, out: NDArray, m: int, k: int, n: int, by_columns: bool, /
+    left: NDArray,
+    right: NDArray,
+    out: NDArray,
+    m: int,
+    k: int,
+    n: int,
+    by_columns: bool,
+    amx: bool,
+    /,
 ) -> None: ...
+def has_amx() -> bool: ...

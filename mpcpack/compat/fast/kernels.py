@@ -20,6 +20,7 @@ LIMB_BITS = 22
 # Limbs lie in [-2^21, 2^21), so a sum of this many of their products is at most 2^53, and exact.
 LIMB_DEPTH = 2**53 // 2 ** (2 * (LIMB_BITS - 1))
 _LIMB_MIN_SIDE = 48  # below this, cutting the operands costs more than the product saves
+_AMX_MIN_SIDE = 16  # the same for cutting them into bytes
 _THIN = 12  # a result with so few rows or columns takes as long as reading the other operand
 _MIN_DEPTH = 4  # shorter sums gain nothing from registers
 _RACE_SIDE = 192
@@ -52,8 +53,8 @@ def with_limbs(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def native_kernel() -> Kernel:
-    """A blocked, vectorised product in C. Raises ImportError if that module was not built."""
+def native_kernel(amx: bool = False) -> Kernel:
+    """A blocked product in C, on vectors or on AMX. Raises ImportError if it was not built."""
     from mpcpack.compat.fast._native import add_matmul
 
     def natively(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -63,10 +64,19 @@ def native_kernel() -> Kernel:
         by_columns = right.stride(0) < right.stride(1)
         stored = (right.t() if by_columns else right).contiguous()
         result = empty((m, n)).zero_()
-        add_matmul(left.contiguous().numpy(), stored.numpy(), result.numpy(), m, k, n, by_columns)
+        arrays = left.contiguous().numpy(), stored.numpy(), result.numpy()
+        add_matmul(*arrays, m, k, n, by_columns, amx)
         return result
 
     return natively
+
+
+def enter_native_kernels() -> None:
+    from mpcpack.compat.fast._native import has_amx
+
+    challengers[native_kernel()] = 1
+    if has_amx():
+        challengers[native_kernel(amx=True)] = _AMX_MIN_SIDE
 
 
 @cache

@@ -35,7 +35,7 @@ def compiled_loops() -> None:
     """torch's int64 matrix product keeps no sums in registers."""
     from mpcpack.compat.fast import kernels
 
-    kernels.challengers[kernels.native_kernel()] = 1
+    kernels.enter_native_kernels()
 
 
 @speed_up

@@ -18,14 +18,14 @@ EXTREMES = [-(2**63), 2**63 - 1, -1, 0, 1, LARGEST_LIMBS, 2**21 - 1 + (2**21 - 1
 elements = st.sampled_from(EXTREMES) | st.integers(-(2**63), 2**63 - 1)
 
 
-@pytest.fixture(scope="module", params=["limbs", "native"])
+@pytest.fixture(scope="module", params=["limbs", "native", "amx"])
 def kernel(request):
     if request.param == "limbs":
         return kernels.with_limbs
     pytest.importorskip(
         "mpcpack.compat.fast._native", reason="built only where there is a compiler"
     )
-    return kernels.native_kernel()
+    return kernels.native_kernel(amx=request.param == "amx")  # without the unit, the same again
 
 
 def exact_product(left, right):
@@ -64,10 +64,17 @@ def test_kernels_take_every_layout_and_shape(kernel):
         assert torch.equal(kernel(left, right), left @ right), (m, k, n, right.stride())
 
 
+@pytest.mark.parametrize("shape", [(16, 64, 16), (17, 65, 15), (256, 512, 32), (273, 577, 17)])
+def test_kernels_are_exact_at_the_edges_of_their_blocks(kernel, shape):
+    left = ring_tensor(*shape[:2])
+    for right in ring_tensor(*shape[1:]), ring_tensor(*shape[:0:-1]).t():
+        assert torch.equal(kernel(left, right), left @ right)
+
+
 @pytest.mark.parametrize("k", [2047, 2048, 2049, 4097, 100_001])
 def test_kernels_are_exact_over_long_inner_dimensions(kernel, k):
     # Equal terms of one sign make the largest sums, and odd limbs need their last bit.
-    rows = [LARGEST_LIMBS, LARGEST_LIMBS + 1 + 2**22, 2**63 - 1]
+    rows = [LARGEST_LIMBS, LARGEST_LIMBS + 1 + 2**22, 2**63 - 1, -1]
     left = torch.cat([torch.tensor(rows).view(-1, 1).expand(-1, k), ring_tensor(1, k)])
     assert kernel(left, left.t()).tolist() == exact_product(left, left.t())
 
