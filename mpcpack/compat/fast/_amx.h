@@ -41,6 +41,9 @@ AMX static void cut_right(const uint64_t *right, size_t down, size_t across, siz
                           size_t columns, Planes planes) {
     Words words __attribute__((aligned(64)));
     if (columns < SIDE || depth < STEP) memset(words, 0, sizeof words);
+    for (size_t d = 0; across == 1 && d < depth; d++) /* the next strip: too many rows to guess */
+        for (size_t c = SIDE + 7; c < 2 * SIDE; c += 8)
+            __builtin_prefetch(right + d * down + c, 0, 2);
     for (size_t d = 0; d < depth; d++)
         for (size_t c = 0; c < columns; c++)
             words[d / 4][4 * c + d % 4] = right[d * down + c * across];
