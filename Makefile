@@ -58,7 +58,7 @@ pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/language_model.py distilbert/distilgpt2 "The key to a good secret is"
 
 # One benchmark alone: make bench BENCHMARKS=launching
-BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites pytest_plugin growth weight_codecs deltas language vocabulary
+BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites pytest_plugin growth weight_codecs deltas language torch_ops
 bench: $(VENV)/.bench .venv-spu/.spu
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 

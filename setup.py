@@ -22,7 +22,7 @@ LOOPS = [
         extra_compile_args=["-O3"],
         optional=True,
     )
-    for name in ("mpcpack.compat.fast._native", "mpcpack.engine.native._loops")
+    for name in ("mpcpack.compat.fast._native", "mpcpack.protocols.with_dealer._loops")
 ]
 
 setup(cmdclass={"build_py": BuildWithHook}, ext_modules=LOOPS)

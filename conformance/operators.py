@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import mpcpack
-from mpcpack import engine
+from mpcpack.torch_ops import engines as engine
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "torch-operators.md"
 RELATIVE, ABSOLUTE = 0.01, 0.002

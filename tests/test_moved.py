@@ -9,7 +9,7 @@ import torch
 
 import mpcpack
 from mpcpack._moved import _MOVED
-from mpcpack.compat.fixed.unpickling import full_name, registered_classes
+from mpcpack.compat.files.unpickling import full_name, registered_classes
 from mpcpack.numerics import DualArray, Quantizer
 
 GOLDEN = Path(__file__).parent / "golden"

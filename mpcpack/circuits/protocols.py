@@ -15,7 +15,7 @@ from crypten.mpc import MPCTensor, ptype
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver, converters
 
 from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Table, evaluate
-from mpcpack.engine.functions.comparisons import when_negative
+from mpcpack.secret.comparisons import when_negative
 
 # Bounds a look-up's memory: the elements of one-hot vectors that are held at a time.
 _ONE_HOT_ELEMENTS = 2**21

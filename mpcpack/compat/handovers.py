@@ -8,9 +8,9 @@ from mpcpack.compat.patching import repair
 _TARGETS = {
     "from_pytorch": "mpcpack.models.conversion:from_pytorch",
     "from_onnx": "mpcpack.models.conversion:from_onnx",
-    "call": "mpcpack.vocabulary.calls:call",
+    "call": "mpcpack.torch_ops.calls:call",
     **{
-        name: f"mpcpack.vocabulary.optimizers:{name}"
+        name: f"mpcpack.torch_ops.optimizers:{name}"
         for name in ("Adam", "AdamW", "clip_grad_norm_", "clip_grad_value_")
     },
 }

@@ -115,7 +115,7 @@ def communicating_through(communicator: Any) -> Iterator[None]:
     import crypten
     from crypten.communicator import DistributedCommunicator
 
-    from mpcpack.compat.fixed import forked_parties
+    from mpcpack.compat.launching import forked_parties
 
     def place() -> list[str | None]:
         return [os.environ.get(name) for name in ("RANK", "RENDEZVOUS", "MASTER_PORT")]

@@ -95,7 +95,7 @@ def run_multiprocess() -> None:
     """It lost tensors, hung on large results and after torch had used threads, and hid failures."""
     import crypten
 
-    from mpcpack.compat.fixed import forked_parties
+    from mpcpack.compat.launching import forked_parties
 
     for module in (crypten.mpc, crypten.mpc.context):
         replace(module, "run_multiprocess", lambda _: forked_parties.run_multiprocess)

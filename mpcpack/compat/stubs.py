@@ -160,7 +160,7 @@ def keyed_masks() -> None:
     from crypten.mpc.primitives import arithmetic, binary
     from crypten.mpc.provider import tfp_provider, ttp_provider
 
-    from mpcpack.compat.fixed import masks
+    from mpcpack.compat.launching import masks
 
     for module in (rng, arithmetic, tfp_provider, ttp_provider):
         replace(module, "generate_random_ring_element", masks.random_ring_element)

@@ -8,14 +8,14 @@ from typing import Any
 import crypten
 import torch
 
-from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import add, mul, sub
-from mpcpack.engine.functions.comparisons import equal, truth
-from mpcpack.engine.functions.values import Value, is_secret, lift
 from mpcpack.models import language
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.sampling import next_tokens
 from mpcpack.runtime.environment import shows_progress
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import add, mul, sub
+from mpcpack.secret.comparisons import equal, truth
+from mpcpack.secret.values import Value, is_secret, lift
 
 _BAR_WIDTH = 30
 

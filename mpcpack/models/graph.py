@@ -8,7 +8,6 @@ import crypten
 import torch
 from torch.nn.utils import parametrize
 
-from mpcpack.engine.functions.values import Value, is_secret, lift, widened
 from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import language, signatures
 from mpcpack.models.onnx.attention_masks import applies_mask, feeding_softmax, softened
@@ -17,6 +16,7 @@ from mpcpack.models.operators.caches import Blocks
 from mpcpack.models.program import Input, Operation, Program
 from mpcpack.models.torch_copies import copy_module, named_tensors
 from mpcpack.models.weights import RunningVariance, Weight
+from mpcpack.secret.values import Value, is_secret, lift, widened
 
 
 class Node(crypten.nn.Module):

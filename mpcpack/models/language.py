@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from mpcpack.engine.functions.arithmetic import sub
-from mpcpack.engine.functions.layout import narrow
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.caches import Blocks
 from mpcpack.models.program import Program
 from mpcpack.models.signatures import assemble, is_tensor
+from mpcpack.secret.arithmetic import sub
+from mpcpack.secret.layout import narrow
+from mpcpack.secret.values import Value, is_secret
 
 # Constants among a language model's arguments, under names that no parameter can have.
 LONGEST = "language.longest"  # how many positions the model has, or None

@@ -6,12 +6,12 @@ import crypten
 import torch
 from torch.nn import functional
 
-from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import add, matmul, mul, sub
-from mpcpack.engine.functions.comparisons import label_of_largest, largest, less, one_hot
-from mpcpack.engine.functions.powers import decay
-from mpcpack.engine.functions.sorting import topk
-from mpcpack.engine.functions.values import Value, is_secret, precision
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import add, matmul, mul, sub
+from mpcpack.secret.comparisons import label_of_largest, largest, less, one_hot
+from mpcpack.secret.powers import decay
+from mpcpack.secret.sorting import topk
+from mpcpack.secret.values import Value, is_secret, precision
 
 _ROOT_GAIN = 32  # so the likeliest token weighs 2^10, and a million tokens stay under 2^30
 _COLDEST = 2.0**-21  # at which one unit of fixed point already decides

@@ -7,13 +7,13 @@ import crypten
 import crypten.communicator as comm
 import torch
 
-from mpcpack.engine.functions.values import is_secret
 from mpcpack.errors import MpcpackError
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.storage import documents
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.models.weights import Weight
 from mpcpack.packing import pack_document
+from mpcpack.secret.values import is_secret
 
 _STRUCTURE = "model structure"
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.errors import ConversionError
 from mpcpack.models.operators.caches import Blocks
+from mpcpack.secret.values import Value, is_secret
 
 Nesting = list[Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 import crypten
 import torch
 
-from mpcpack.engine.functions.arithmetic import add
-from mpcpack.engine.functions.powers import rsqrt
-from mpcpack.engine.functions.values import INFINITY, Value, is_secret, precision, representable
 from mpcpack.models.onnx.attention_masks import softened
+from mpcpack.secret.arithmetic import add
+from mpcpack.secret.powers import rsqrt
+from mpcpack.secret.values import INFINITY, Value, is_secret, precision, representable
 
 
 def _rounded(tensor: torch.Tensor) -> torch.Tensor:

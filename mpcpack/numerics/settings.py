@@ -7,8 +7,9 @@ from crypten.config import cfg
 
 from mpcpack.compat.parties import config_snapshot
 from mpcpack.compat.settings import flatten
-from mpcpack.engine import current
+from mpcpack.compat.stubs import Protocols
 from mpcpack.runtime.config import flat_overrides
+from mpcpack.torch_ops.engines import current
 
 Settings = dict[str, Any]
 
@@ -19,7 +20,7 @@ ENGINE = "mpcpack.engine"  # not CrypTen's, but results depend on it as they do 
 def active_settings(overrides: Any = None, engine: str | None = None) -> Settings:
     """Every setting now in force, with the `config` and `engine` options on top."""
     settings = dict(flatten(config_snapshot())) | flat_overrides(overrides or {})
-    return settings | {ENGINE: engine or current().name}
+    return settings | {ENGINE: engine or (current().name if Protocols.engine else "native")}
 
 
 def using_settings(settings: Settings) -> AbstractContextManager[None]:

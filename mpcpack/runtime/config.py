@@ -14,7 +14,7 @@ import yaml
 from mpcpack.compat.parties import config_snapshot
 from mpcpack.compat.settings import flatten, misspelling, overlaid, settings_in
 
-PROVIDERS = ("TFP", "TTP")
+PROVIDERS = ("TTP", "2PC", "TFP")
 
 
 @cache
@@ -46,7 +46,7 @@ def _checked(key: str, value: Any, known: Mapping[str, Any]) -> Any:
         raise ValueError(f"CrypTen has no setting {key!r}. {hint}")
     value = value.item() if hasattr(value, "item") else value
     if key == "mpc.provider" and value not in PROVIDERS:
-        raise ValueError(f"mpc.provider must be 'TFP' or 'TTP', not {value!r}")
+        raise ValueError(f"mpc.provider must be 'TTP', '2PC' or 'TFP', not {value!r}")
     usual = dict(flatten(_defaults())).get(key)
     if usual is None and isinstance(value, str) and key.endswith("initial"):
         try:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
-from mpcpack.runtime.config import PROVIDERS, flat_overrides
+from mpcpack.runtime.config import PROVIDERS, flat_overrides, job_config
 from mpcpack.wire.conditions import Fault, Network, as_faults, as_network, is_number
 
 MAX_WORLD_SIZE = 16
-ENGINES = ("crypten", "native")
+ENGINES = ("native", "crypten")
 TRANSPORTS = ("gloo", "shm")
 
 
@@ -21,13 +21,21 @@ class Options:
     timeout: float | None = None
     seed: int | None = None
     provider: str | None = None
-    engine: str = "crypten"
+    engine: str = "native"
     config: Mapping[str, Any] = field(default_factory=dict)
     transport: str = "gloo"
     checks: bool = True
+    check_overflow: bool = True
     network: Network | None = None
     faults: tuple[Fault, ...] = ()
     record: bool = False
+
+    def crypten_config(self) -> dict[str, Any]:
+        """The config of the job's ranks. CrypTen's own says TFP, so that is nobody's choice."""
+        provider = self.provider
+        if provider is None and "mpc.provider" not in self.config and self.engine == "native":
+            provider = "TTP" if self.world_size > 1 else None
+        return job_config(self.config, provider)
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))
@@ -63,12 +71,14 @@ def parse_options(world_size: int, given: Mapping[str, Any]) -> Options:
         if not _is_integer(values["seed"]):
             raise TypeError(f"seed must be an integer or None, not {values['seed']!r}")
         values["seed"] = int(values["seed"])
+    if isinstance(values.get("provider"), str):
+        values["provider"] = values["provider"].upper()
     for name, allowed in (("provider", PROVIDERS), ("engine", ENGINES), ("transport", TRANSPORTS)):
         if name in values and values[name] not in allowed:
             raise ValueError(
                 f"{name} must be {' or '.join(map(repr, allowed))}, not {values[name]!r}"
             )
-    for name in ("checks", "record"):
+    for name in ("checks", "check_overflow", "record"):
         if name in values and not isinstance(values[name], bool):
             raise TypeError(f"{name} must be True or False, not {values[name]!r}")
     for name, parse in (("config", flat_overrides), ("network", as_network), ("faults", as_faults)):
@@ -79,6 +89,11 @@ def parse_options(world_size: int, given: Mapping[str, Any]) -> Options:
     configured = options.config.get("mpc.provider", options.provider)
     if options.provider not in (None, configured):
         raise ValueError(f"provider is {options.provider!r}, but config says {configured!r}")
+    if "2PC" in (options.provider, configured) and (world_size, options.engine) != (2, "native"):
+        raise ValueError(
+            f'provider="2PC" is for two parties on the native engine, not for {world_size} on '
+            f'{options.engine!r}. Use provider="TTP", which adds a dealer.'
+        )
     for fault in options.faults:
         if fault.rank >= world_size:
             raise ValueError(f"{fault} names a rank that {world_size} parties do not have")

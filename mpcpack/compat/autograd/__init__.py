@@ -1,1 +1,3 @@
-"""CrypTen's autograd, held to torch's answers. `patches/training.py` installs it."""
+"""CrypTen's autograd, held to torch's answers."""
+
+import crypten  # noqa: F401  (so that patching never meets a half-imported module of this package)

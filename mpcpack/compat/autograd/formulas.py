@@ -10,8 +10,8 @@ from crypten.gradients import AutogradFunction, _inverse_broadcast
 
 from mpcpack.compat.autograd.graph import attach, needs_gradient
 from mpcpack.compat.autograd.recording import is_needed
-from mpcpack.compat.fixed.reductions import with_torch_names
 from mpcpack.compat.patching import Method
+from mpcpack.compat.tensors.reductions import with_torch_names
 
 
 def _with_kept(tensor: Any, dim: Any, dimensions: int) -> Any:

@@ -14,7 +14,7 @@ from crypten.mpc.provider.ttp_provider import TTPClient
 
 from mpcpack.compat.fast.products import product, product_size
 from mpcpack.compat.fast.shares import empty, is_cpu, is_first_party, shared
-from mpcpack.compat.fixed import masks
+from mpcpack.compat.launching import masks
 
 Method = Callable[..., Any]
 

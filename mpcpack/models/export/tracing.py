@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mpcpack.engine.functions.values import widened
 from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
 from mpcpack.models.export.detaching import Stops
@@ -18,6 +17,7 @@ from mpcpack.models.export.rewrites import REWRITES
 from mpcpack.models.onnx.reading import ROOT
 from mpcpack.models.onnx.secrecy import Role
 from mpcpack.models.torch_copies import copy_module
+from mpcpack.secret.values import widened
 from mpcpack.wire.sites import user_site
 
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}

@@ -6,8 +6,8 @@ softmax, or to an exponential of its own, it becomes a smaller one, which hides 
 
 import torch
 
-from mpcpack.engine.functions.values import Value
 from mpcpack.models.program import Operation
+from mpcpack.secret.values import Value
 
 _HUGE = 1e8
 _SOFTENED = 2.0**14

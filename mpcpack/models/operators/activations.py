@@ -7,12 +7,12 @@ import numpy
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions import curves, powers
-from mpcpack.engine.functions.arithmetic import add, mul, sub
-from mpcpack.engine.functions.comparisons import absolute, clamp, less, relu, select
-from mpcpack.engine.functions.layout import move_axis
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.registry import Context, operator
+from mpcpack.secret import curves, powers
+from mpcpack.secret.arithmetic import add, mul, sub
+from mpcpack.secret.comparisons import absolute, clamp, less, relu, select
+from mpcpack.secret.layout import move_axis
+from mpcpack.secret.values import Value, is_secret
 
 operator("Relu")(relu)
 operator("Sigmoid")(curves.sigmoid)

@@ -9,11 +9,11 @@ from itertools import accumulate
 
 import torch
 
-from mpcpack import engine
-from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import add, matmul, transposed
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.registry import operator
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import add, matmul, transposed
+from mpcpack.secret.values import Value, is_secret
+from mpcpack.torch_ops import engines as engine
 
 _BLOCK_TOKENS = 32  # until it has as many, the last block grows, and so is opened at each step
 

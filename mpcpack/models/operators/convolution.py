@@ -1,9 +1,9 @@
 """Convolutions in any number of dimensions."""
 
-from mpcpack.engine.functions.convolution import convolve, convolve_transposed, with_bias
-from mpcpack.engine.functions.values import Value
-from mpcpack.engine.functions.windows import AutoPad, Windows, split_padding
 from mpcpack.models.operators.registry import Ints, operator
+from mpcpack.secret.convolution import convolve, convolve_transposed, with_bias
+from mpcpack.secret.values import Value
+from mpcpack.secret.windows import AutoPad, Windows, split_padding
 
 
 def _check_kernel(weight: Value, kernel_shape: Ints) -> None:

@@ -5,9 +5,12 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions import curves, powers
-from mpcpack.engine.functions.arithmetic import add, mul, sub
-from mpcpack.engine.functions.comparisons import (
+from mpcpack.models.operators import integers
+from mpcpack.models.operators.integers import DTYPES, TypeCode
+from mpcpack.models.operators.registry import Context, Flag, operator
+from mpcpack.secret import curves, powers
+from mpcpack.secret.arithmetic import add, mul, sub
+from mpcpack.secret.comparisons import (
     absolute,
     clamp,
     equal,
@@ -19,10 +22,7 @@ from mpcpack.engine.functions.comparisons import (
     select,
     truth,
 )
-from mpcpack.engine.functions.values import INFINITY, Value, differentiable, is_secret, is_whole
-from mpcpack.models.operators import integers
-from mpcpack.models.operators.integers import DTYPES, TypeCode
-from mpcpack.models.operators.registry import Context, Flag, operator
+from mpcpack.secret.values import INFINITY, Value, differentiable, is_secret, is_whole
 
 for _name, _function in {
     "Abs": absolute,

@@ -6,14 +6,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import add, mul, sub
-from mpcpack.engine.functions.comparisons import floor, less, maximum, minimum, one_hot, select
-from mpcpack.engine.functions.indexing import from_start, gather, gather_elements, scatter
-from mpcpack.engine.functions.powers import divide
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.elementwise import mod
 from mpcpack.models.operators.registry import Context, operator
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import add, mul, sub
+from mpcpack.secret.comparisons import floor, less, maximum, minimum, one_hot, select
+from mpcpack.secret.indexing import from_start, gather, gather_elements, scatter
+from mpcpack.secret.powers import divide
+from mpcpack.secret.values import Value, is_secret
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE = {"none": lambda _, new: new, "add": add, "mul": mul, "max": maximum, "min": minimum}

@@ -5,13 +5,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions.arithmetic import add, mul, sub
-from mpcpack.engine.functions.comparisons import absolute, equal, floor, less, negation, polarity
-from mpcpack.engine.functions.layout import narrow, total
-from mpcpack.engine.functions.norms import length
-from mpcpack.engine.functions.powers import whole_quotient
-from mpcpack.engine.functions.values import Value, is_secret, lift
 from mpcpack.models.operators.registry import operator
+from mpcpack.secret.arithmetic import add, mul, sub
+from mpcpack.secret.comparisons import absolute, equal, floor, less, negation, polarity
+from mpcpack.secret.layout import narrow, total
+from mpcpack.secret.norms import length
+from mpcpack.secret.powers import whole_quotient
+from mpcpack.secret.values import Value, is_secret, lift
 
 # By ONNX's type codes. Half floats widen to float32, and what torch cannot compute in to int64.
 DTYPES = {

@@ -7,10 +7,10 @@ from functools import reduce
 import numpy
 import torch
 
-from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import add, matmul, mul, transposed
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.registry import Flag, operator
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import add, matmul, mul, transposed
+from mpcpack.secret.values import Value, is_secret
 
 operator("MatMul")(matmul)
 

@@ -6,12 +6,12 @@ from typing import Literal
 import crypten
 import torch
 
-from mpcpack.engine.functions import layout, powers
-from mpcpack.engine.functions.arithmetic import add, dot, mul, sub
-from mpcpack.engine.functions.comparisons import absolute
-from mpcpack.engine.functions.norms import standardize, unit_rms
-from mpcpack.engine.functions.values import Value, is_secret, widened
 from mpcpack.models.operators.registry import Context, Flag, operator
+from mpcpack.secret import layout, powers
+from mpcpack.secret.arithmetic import add, dot, mul, sub
+from mpcpack.secret.comparisons import absolute
+from mpcpack.secret.norms import standardize, unit_rms
+from mpcpack.secret.values import Value, is_secret, widened
 
 
 def _rows(x: Value, axis: int) -> Value:

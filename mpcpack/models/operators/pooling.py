@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions import layout, powers
-from mpcpack.engine.functions.arithmetic import mean
-from mpcpack.engine.functions.comparisons import absolute, label_of_largest, largest
-from mpcpack.engine.functions.values import Value
-from mpcpack.engine.functions.windows import (
+from mpcpack.models.operators.registry import Context, Flag, Ints, operator
+from mpcpack.secret import layout, powers
+from mpcpack.secret.arithmetic import mean
+from mpcpack.secret.comparisons import absolute, label_of_largest, largest
+from mpcpack.secret.values import Value
+from mpcpack.secret.windows import (
     OVERHANG,
     AutoPad,
     Windows,
@@ -18,7 +19,6 @@ from mpcpack.engine.functions.windows import (
     window_sums,
     without_padding,
 )
-from mpcpack.models.operators.registry import Context, Flag, Ints, operator
 
 
 @operator("MaxPool", outputs=2)

@@ -7,11 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions.arithmetic import add, matmul, mul, sub, transposed
-from mpcpack.engine.functions.comparisons import clamp, select
-from mpcpack.engine.functions.layout import concat, move_axis, narrow, permute, stack, take
-from mpcpack.engine.functions.values import Value
 from mpcpack.models.operators.registry import OPERATORS, Flag, operator
+from mpcpack.secret.arithmetic import add, matmul, mul, sub, transposed
+from mpcpack.secret.comparisons import clamp, select
+from mpcpack.secret.layout import concat, move_axis, narrow, permute, stack, take
+from mpcpack.secret.values import Value
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Name = Literal[

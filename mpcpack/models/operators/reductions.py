@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions import layout, powers
-from mpcpack.engine.functions.arithmetic import dot, mean, mul, sub
-from mpcpack.engine.functions.comparisons import absolute, fold, label_of_largest, largest
-from mpcpack.engine.functions.norms import length
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.integers import integer_length, truncated_quotient
 from mpcpack.models.operators.registry import Context, Flag, Ints, operator
+from mpcpack.secret import layout, powers
+from mpcpack.secret.arithmetic import dot, mean, mul, sub
+from mpcpack.secret.comparisons import absolute, fold, label_of_largest, largest
+from mpcpack.secret.norms import length
+from mpcpack.secret.values import Value, is_secret
 
 Reducer = Callable[[Value], Value]
 

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import mul
-from mpcpack.engine.functions.comparisons import select
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.registry import Flag, Ints, operator
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import mul
+from mpcpack.secret.comparisons import select
+from mpcpack.secret.values import Value, is_secret
 
 Transformation = Literal[
     "half_pixel",

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.engine.functions import layout
-from mpcpack.engine.functions.arithmetic import mul
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.models.operators.integers import DTYPES, TypeCode
 from mpcpack.models.operators.registry import Context, Flag, Ints, operator
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import mul
+from mpcpack.secret.values import Value, is_secret
 
 
 @operator("Shape")

@@ -13,10 +13,10 @@ import torch
 from crypten.nn import distances, loss
 from crypten.nn import module as layers
 
-from mpcpack.engine.functions.values import Value, is_secret
 from mpcpack.errors import PackError
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.storage import graphs
+from mpcpack.secret.values import Value, is_secret
 
 _CLASSES: dict[str, Any] = {
     name: value

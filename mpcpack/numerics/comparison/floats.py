@@ -14,7 +14,7 @@ from crypten.mpc import MPCTensor
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from mpcpack.compat.fixed.torch_calls import Extremes
+from mpcpack.compat.calls.torch_calls import Extremes
 from mpcpack.compat.standing_in import instead
 from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.models.graph import ConvertedModel

@@ -17,11 +17,9 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
 from torch.utils._pytree import tree_leaves
 
-from mpcpack import engine, wire
+from mpcpack import wire
 from mpcpack.compat.products import PRODUCTS
 from mpcpack.compat.stubs import Hook, Protocols, observable, observing
-from mpcpack.engine.functions.series import Series
-from mpcpack.engine.simulated import whole_divisor
 from mpcpack.models.graph import ConvertedModel, Node
 from mpcpack.models.weights import RunningVariance, Weight
 from mpcpack.numerics.ranges.domains import APPROXIMATIONS, IN_01, Probe
@@ -30,7 +28,10 @@ from mpcpack.numerics.ranges.range_log import RangeLog
 from mpcpack.numerics.ranges.records import CallSite
 from mpcpack.numerics.settings import PRECISION, active_settings
 from mpcpack.numerics.simulation.simulator import is_simulating
-from mpcpack.vocabulary.calls import Call
+from mpcpack.secret.series import Series
+from mpcpack.torch_ops import engines as engine
+from mpcpack.torch_ops.calls import Call
+from mpcpack.torch_ops.engines.simulated import whole_divisor
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
 
 Check = Callable[..., None]
@@ -45,7 +46,7 @@ _COMPOSITES = (
 _CONVERTED_PRODUCTS = ("Conv", "Gemm", "MatMul", "Mul")
 _LAYER_FOLDERS = tuple(
     os.path.join(*name.split("."), "")
-    for name in ("crypten.nn", "crypten.optim", "mpcpack.models", "mpcpack.vocabulary")
+    for name in ("crypten.nn", "crypten.optim", "mpcpack.models", "mpcpack.torch_ops")
 )
 
 observable(Call, "run")

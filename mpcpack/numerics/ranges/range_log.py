@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mpcpack.engine.functions.values import INFINITY
 from mpcpack.numerics.ranges import findings
 from mpcpack.numerics.ranges.domains import RELATIVE_TOLERANCE, Probe, measure_domain
 from mpcpack.numerics.ranges.records import CallSite, Finding, Range
+from mpcpack.secret.values import INFINITY
 
 # Below this many steps of the precision, rounding changes a value by more than 5%.
 _FEW_STEPS = 20

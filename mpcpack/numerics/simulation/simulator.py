@@ -17,11 +17,11 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 from mpcpack import wire
 from mpcpack.compat.standing_in import instead, standing_alone
 from mpcpack.compat.stubs import Hook, observing
-from mpcpack.engine import using
-from mpcpack.engine.simulated import SimulatedEngine, SimulatedNativeEngine
 from mpcpack.errors import MpcpackError
 from mpcpack.numerics.settings import ENGINE, Settings, using_settings
 from mpcpack.runtime import identity
+from mpcpack.torch_ops.engines import using
+from mpcpack.torch_ops.engines.simulated import SimulatedEngine, SimulatedNativeEngine
 
 # These choose how parties cooperate, never what they compute.
 _WITHOUT_PARTIES = {"mpc.provider": "TFP", "mpc.protocol": "beaver", "mpc.active_security": False}

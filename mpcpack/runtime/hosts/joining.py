@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from mpcpack.errors import DesyncError, PartyError, PartyTimeout
-from mpcpack.runtime.config import job_config
 from mpcpack.runtime.hosts import addresses
 from mpcpack.runtime.hosts.admission import agreed_facts
 from mpcpack.runtime.hosts.peers import SILENCE_SECONDS, Hosts
@@ -86,7 +85,7 @@ def join_job(
     """The outcome has this rank's result, and every party's totals."""
     __tracebackhide__ = True
     rank, world_size = place.rank, options.world_size
-    config = job_config(options.config, options.provider)
+    config = options.crypten_config()
     shipments = {rank: ship_call(*call, [rank], world_size)[0]} if rank < world_size else {}
     with ExitStack() as cleanup:
         relay = _start_relay(place, options, config)

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from mpcpack import _system
 from mpcpack.errors import PartyError
 from mpcpack.runtime import environment
-from mpcpack.runtime.config import job_config
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.messages import Job, Seat
 from mpcpack.runtime.options import Options
@@ -42,7 +41,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(options: Options, config: dict[str, Any] | None = None) -> Shape:
-    config = config or job_config(options.config, options.provider)
+    config = config or options.crypten_config()
     return Shape(options.world_size, config["mpc"]["provider"] == "TTP", options.transport)
 
 
@@ -162,7 +161,7 @@ class Pool:
         self.failures = []
         ranks = range(options.world_size)
         shipments = dict(zip(ranks, ship_call(fn, args, kwargs, ranks, len(ranks)), strict=True))
-        config = job_config(options.config, options.provider)
+        config = options.crypten_config()
         self.start(shape_of(options, config))
         return self.run_shipped(shipments, options, config, console, timeline=timeline)
 

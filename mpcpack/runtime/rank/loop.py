@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -24,14 +24,15 @@ import torch.distributed as dist
 from tblib import pickling_support
 
 from mpcpack._system import patient_threads
+from mpcpack.compat.keystreams import Keys
 from mpcpack.compat.parties import (
     communicating_through,
     registered,
     reset_crypten,
     set_dealer_client,
 )
-from mpcpack.engine import dealer, using
-from mpcpack.engine.native.engine import NativeEngine
+from mpcpack.protocols import providers
+from mpcpack.protocols.with_dealer import service as dealer
 from mpcpack.runtime import environment
 from mpcpack.runtime.hosts import store_relay
 from mpcpack.runtime.hosts.tls.data_links import RosterSeat, open_mailbox
@@ -41,6 +42,9 @@ from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.worker import STACK_SIGNAL
 from mpcpack.runtime.rank import relay, seeding, uplink
 from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
+from mpcpack.torch_ops.engines import using
+from mpcpack.torch_ops.engines.crypten import CrypTenEngine
+from mpcpack.torch_ops.engines.native import NativeEngine
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import Mailbox
@@ -111,17 +115,20 @@ def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
         wait_for_workers=False,
         master_listen_fd=listener,
     )
+    # The dealer is in the transport's group alone, so that no raw call of a program waits for it.
     with patient_threads():
+        for_wire = dist.PrefixStore(f"{seat.store_prefix}/wire", store)
+        whole = dist.ProcessGroupGloo(for_wire, seat.rank, seat.processes, _GLOO_TIMEOUT)
+        if seat.rank == seat.world_size:
+            return whole, NoGroup(seat.world_size)
         dist.init_process_group(
             "gloo",
             store=dist.PrefixStore(f"{seat.store_prefix}/gloo", store),
             rank=seat.rank,
-            world_size=seat.processes,
+            world_size=seat.world_size,
             timeout=_GLOO_TIMEOUT,
         )
-        if not seat.has_dealer:
-            return dist.group.WORLD, dist.group.WORLD
-        return dist.group.WORLD, dist.new_group(list(range(seat.world_size)), _GLOO_TIMEOUT)
+        return whole, dist.group.WORLD
 
 
 def _link_by_gloo(seat: Seat, shared: list[int]) -> tuple[Mailbox, Any, Any]:
@@ -220,11 +227,18 @@ class Rank:
         else:
             self._stage = "could not load the function or its arguments: "
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
-            self._seed(job, steps)  # after the imports that loading did, which may draw numbers
+            keys = self._seed(
+                job, steps
+            )  # after the imports that loading did, which may draw numbers
             self._stage = ""
-            engine = using(NativeEngine(steps)) if job.engine == "native" else nullcontext()
+            engine = using(NativeEngine() if job.engine == "native" else CrypTenEngine())
             try:
-                with known_by_name(uplink.callers_classes), registered(entries), engine:
+                with (
+                    known_by_name(uplink.callers_classes),
+                    registered(entries),
+                    engine,
+                    providers.providing(providers.for_job(keys, steps)),
+                ):
                     result = fn(*args, **kwargs)
             except Exception:
                 if seat.has_dealer and seat.rank == 0 and seat.all_local:  # it may serve again
@@ -244,7 +258,7 @@ class Rank:
         body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
         steps.finished = True
         faults = steps.pending_faults
-        group = self._communicator.ttp_group
+        group = self._communicator.main_group
         reusable = isinstance(group, NoGroup) or dist.group.WORLD is group
         return Returned(
             steps.progress(), steps.ledger, events, steps.timeline, faults, reusable
@@ -270,7 +284,7 @@ class Rank:
             self._lineage.close()
             self._lineage = None
 
-    def _seed(self, job: Job, steps: Steps) -> None:
+    def _seed(self, job: Job, steps: Steps) -> Keys:
         keys, common = seeding.agree_keys(self._mailbox, self._seat, job.seed)
         seeding.seed_party(keys, common)
         with_dealer = keys.pairs.get(keys.world_size)
@@ -278,6 +292,7 @@ class Rank:
             set_dealer_client(dealer.MissingDealer(self._communicator))
         else:
             set_dealer_client(dealer.DealerClient(steps, with_dealer))
+        return keys
 
     def _report(self, error: BaseException) -> None:
         now = time.monotonic()

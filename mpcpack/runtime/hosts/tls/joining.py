@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mpcpack.errors import PartyError, PartyTimeout
-from mpcpack.runtime.config import job_config
 from mpcpack.runtime.hosts.admission import agreed_facts
 from mpcpack.runtime.hosts.joining import parse_join_timeout, run_among
 from mpcpack.runtime.hosts.tls import keys, links
@@ -110,7 +109,7 @@ def join_roster(
     roster = membership.roster
     rank, world_size = roster.rank, roster.world_size
     start_fork_server()
-    config = job_config(options.config, options.provider)
+    config = options.crypten_config()
     facts = {**roster.facts(), **agreed_facts(options, config)}
     shipments = {}
     if rank < world_size:

@@ -12,7 +12,6 @@ import pytest
 
 from mpcpack.compat.settings import flatten
 from mpcpack.errors import PartyError
-from mpcpack.runtime.config import job_config
 from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.pool import Outcome, shape_of
 from mpcpack.testing.plugin import tracebacks
@@ -157,7 +156,7 @@ class Jobs:
     def _ranks(self, plan: Plan) -> Iterator[Ranks]:
         __tracebackhide__ = True
         options, owner = plan.options, self._item if plan.fresh else self.owner
-        config, shared = job_config(options.config, options.provider), self._shared()
+        config, shared = options.crypten_config(), self._shared()
         shape, setting = shape_of(options, config), (config, options.engine) if shared else None
         lending: AbstractContextManager[Ranks] = (
             nullcontext(ranks_of(owner)) if owner else pool_of(self._config).lend(shape, setting)

@@ -11,12 +11,12 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mpcpack import engine
 from mpcpack.compat.products import PRODUCTS
 from mpcpack.compat.stubs import Hook, observing
-from mpcpack.engine.crypten import CrypTenEngine
 from mpcpack.testing.plugin.messages import Suspect
 from mpcpack.testing.plugin.rank import relaying
+from mpcpack.torch_ops import engines as engine
+from mpcpack.torch_ops.engines.crypten import CrypTenEngine
 from mpcpack.wire.sites import Site, user_site
 
 _TRUNCATING = (*PRODUCTS, "mul_", "div", "div_", "square", "square_")

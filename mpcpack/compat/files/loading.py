@@ -1,0 +1,146 @@
+"""`crypten.load`, `crypten.load_from_party` and `load_state_dict`."""
+
+import io
+import pickle
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import crypten
+import numpy as np
+import torch
+from crypten.common import serial
+
+from mpcpack.compat.files import unpickling
+
+Function = Callable[..., Any]
+
+
+class _OutlinePickler(pickle.Pickler):
+    """Writes an object with only the shape and dtype of each tensor, wherever it is kept."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._numbers: dict[int, tuple[int, Any]] = {}  # holds each tensor, so no id is reused
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, torch.Tensor):
+            number, _ = self._numbers.setdefault(id(value), (len(self._numbers), value))
+            kind = "parameter" if isinstance(value, torch.nn.Parameter) else "tensor"
+            return kind, number, tuple(value.shape), value.dtype, value.device, value.requires_grad
+        if isinstance(value, np.ndarray):
+            return "array", value.shape, value.dtype.str
+        if isinstance(value, np.number | np.bool_):
+            return "number", value.item()
+        if isinstance(value, type) and issubclass(value, torch.nn.Module):
+            # By name alone, because pickle turns down a class that was defined in a function.
+            return "class", value.__module__, value.__qualname__
+        if torch.is_storage(value):
+            raise TypeError("A model that holds a bare torch storage cannot be sent without it.")
+        return None
+
+
+class _OutlineUnpickler(serial.RestrictedUnpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def persistent_load(self, reference: tuple[Any, ...]) -> Any:
+        match reference:
+            case ("tensor" | "parameter" as kind, number, shape, dtype, device, requires_grad):
+                if number not in self._tensors:
+                    zeros = torch.zeros(shape, dtype=dtype, device=device)
+                    zeros = torch.nn.Parameter(zeros, False) if kind == "parameter" else zeros
+                    self._tensors[number] = zeros.requires_grad_(requires_grad)
+                return self._tensors[number]
+            case ("array", shape, dtype):
+                return np.zeros(shape, dtype)
+            case ("number", number):
+                return number
+            case ("class", module, name):
+                return self.find_class(module, name)
+        raise pickle.UnpicklingError("The source party did not send a tensor or a model.")
+
+
+def _outline(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _OutlinePickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _restricted(load_closure: Function) -> Function:
+    return unpickling.load if load_closure is torch.load else load_closure
+
+
+def load(original: Function) -> Function:
+    @wraps(original)
+    def load_shares(f: Any, load_closure: Function = torch.load, **kwargs: Any) -> Any:
+        return original(f, _restricted(load_closure), **kwargs)
+
+    return load_shares
+
+
+def _announce(value: Any, src: int) -> None:
+    is_loadable = isinstance(value, torch.Tensor | torch.nn.Module)
+    crypten.communicator.get().broadcast_obj(_outline(value) if is_loadable else b"", src)
+    if not is_loadable:
+        raise TypeError(f"load_from_party takes a tensor or a torch.nn.Module, not {type(value)}")
+
+
+def _receive(src: int) -> Any:
+    outline = crypten.communicator.get().broadcast_obj(None, src)
+    if not outline:
+        raise TypeError(f"Rank {src} loaded something that is not a tensor or a torch.nn.Module")
+    value = _OutlineUnpickler(io.BytesIO(outline)).load()
+    if isinstance(value, torch.nn.Module) and any(part._backward_hooks for part in value.modules()):
+        raise ValueError(f"The model from rank {src} has backward hooks; remove them there first")
+    return value
+
+
+def load_from_party(original: Function) -> Function:
+    @wraps(original)
+    def load_at_source(
+        f: Any = None,
+        preloaded: Any = None,
+        encrypted: bool = False,
+        model_class: type | None = None,
+        src: int = 0,
+        load_closure: Function = torch.load,
+        **kwargs: Any,
+    ) -> Any:
+        communicator = crypten.communicator.get()
+        is_source = communicator.get_rank() == src
+        has_source = isinstance(src, int) and 0 <= src < communicator.get_world_size()
+        if encrypted or not has_source or (is_source and (f is None) == (preloaded is None)):
+            return original(f, preloaded, encrypted, model_class, src)  # raises CrypTen's error
+        if model_class is not None:
+            serial.register_safe_class(model_class)
+        if is_source:
+            value = preloaded if f is None else _restricted(load_closure)(f, **kwargs)
+            _announce(value, src)
+        else:
+            value = _receive(src)
+        if isinstance(value, torch.Tensor):
+            value = crypten.cryptensor(value, src=src)
+        value.src = src
+        return value
+
+    return load_at_source
+
+
+def load_buffers(original: Function) -> Function:
+    @wraps(original)
+    def load_state(self: Any, state_dict: Any, prefix: str, strict: bool) -> None:
+        original(self, state_dict, prefix, strict)
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            saved = state_dict.get(prefix + name)
+            if saved is None:
+                continue
+            if crypten.is_encrypted_tensor(saved) != crypten.is_encrypted_tensor(buffer):
+                raise ValueError(
+                    f"The buffer {prefix}{name} is encrypted in only one of the model and the "
+                    "state dict. Encrypt or decrypt the model first."
+                )
+            self.set_buffer(name, saved.detach().clone())
+
+    return load_state

@@ -1,3 +1,0 @@
-"""The code behind the repairs that `patches/repairs.py` lists."""
-
-import crypten  # noqa: F401  (so that patching never meets a half-imported module of this package)

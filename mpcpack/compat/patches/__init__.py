@@ -1,1 +1,0 @@
-"""The lists of repairs and speed-ups. Each entry says why it exists."""

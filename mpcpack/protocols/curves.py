@@ -1,0 +1,25 @@
+"""The Fourier series that stand for smooth functions."""
+
+import json
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+WEIGHT_BITS = 28
+
+
+class Curve(NamedTuple):
+    """A series that fits a function from `low` to `high`."""
+
+    low: float
+    high: float
+    period: float
+    constant: int
+    weights: list[list[int]]  # of the cosine and the sine of each multiple
+
+
+@cache
+def curves() -> dict[str, Curve]:
+    """Stored, since hosts that fitted them would differ in the last bits, and so in the result."""
+    stored = json.loads(files(__package__).joinpath("curves.json").read_bytes())
+    return {name: Curve(*fields) for name, fields in stored.items()}

@@ -1,0 +1,108 @@
+"""The five operations that all secret maths stands on: open, multiply, truncate, below, series."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import crypten.communicator
+import numpy as np
+import torch
+from torch.distributed import ReduceOp
+
+Share: TypeAlias = np.ndarray
+"""One party's int64 addends modulo 2^64, with at least one axis."""
+
+Result = TypeVar("Result")
+
+# A value that is truncated must be smaller than this.
+LIMIT = 1 << 62
+
+
+class Below(NamedTuple):
+    """Each array has one row for each bound."""
+
+    bits: Share  # whether x is below it
+    products: list[Share]  # each factor times that bit
+
+
+class Operations(ABC):
+    """One party's side. None of these writes to its operands."""
+
+    is_first: bool
+    in_model = False  # inside a call of a model, whose layers may use narrow products
+
+    def open(self, *shares: Share, xor: bool = False) -> list[np.ndarray]:
+        """The values behind these shares, for all parties, in one round."""
+        opened = crypten.communicator.get().all_reduce(
+            list(map(torch.from_numpy, shares)),
+            op=ReduceOp.BXOR if xor else ReduceOp.SUM,
+            batched=True,
+        )
+        return [tensor.numpy() for tensor in opened]
+
+    @abstractmethod
+    def multiply(
+        self,
+        x: Share,
+        y: Share,
+        shift: int = 0,
+        op: str = "mul",
+        options: dict[str, Any] | None = None,
+        *,
+        wide: bool = False,
+    ) -> Share:
+        """`ring.bilinear` of x and y, over 2^shift, to within a unit. A shift under 1 is exact.
+
+        A narrow product must be under LIMIT before its shift. Of a `wide` one, only the operands
+        and the result must be.
+        """
+
+    @abstractmethod
+    def truncate(self, x: Share, *shifts: int) -> list[Share]:
+        """x / 2^shift for each shift from 1 to 62, rounded up or down without bias."""
+
+    @abstractmethod
+    def below(
+        self, x: Share, bounds: Sequence[int] = (0,), *others: Share, times_x: bool = False
+    ) -> Below:
+        """Whether x - bound is negative, and that times x if `times_x` and times each other."""
+
+    @abstractmethod
+    def series(self, name: str, x: Share, bits: int, result_bits: int, factor: float = 1) -> Share:
+        """One of `curves` times `factor`, at an x of `bits` fractional bits. Noise outside it."""
+
+    def plus(self, share: Share, public: Any) -> Share:
+        """A share of the sum. `public` must not be the larger array."""
+        return share + public if self.is_first else share
+
+    def shift(self, x: Share, shift: int) -> Share:
+        """x / 2^shift, which takes no message unless the shift is positive."""
+        return self.truncate(x, shift)[0] if shift > 0 else x << -shift
+
+    def as_one(self, protocol: Callable[..., Result], *operands: Any) -> Result:
+        """Runs a protocol whose steps follow from its arrays' shapes and its other operands."""
+        return protocol(self, *operands)
+
+    def product(
+        self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: dict[str, Any]
+    ) -> Share:
+        """A wide `multiply` of a program's own secrets, whose memory shows which recur."""
+        left = as_array(x)
+        return self.multiply(left, left if x is y else as_array(y), shift, op, options, wide=True)
+
+    def keep(self, share: torch.Tensor) -> None:  # noqa: B027
+        """A hint that `product` will meet this share again and again, as it does a weight."""
+
+    def is_kept(self, share: torch.Tensor) -> bool:
+        """Whether the share lies in one that was so marked, and a copy of it would cost more."""
+        return False
+
+
+def as_array(share: Any) -> Share:
+    """With at least one axis, since NumPy's scalars warn where its arrays wrap."""
+    if not share.is_cpu:
+        raise TypeError(
+            f"The native engine computes on the CPU, and this share is on {share.device}. "
+            'Call .cpu() on the tensor or model, or use engine="crypten".'
+        )
+    return share.numpy() if share.dim() else share.numpy()[None]

@@ -1,0 +1,132 @@
+"""Exact comparison with public bounds, in four rounds.
+
+The parties open c = x + r. The sign of x is the top bit of c, xor that of r, xor whether the rest
+of c is below the rest of r. They read from dealt tables how each of 16 digits compares, and two
+levels of gates join the digits. Bits are held in planes: one word for 64 values.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mpcpack.protocols.operations import Below
+from mpcpack.protocols.with_dealer import loops
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, recipe
+from mpcpack.protocols.with_dealer.loops import GATE_INPUTS, TABLE_WORDS, mask_product_count
+from mpcpack.protocols.with_dealer.party import Party
+
+_CHUNK_WORDS = 256
+_XOR = np.bitwise_xor
+# (how many inputs a gate opens, how many gates there are); the last gate need not say "equal"
+_LEVELS = ((7, 4), (6, 1))
+
+
+def _words(count: int) -> int:
+    return -(-count // 64)
+
+
+def _chunks(count: int) -> Iterator[tuple[slice, slice]]:
+    """The values of each chunk, and their words."""
+    for word in range(0, _words(count), _CHUNK_WORDS):
+        yield slice(64 * word, 64 * (word + _CHUNK_WORDS)), slice(word, word + _CHUNK_WORDS)
+
+
+def _unpacked(planes: np.ndarray, count: int) -> np.ndarray:
+    """From [words, bounds] to ones and zeros in [bounds, count]."""
+    octets = np.ascontiguousarray(planes.T).view(np.uint8)
+    return np.unpackbits(octets, axis=1, count=count, bitorder="little")
+
+
+@recipe
+def deal_comparison(
+    dealer: Dealer, count: int, bounds: int, times_x: bool, others: int
+) -> Corrections:
+    masks = dealer.random((1 + others, count))
+    for values, _ in _chunks(count):
+        mask = masks[0, values]
+        tables = dealer.others((_words(len(mask)), TABLE_WORDS), _XOR)
+        loops.add_tables(mask, tables)
+        yield tables
+    for inputs, gates in _LEVELS:
+        gate_masks = dealer.random((_words(count), bounds, inputs, gates), _XOR)
+        for _, words in _chunks(count):
+            some = gate_masks[words]
+            products = dealer.others((len(some), bounds, mask_product_count(inputs), gates), _XOR)
+            loops.add_mask_products(some, products, inputs, gates)
+            yield products
+    flips = dealer.random((_words(count), bounds), _XOR)
+    for values, words in _chunks(count):
+        flip = _unpacked(flips[words], len(masks[0, values]))
+        yield dealer.correction(flip)
+        for mask in masks[not times_x :, values]:
+            yield dealer.correction(flip * mask)
+
+
+def _join_digits(party: Party, digits: np.ndarray, count: int) -> np.ndarray:
+    """From [words, bounds, below or equal, digit] to whether the whole is below."""
+    words, bounds = digits.shape[:2]
+    for inputs, gates in _LEVELS:
+        # The top digit's "below" only joins the result by xor, so it stays closed.
+        digits = digits.reshape(words, bounds, 8, gates)
+        masks = party.random((words, bounds, inputs, gates))
+        [opened] = party.open(digits.take(GATE_INPUTS[:inputs], axis=2) ^ masks, xor=True)
+        joined = np.empty((words, bounds, 2, gates), np.int64)
+        for _, some in _chunks(count):
+            products = party.dealt((len(masks[some]), bounds, mask_product_count(inputs), gates))
+            loops.run_gates(
+                opened[some], masks[some], products, joined[some], inputs, gates, party.is_first
+            )
+        joined[:, :, 0] ^= digits[:, :, 3]
+        digits = joined
+    return digits[:, :, 0, 0]
+
+
+def _unflip(is_set: np.ndarray, part: np.ndarray, whole: np.ndarray | int, out: np.ndarray) -> None:
+    """`part`, or `whole - part` where `is_set` is all ones."""
+    np.bitwise_xor(part, is_set, out=out)
+    out += is_set & (whole + 1)
+
+
+def below(
+    party: Party,
+    x: np.ndarray,
+    bounds: Sequence[int] = (0,),
+    *others: np.ndarray,
+    times_x: bool = False,
+) -> Below:
+    """Whether x - bound is negative, and that times x if `times_x` and times each of `others`."""
+    shape, count, rows = (len(bounds), *x.shape), x.size, len(bounds)
+    factors = [factor.reshape(-1) for factor in (x, *others)]
+    if not party.ask("comparison", count, rows, times_x, len(others)):
+        zeros = np.zeros(shape, np.int64)
+        return Below(zeros, [zeros] * (times_x + len(others)))
+    masked = party.random((len(factors), count))
+    for row, factor in zip(masked, factors, strict=True):
+        row += factor
+    [opened] = party.open(masked)
+    del masked, row
+
+    digits = np.empty((_words(count), rows, 2, 16), np.int64)
+    signs, limits = np.empty((_words(count), rows), np.int64), np.array(bounds, np.int64)
+    for values, words in _chunks(count):
+        tables = party.dealt((len(signs[words]), TABLE_WORDS))
+        loops.read_tables(
+            opened[0, values], limits, tables, digits[words], signs[words], party.is_first
+        )
+    signs ^= _join_digits(party, digits, count)
+    del digits
+    signs ^= party.random(signs.shape)
+    [flipped] = party.open(signs, xor=True)
+
+    # The bit is t xor s, with t public: s itself where t is 0, and 1 - s where t is 1.
+    bits = np.empty((rows, count), np.int64)
+    products = [np.empty_like(bits) for _ in factors[not times_x :]]
+    for values, words in _chunks(count):
+        is_set = -_unpacked(flipped[words], len(factors[0][values])).astype(np.int64)
+        flip = party.dealt(is_set.shape)
+        _unflip(is_set, flip, int(party.is_first), bits[:, values])
+        for row, product in enumerate(products, start=not times_x):
+            times_flip = opened[row, values] * flip
+            times_flip -= party.dealt(flip.shape)
+            _unflip(is_set, times_flip, factors[row][values], product[:, values])
+    return Below(bits.reshape(shape), [product.reshape(shape) for product in products])

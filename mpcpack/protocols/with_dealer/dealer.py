@@ -1,0 +1,94 @@
+"""The dealer's side of the protocols, and the reader of the requests that it is sent."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mpcpack.compat.keystreams import Keystream
+from mpcpack.protocols.with_dealer.tuple_requests import MOST_ELEMENTS
+
+Shape = int | Sequence[int]
+Request = tuple[Any, ...]  # a recipe's name, and then sizes
+Corrections = Iterator[np.ndarray]
+Recipe = TypeVar("Recipe", bound=Callable[..., Corrections])
+
+_RECIPES: dict[str, Callable[..., Corrections]] = {}
+
+
+def recipe(deal: Recipe) -> Recipe:
+    _RECIPES[deal.__name__.removeprefix("deal_")] = deal
+    return deal
+
+
+def party_stream(key: bytes) -> Keystream:
+    return Keystream(key, "native")
+
+
+class Dealer:
+    """Draws what each party draws, and so knows every mask.
+
+    Every share of a dealt value but rank 0's is drawn too, so only rank 0 is sent anything.
+    """
+
+    def __init__(self, keys: Sequence[bytes]) -> None:
+        self._streams = list(map(party_stream, keys))
+        self.weight_masks: dict[int, np.ndarray] = {}
+        self.convolution_mask = np.zeros(0, np.int64)  # that of the last one's truncation
+
+    def random(self, shape: Shape, combine: np.ufunc = np.add) -> np.ndarray:
+        """The value of which each party's `random` is a share."""
+        return _combined(self._streams, shape, combine)
+
+    def others(self, shape: Shape, combine: np.ufunc = np.add) -> np.ndarray:
+        """What the ranks from 1 up hold of the next value that is dealt."""
+        return _combined(self._streams[1:], shape, combine)
+
+    def correction(self, value: np.ndarray) -> np.ndarray:
+        """Rank 0's additive share of the value."""
+        others = self.others(value.shape)
+        return np.subtract(value, others, out=others)
+
+    def deal(self, request: Request) -> Corrections:
+        try:
+            yield from _RECIPES[request[0]](self, *request[1:])
+        except Exception as error:  # NumPy and torch have checked the sizes, each in its way
+            raise ValueError(f"The dealer cannot make {request!s:.120}: {error}") from None
+
+
+def _combined(streams: Sequence[Keystream], shape: Shape, combine: np.ufunc) -> np.ndarray:
+    require_size(shape)
+    if not streams:
+        return np.zeros(shape, np.int64)
+    total = streams[0].draw(shape)
+    for stream in streams[1:]:
+        stream.mix_into(total, combine)
+    return total
+
+
+def require_size(shape: Shape) -> None:
+    if (shape if isinstance(shape, int) else math.prod(shape)) > MOST_ELEMENTS:
+        raise ValueError(f"One operation takes at most {MOST_ELEMENTS:,} values, not {shape}.")
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and len(value) <= 64 and all(_is_plain(item, depth - 1) for item in items)
+    if isinstance(value, int):
+        return 0 <= value <= MOST_ELEMENTS
+    return value is None or isinstance(value, str)
+
+
+def read_requests(body: bytes) -> list[Request]:
+    try:
+        requests = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The request to the dealer is not JSON: {error}") from None
+    for request in requests if isinstance(requests, list) else [None]:
+        is_known = isinstance(request, list) and request and str(request[0]) in _RECIPES
+        if not (is_known and _is_plain(request)):
+            raise ValueError(f"The dealer was asked for {request!s:.80}, which it does not do.")
+    return list(map(tuple, requests))

@@ -1,0 +1,87 @@
+"""How the dealer's corrections reach rank 0: from its own process, or over the wire."""
+
+import json
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, Request, Shape, read_requests
+from mpcpack.wire.mailbox import SERVICE, Mailbox
+from mpcpack.wire.steps import Steps
+
+NATIVE = b"n"  # in the header of a request
+# The dealer joins smaller corrections into messages of about this size.
+_MESSAGE_BYTES = 1 << 19
+
+
+class Supply(Protocol):
+    def ask(self, requests: Sequence[Request]) -> None: ...
+
+    def take(self, shape: Shape) -> np.ndarray: ...
+
+
+class OwnDealer:
+    """Under TFP. It deals each piece when it is needed, while that piece fits the cache."""
+
+    def __init__(self, dealer: Dealer) -> None:
+        self._dealer = dealer
+        self._corrections: Corrections = iter(())
+
+    def ask(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            for _ in self._corrections:  # a recipe that deals nothing has yet to draw its masks
+                raise AssertionError("a protocol left part of its recipe unused")
+            self._corrections = self._dealer.deal(request)
+
+    def take(self, shape: Shape) -> np.ndarray:
+        return next(self._corrections).reshape(shape)
+
+
+class RemoteDealer:
+    """Under TTP. Asking does not wait, so the answer travels while the first round does."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._unread = np.empty(0, np.int64)
+
+    def ask(self, requests: Sequence[Request]) -> None:
+        text = json.dumps(requests, separators=(",", ":"), default=operator.index)  # NumPy's ints
+        self._steps.order_from_dealer(np.frombuffer(bytearray(text, "ascii"), np.uint8), NATIVE)
+
+    def take(self, shape: Shape) -> np.ndarray:
+        count = shape if isinstance(shape, int) else math.prod(shape)
+        if count and not len(self._unread):
+            _, body = self._steps.collect_from_dealer(max(2 * _MESSAGE_BYTES, 8 * count))
+            self._unread = body.view(np.int64)
+        if len(self._unread) < count:
+            raise RuntimeError("The dealer sent less than it was asked for.")
+        taken, self._unread = self._unread[:count], self._unread[count:]
+        return taken.reshape(shape)
+
+
+def _messages(corrections: Corrections) -> Iterator[list[np.ndarray]]:
+    parts: list[np.ndarray] = []
+    size = 0
+    for correction in corrections:
+        if correction.nbytes >= _MESSAGE_BYTES and size:
+            yield parts
+            parts, size = [], 0
+        parts.append(correction.ravel().view(np.uint8))
+        size += correction.nbytes
+        if size >= _MESSAGE_BYTES:
+            yield parts
+            parts, size = [], 0
+    if size:
+        yield parts
+
+
+def answer(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
+    """The dealer's process answers one message from rank 0."""
+    for request in read_requests(body):
+        for parts in _messages(dealer.deal(request)):
+            mailbox.settle(0)  # only now, so that this message was made while the last one went
+            mailbox.send(0, SERVICE, parts)
+    mailbox.settle(0)

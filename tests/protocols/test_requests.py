@@ -1,0 +1,59 @@
+"""The native dealer, given requests that rank 0 must not send."""
+
+import json
+import random
+
+import pytest
+
+from mpcpack.protocols.with_dealer import dealer
+from mpcpack.torch_ops.engines import native as engine  # noqa: F401  (engine registers the recipes)
+
+SOUND = [
+    ["truncation", 5, [16]],
+    ["comparison", 70, 2, True, 1],
+    ["harmonics", 9, 3],
+    ["product", "matmul", [2, 3], [3, 4], {}, 16],
+    ["product", "gram", [4, 2, 3], None, {}, 0],
+    ["product", "conv2d", [1, 2, 5, 5], [3, 2, 3, 3], {"stride": [2, 1]}, 16],
+    ["product", "matmul", [2, 3], [3, 4], {}, 16, 1, [1, [3, 4], [1, 3], 0]],
+    ["rescaling", [1, 3, 2, 3], [1, 3, 1, 1], 16],
+    ["keep", 2, 12],
+    ["forget", 1],
+]
+JUNK = [None, True, -1, 0, 1, 7, 64, 2**31, 2**70, 0.5, "", "matmul", "load", "forget", [], {}]
+JUNK += [[2**20, 2**20], [1] * 100, [[[[[1]]]]], {"out": 1}, [3], ["a"]]
+
+
+def answer(*requests):
+    server = dealer.Dealer([bytes(16), bytes([1] * 16)])
+    for request in ["keep", 1, 12], SOUND[5]:  # what later requests refer to
+        list(server.deal(request))
+    read = dealer.read_requests(json.dumps(requests).encode())
+    return sum(part.nbytes for request in read for part in server.deal(request))
+
+
+def mutated(value, chance):
+    if chance.random() < 0.15:
+        return chance.choice(JUNK)
+    return [mutated(item, chance) for item in value] if isinstance(value, list) else value
+
+
+def test_sound_requests_are_answered():
+    assert [answer(request) > 0 for request in SOUND] == [True] * 8 + [False] * 2
+
+
+def test_a_damaged_request_is_answered_briefly_or_refused_by_name():
+    chance, refused = random.Random(0), 0
+    for _ in range(1500):
+        try:
+            assert answer(mutated(chance.choice(SOUND), chance)) < 2**24
+        except ValueError as error:
+            refused += 1
+            assert "dealer" in str(error)
+    assert 500 < refused < 1200
+
+
+@pytest.mark.parametrize("body", [b"", b"\xff", b"{}", b"[[]]", b"[" * 60_000])
+def test_what_is_no_list_of_requests_is_refused(body):
+    with pytest.raises(ValueError, match="dealer"):
+        dealer.read_requests(body)
