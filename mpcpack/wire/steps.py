@@ -48,6 +48,7 @@ class StepOptions:
     faults: tuple[Fault, ...] = ()
     record: bool = False
     timeline: bool = False
+    between_hosts: bool = False
     keep_dealer: bool = False  # the parties agreed on one, so the program may not do without
 
 
@@ -63,6 +64,7 @@ class Steps:
         self.transcript: list[Event] | None = [] if settings.record else None
         self.timeline: list[Span] | None = [] if settings.timeline else None
         self.pending_faults = [fault for fault in settings.faults if fault.rank == rank]
+        self.between_hosts = settings.between_hosts
         self.on_the_record = True
         self.out_of_step = False
         self.finished = False
@@ -290,6 +292,19 @@ def current_steps(caller: str) -> Steps:
             "function given to mpcpack.launch()."
         )
     return _current
+
+
+def between_hosts() -> bool:
+    """Whether this is a party of a roster or a cluster, whose peers may be other people's."""
+    return _current is not None and _current.between_hosts
+
+
+def refuse_between_hosts(what: str, why: str) -> None:
+    if between_hosts():
+        raise RuntimeError(
+            f"{what} is refused between hosts: {why}. Use it on one machine, with made-up data: "
+            "under mpcpack.launch(), `mpcpack run` or pytest."
+        )
 
 
 def make_current(steps: Steps | None) -> None:

@@ -214,7 +214,8 @@ class Rank:
     def _run(self, job: Job, call: Any) -> tuple[Returned, list[Any]]:
         seat, mailbox = self._seat, self._mailbox
         wire = job.checks, job.network, job.faults, job.record, job.timeline
-        settings = StepOptions(*wire, keep_dealer=seat.has_dealer and seat.transport == "tls")
+        keep_dealer = seat.has_dealer and seat.transport == "tls"
+        settings = StepOptions(*wire, not seat.all_local, keep_dealer)
         steps = Steps(mailbox, seat.rank, seat.world_size, settings)
         self._running = job.number, steps
         self._stage, uplink.callers_classes = "could not start the job: ", []
