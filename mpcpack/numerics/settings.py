@@ -7,27 +7,24 @@ from crypten.config import cfg
 
 from mpcpack.compat.parties import config_snapshot
 from mpcpack.compat.settings import flatten
-from mpcpack.compat.stubs import Protocols
 from mpcpack.runtime.config import flat_overrides
-from mpcpack.torch_ops.engines import current
 
 Settings = dict[str, Any]
 
 PRECISION = "encoder.precision_bits"
-ENGINE = "mpcpack.engine"  # not CrypTen's, but results depend on it as they do on those
+ENGINE = "mpc.engine"
 
 
 def active_settings(overrides: Any = None, engine: str | None = None) -> Settings:
     """Every setting now in force, with the `config` and `engine` options on top."""
     settings = dict(flatten(config_snapshot())) | flat_overrides(overrides or {})
-    return settings | {ENGINE: engine or (current().name if Protocols.engine else "native")}
+    return settings | {ENGINE: engine or settings[ENGINE]}
 
 
 def using_settings(settings: Settings) -> AbstractContextManager[None]:
     """Puts a copy of the config in force, so that edits inside the block die with it."""
     active = active_settings()
     changes = {key: value for key, value in settings.items() if value != active.get(key)}
-    changes.pop(ENGINE, None)
     # temp_override reads its values back as YAML.
     return cfg.temp_override(
         {k: "null" if value is None else value for k, value in changes.items()}

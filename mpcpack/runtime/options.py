@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
-from mpcpack.runtime.config import PROVIDERS, flat_overrides, job_config
+from mpcpack.compat.settings import CHOICES, overlaid
+from mpcpack.runtime.config import flat_overrides, job_config
 from mpcpack.wire.conditions import Fault, Network, as_faults, as_network, is_number
 
 MAX_WORLD_SIZE = 16
-ENGINES = ("native", "crypten")
+ENGINES, PROVIDERS = CHOICES["mpc.engine"], CHOICES["mpc.provider"]
 TRANSPORTS = ("gloo", "shm")
 
 
@@ -32,10 +33,12 @@ class Options:
 
     def crypten_config(self) -> dict[str, Any]:
         """The config of the job's ranks. CrypTen's own says TFP, so that is nobody's choice."""
-        provider = self.provider
-        if provider is None and "mpc.provider" not in self.config and self.engine == "native":
-            provider = "TTP" if self.world_size > 1 else None
-        return job_config(self.config, provider)
+        config = job_config({**self.config, "mpc.engine": self.engine}, self.provider)
+        is_open = not (self.provider or "mpc.provider" in self.config)
+        is_stock = is_open and config["mpc"]["provider"] == "TFP"
+        if is_stock and self.engine == "native" and self.world_size > 1:
+            return overlaid(config, {"mpc.provider": "TTP"})
+        return config
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))
@@ -85,11 +88,14 @@ def parse_options(world_size: int, given: Mapping[str, Any]) -> Options:
         if name in values:
             values[name] = parse(values[name])
 
-    options = Options(world_size=int(world_size), **values)
-    configured = options.config.get("mpc.provider", options.provider)
-    if options.provider not in (None, configured):
-        raise ValueError(f"provider is {options.provider!r}, but config says {configured!r}")
-    if "2PC" in (options.provider, configured) and (world_size, options.engine) != (2, "native"):
+    config = values.get("config", {})
+    for name in ("provider", "engine"):
+        configured = config.get(f"mpc.{name}")
+        if configured and values.get(name, configured) != configured:
+            raise ValueError(f"{name} is {values[name]!r}, but config says {configured!r}")
+    settings = job_config(config, values.get("provider"))["mpc"]
+    options = Options(world_size=int(world_size), **{"engine": settings["engine"], **values})
+    if settings["provider"] == "2PC" and (world_size, options.engine) != (2, "native"):
         raise ValueError(
             f'provider="2PC" is for two parties on the native engine, not for {world_size} on '
             f'{options.engine!r}. Use provider="TTP", which adds a dealer.'

@@ -14,7 +14,7 @@ from mpcpack.runtime.config import flat_overrides
         ({"timout": 3}, TypeError, "Did you mean 'timeout'"),
         ({"timeout": 0}, ValueError, "above 0"),
         ({"seed": 1.5}, TypeError, "integer"),
-        ({"provider": "HE"}, ValueError, "'TFP' or 'TTP'"),
+        ({"provider": "HE"}, ValueError, "'TTP' or '2PC' or 'TFP'"),
         ({"provider": "TFP", "config": {"mpc.provider": "TTP"}}, ValueError, "config says"),
         ({"transport": "nccl"}, ValueError, "'gloo' or 'shm'"),
         ({"checks": "no"}, TypeError, "True or False"),

@@ -7,6 +7,7 @@ from crypten.config.config import CrypTenConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, ReadonlyConfigError
 
+import mpcpack
 from mpcpack.compat.fast.config import setting
 
 
@@ -127,12 +128,44 @@ def test_a_file_of_the_wrong_shape_is_refused_and_changes_nothing(tmp_path, text
     assert iterations() == 3
 
 
-def test_a_misspelt_setting_warns_and_a_programs_own_does_not(tmp_path):
-    (tmp_path / "own.yaml").write_text("encoder: {precison_bits: 20}\ntraining: {epochs: 3}")
-    with pytest.warns(UserWarning, match=r"Did you mean encoder\.precision_bits") as warned:
-        cfg.load_config(tmp_path / "own.yaml")
-    assert len(warned) == 1
-    assert cfg.training.epochs == 3
+@pytest.mark.parametrize("load", [cfg.load_config, lambda path: mpcpack.Parties(config=path)])
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("mpc: {provider: TTP}\nmpc: {protocol: beaver}", "duplicate key mpc"),
+        ("mpc: {provider: TTP}\nmpc.provider: TFP", "mpc.provider twice"),
+        ("MPC: {provider: TTP}", "'MPC.provider'.*'mpc.provider'"),
+        ("MPC: {protocol: replicated}", "'MPC.protocol'.*'mpc'"),
+        ("encoding: {precision_bits: 20}", "'encoding.precision_bits'.*'encoder.precision_bits'"),
+        ("encoder: {precison_bits: 20}", "'encoder.precison_bits'.*'encoder.precision_bits'"),
+        ("mpc:\nprovider: TTP", "'provider'.*'mpc.provider'"),
+        ("mpc: {precision_bits: 20}", "'mpc.precision_bits'.*'encoder.precision_bits'"),
+        ("debug: {debug_mode: 'false'}", "debug.debug_mode must be of type bool"),
+        ("mpc: {provider: dealer}", "mpc.provider must be"),
+    ],
+)
+def test_a_mistake_in_a_file_is_an_error_with_its_key(tmp_path, load, text, key):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ValueError, match=key):
+        load(tmp_path / "bad.yaml")
+
+
+def test_a_file_may_have_settings_of_the_programs_own(tmp_path):
+    text = "mpc: {provider: ttp}\nepochs: 3\nlogging: {verbose: true}\ncloud: {provider: ours}"
+    (tmp_path / "own.yaml").write_text(text)
+    cfg.load_config(tmp_path / "own.yaml")
+    assert (cfg.mpc.provider, cfg.epochs, cfg.cloud.provider) == ("TTP", 3, "ours")
+    assert cfg.logging.verbose and not cfg.communicator.verbose
+
+
+def test_the_engine_is_a_setting(warm):
+    def chosen():
+        return cfg.mpc.engine, cfg.mpc.provider
+
+    assert warm().run(chosen)[0] == ("native", "TTP")
+    assert warm(engine="crypten").run(chosen)[0] == ("crypten", "TFP")
+    cfg.set_config(OmegaConf.create({"mpc": {"provider": "TFP"}}))
+    assert cfg.mpc.engine == "native"
 
 
 def test_cfg_travels_by_name_and_other_configs_by_value():
