@@ -3,60 +3,105 @@
 import math
 from collections.abc import Callable, Sequence
 
-import crypten
-import crypten.communicator as comm
+import numpy as np
 import torch
 
+from mpcpack import protocols
+from mpcpack.compat.fast.shares import is_first_party
+from mpcpack.protocols import Operations, Share, statistics
+from mpcpack.protocols.operations import LIMIT, as_array
 from mpcpack.secret.arithmetic import add, mul, neg, sub
-from mpcpack.secret.layout import concat, move_axis, narrow, reshape, take
+from mpcpack.secret.layout import (
+    concat,
+    move_axis,
+    narrow,
+    reshape,
+    summed,
+    take,
+    unbind,
+    unsqueeze,
+)
 from mpcpack.secret.values import (
+    Public,
+    Secret,
     Value,
+    as_public,
+    common_bits,
     differentiable,
+    encoded,
     fixed,
     fraction_bits,
-    fused,
+    from_ring,
+    is_fractional,
     is_secret,
     is_whole,
+    parts,
     precision,
     reinterpret,
-    unless_fused,
+    representable,
+    ring,
+    ring_rows,
+    share_with,
+    step,
 )
-from mpcpack.torch_ops import engines as engine
 
 
-def _comparable(x: Value) -> Value:
-    """A public bound beyond the ring becomes one that is still beyond every secret."""
-    if is_secret(x):
-        return x
-    limit = 2.0 ** (59 - precision())
-    return torch.as_tensor(x, dtype=torch.float64).clamp(-limit, limit)
+def _bound(public: Public, bits: int, towards: Callable[..., torch.Tensor]) -> torch.Tensor:
+    """In units. It is rounded as a secret was, unless that was exact or the bound would vanish."""
+    numbers = as_public(public)
+    if not numbers.is_floating_point():
+        return numbers.clamp(-LIMIT >> bits, LIMIT >> bits) << bits if bits else numbers
+    units = representable((numbers * 2.0**bits).clamp(-LIMIT, LIMIT), 0)
+    is_rounded = (units.abs() > 0.5) & bool(bits)
+    return torch.where(is_rounded, units.round(), towards(units)).long()
+
+
+def _difference(a: Value, b: Value) -> torch.Tensor:
+    """A share of a number that is negative just if a is less than b."""
+    if not is_secret(b):
+        share, bits = parts(a)
+        return share - _bound(b, bits, torch.ceil) * is_first_party()
+    if not is_secret(a):
+        share, bits = parts(b)
+        return _bound(a, bits, torch.floor) * is_first_party() - share
+    bits = common_bits(a, b)
+    return share_with(a, bits) - share_with(b, bits)
+
+
+@step("less")
+def _less(a: Value, b: Value) -> Secret:
+    difference = _difference(a, b)
+    return from_ring(protocols.current().below(as_array(difference)).bits, difference.shape, 0)
 
 
 def less(a: Value, b: Value) -> Value:
-    if not is_secret(a, b):
-        return a < b
-    with crypten.no_grad():
-        return sub(_comparable(a), _comparable(b)).lt(0)
+    return _less(a, b) if is_secret(a, b) else a < b
+
+
+@step("equal")
+def _equal(a: Secret, b: Value) -> Secret:
+    difference = _difference(a, b)
+    negative, under_one = protocols.current().below(as_array(difference), (0, 1)).bits
+    result = under_one - negative
+    if not is_secret(b):  # no secret equals a bound that lies between two of its values
+        bits = fraction_bits(a)
+        result *= (_bound(b, bits, torch.ceil) == _bound(b, bits, torch.floor)).numpy()
+    return from_ring(result, difference.shape, 0)
 
 
 def equal(a: Value, b: Value) -> Value:
-    """Among three or more parties CrypTen's 0 * 0 is a step or two off, which counts as equal."""
-    if not is_secret(a, b):
-        return a == b
-    parties = comm.get().get_world_size()
-    with crypten.no_grad():
-        difference = sub(_comparable(a), _comparable(b))
-        if is_zero := fused("is_zero"):
-            return is_zero(difference)
-        slack = parties * 2.0 ** -precision() if parties > 2 else 0
-        return negation(less(crypten.stack([difference, -difference]), -slack).sum(0))
+    if is_secret(a):
+        return _equal(a, b)
+    return _equal(b, a) if is_secret(b) else a == b
 
 
-@unless_fused("below")
-def below(x: Value, bounds: Sequence[float]) -> Value:
+@step("below")
+def below(x: Secret, bounds: Sequence[float]) -> Secret:
     """Compares a secret with several bounds in the rounds of one. They index a new first axis."""
-    stacked = torch.tensor(bounds, dtype=torch.float64).reshape(-1, *[1] * x.dim())
-    return less(x, stacked)
+    share, bits = ring(x)
+    limits = np.ceil(np.array(bounds, np.float64) * 2.0**bits).clip(-LIMIT, LIMIT)
+    found = protocols.current().below(share, limits.astype(np.int64).tolist())
+    return from_ring(found.bits, (len(limits), *x.shape), 0)
 
 
 def truth(x: Value) -> Value:
@@ -70,46 +115,53 @@ def negation(bit: Value) -> Value:
     return sub(1, bit) if is_secret(bit) else ~bit
 
 
+def _where_set(bit: Value, x: Value, bits: int) -> Value:
+    """x where the bit is set, and zero elsewhere."""
+    if is_secret(x) or not is_fractional(x):
+        return mul(x, bit)
+    if is_secret(bit):
+        return reinterpret(mul(bit, encoded(x, bits)), bits)
+    return torch.where(bit, as_public(x), 0)
+
+
 def select(bit: Value, a: Value, b: Value) -> Value:
     """`a` where the bit is set, and `b` elsewhere."""
-    if is_secret(bit):
-        return add(b, mul(bit, sub(a, b) if is_secret(a, b) else _difference(a, b)))
-    if not is_secret(a, b):
+    if not is_secret(bit, a, b):
         return torch.where(bit, a, b)
-
-    def only(x: Value, mask: torch.Tensor) -> Value:
-        return mul(x, mask) if is_secret(x) else torch.where(mask, x, 0)
-
-    return add(only(a, bit), only(b, ~bit))
-
-
-def _difference(a: Value, b: Value) -> torch.Tensor:
-    return neg(b) - neg(a)  # neg makes a public operand finite
+    if is_secret(bit) and is_secret(a, b):
+        return add(b, mul(bit, sub(a, b)))
+    bits = common_bits(a, b)
+    return add(_where_set(bit, a, bits), _where_set(negation(bit), b, bits))
 
 
-@unless_fused("when_negative")
-def when_negative(x: Value, *others: Value) -> tuple[Value, ...]:
+@step("when_negative")
+def when_negative(x: Secret, *others: Secret) -> tuple[Secret, ...]:
     """The bit `x < 0` of a secret, then x and each other secret times that bit. No gradient."""
-    with crypten.no_grad():
-        bit = less(x, 0)
-        return bit, *(mul(value, bit) for value in (x, *others))
+    shares, bits = zip(*map(parts, (x, *others)), strict=True)
+    shares = torch.broadcast_tensors(*shares) if others else shares
+    first, *rest = map(as_array, shares)
+    found = protocols.current().below(first, (0,), *rest, times_x=True)
+    results = zip((found.bits, *found.products), (0, *bits), strict=True)
+    return tuple(from_ring(result, shares[0].shape, own) for result, own in results)
+
+
+@step("relu")
+def _relu(x: Secret) -> Secret:
+    share, bits = ring(x)
+    [[part]] = protocols.current().below(share, times_x=True).products
+    return from_ring(np.subtract(share, part, out=part), parts(x)[0].shape, bits)
 
 
 def relu(x: Value) -> Value:
     if not is_secret(x):
         return torch.relu(x)
     # Only a tensor's owner may know that it needs a gradient, so that must change no message.
-    if protocol := fused("relu"):
-        result = protocol(x)
-        output = result.shallow_copy()
-        return differentiable(result, (x, lambda grad: when_negative(-output, grad)[2]))
-    with crypten.no_grad():
-        positive, negated = when_negative(-x)
-        result = -negated
-    return differentiable(result, (x, lambda grad: mul(grad, positive)))
+    result = _relu(x)
+    output = result.shallow_copy()
+    return differentiable(result, (x, lambda grad: when_negative(neg(output), grad)[2]))
 
 
-def polarity(x: Value) -> Value:
+def polarity(x: Secret) -> Secret:
     """-1 for a negative secret, and 1 otherwise."""
     return sub(1, mul(less(x, 0), 2))
 
@@ -117,9 +169,8 @@ def polarity(x: Value) -> Value:
 def absolute(x: Value) -> Value:
     if not is_secret(x):
         return x.abs()
-    with crypten.no_grad():
-        negative, part = when_negative(x)
-        result = sub(x, part.mul(2))
+    negative, part = when_negative(x)
+    result = sub(x.shallow_copy(), mul(part, 2))
     return differentiable(result, (x, lambda grad: mul(grad, sub(1, mul(negative, 2)))))
 
 
@@ -138,9 +189,9 @@ def minimum(a: Value, b: Value) -> Value:
 def clamp(x: Value, low: float, high: float) -> Value:
     if not is_secret(x):
         return x.clamp(low, high)
-    with crypten.no_grad():
-        under, inside = below(x, [low + 2.0 ** -precision(), high]).unbind(0)
-    edges = add(mul(under, low), mul(negation(inside), high))
+    bits = fraction_bits(x) or precision()
+    under, inside = unbind(below(x, [low + 2.0**-bits, high]))
+    edges = add(_where_set(under, low, bits), _where_set(negation(inside), high, bits))
     return add(mul(x, sub(inside, under)), edges)
 
 
@@ -153,71 +204,93 @@ def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return reshape(x, x.shape[:-1])
 
 
+@step("tournament")
+def _tournament(x: Secret) -> list[Secret]:
+    rows, bits = ring_rows(x)
+    peak, *wins = protocols.current().as_one(statistics.tournament, rows)
+    wins = [from_ring(won, won.shape, 0) for won in wins]
+    return [from_ring(peak.copy(), x.shape[:-1], bits), *wins]
+
+
+@step("place")
+def _place(shape: Sequence[int], *wins: Secret) -> Secret:
+    shares = [ring(won)[0] for won in wins]
+    found = protocols.current().as_one(statistics.place_of, math.prod(shape[:-1]), *shares)
+    return from_ring(found, shape, 0)
+
+
 def largest(x: Value) -> Value:
     """The maximum over the last axis. As in torch's pooling, a tie goes to the first."""
     if not is_secret(x):
         return x.max(-1).values
-    if not (tournament := fused("tournament")):
-        return fold(x, maximum)
-    peak, *wins = tournament(x)
-
-    def gradient(grad: Value) -> Value:
-        return mul(engine.current().fused["place"](grad, *wins), grad.unsqueeze(-1))
-
-    return differentiable(peak, (x, gradient))
+    shape, (peak, *wins) = x.shape, _tournament(x)
+    return differentiable(peak, (x, lambda grad: mul(_place(shape, *wins), unsqueeze(grad, -1))))
 
 
-def largest_and_place(x: Value) -> tuple[Value, Value]:
-    """Also the one-hot code of the first maximum. Only for an engine that has this protocol."""
-    peak, place = engine.current().fused["largest_and_place"](x)
-    return differentiable(peak, (x, lambda grad: mul(place, grad.unsqueeze(-1)))), place
+@step("largest_and_place")
+def _largest_and_place(x: Secret) -> tuple[Secret, Secret]:
+    rows, bits = ring_rows(x)
+    peak, place = protocols.current().as_one(statistics.largest_and_place, rows)
+    return from_ring(peak.copy(), x.shape[:-1], bits), from_ring(place, x.shape, 0)
+
+
+def largest_and_place(x: Secret) -> tuple[Secret, Secret]:
+    """Also the one-hot code of the first maximum."""
+    peak, place = _largest_and_place(x)
+    return differentiable(peak, (x, lambda grad: mul(place, unsqueeze(grad, -1)))), place
+
+
+@step("largest_and_label")
+def largest_and_label(x: Secret, labels: torch.Tensor) -> tuple[Secret, Secret]:
+    """Also the whole label at the first maximum. No gradient."""
+    rows, bits = ring_rows(x)
+    shares = share_with(labels.long(), 0).expand(x.shape).reshape(rows.shape).numpy()
+    peak, label = protocols.current().as_one(statistics.largest_and_label, rows, shares)
+    return from_ring(peak.copy(), x.shape[:-1], bits), from_ring(label, x.shape[:-1], 0)
 
 
 def label_of_largest(x: Value, labels: torch.Tensor) -> Value:
     """The label at the first maximum over the last axis."""
-    labels = labels.expand(x.shape)
-    if not is_secret(x):
-        return labels.gather(-1, x.argmax(-1, keepdim=True)).squeeze(-1)
-    if protocol := fused("largest_and_label"):
-        return fixed(protocol(x, labels)[1])
-    with crypten.no_grad():
-        pairs = concat([x.unsqueeze(0), labels.unsqueeze(0)], 0)
-        return fold(pairs, lambda a, b: select(less(a[:1], b[:1]), b, a))[1]
+    if is_secret(x):
+        return fixed(largest_and_label(x, labels)[1])
+    return labels.expand(x.shape).gather(-1, x.argmax(-1, keepdim=True)).squeeze(-1)
+
+
+def _rounded_down(ops: Operations, x: Share, bits: int) -> Share:
+    either = ops.shift(x, bits)
+    return either - ops.below(x - (either << bits)).bits[0]
+
+
+@step("floor")
+def _floor(x: Secret) -> Secret:
+    return from_ring(protocols.current().as_one(_rounded_down, *ring(x)), x.shape, 0)
 
 
 def floor(x: Value) -> Value:
     """A secret result is whole, and has no gradient."""
     if not is_secret(x):
         return x.floor()
-    if is_whole(x):
-        return x
-    with crypten.no_grad():
-        bits = fraction_bits(x)
-        estimate = reinterpret(x.div(2**bits), 0)
-        # Otherwise each party rounds its own share.
-        slack = 1 if engine.current().exact else comm.get().get_world_size()
-        too_high = below(sub(x, estimate), range(1 - slack, slack + 1)).sum(0)
-        return sub(add(estimate, slack), too_high)
+    return x if is_whole(x) else _floor(x)
 
 
-def _digit(number: Value, count: int, unit: int) -> Value:
+def _digit(number: Secret, count: int, unit: int) -> Secret:
     """The one-hot code of `number // unit`, in a new last axis; all zeros if out of range."""
     under = move_axis(below(number, [digit * unit - 0.5 for digit in range(count + 1)]), 0, -1)
     return sub(narrow(under, -1, 1, count), narrow(under, -1, 0, count))
 
 
-def one_hot(index: Value, size: int) -> Value:
+def one_hot(index: Secret, size: int) -> Secret:
     """Encodes a secret index, which may count from the end, in a new last axis.
 
     A large range is split into two digits, so it takes 2 * sqrt(size) comparisons, not `size`.
     """
-    with crypten.no_grad():
-        if size <= 16:
-            either_end = _digit(add(index, size), 2 * size, 1)
-            return add(narrow(either_end, -1, 0, size), narrow(either_end, -1, size, size))
-        index = add(index, mul(less(index, -0.5), size))
-        base = math.isqrt(size - 1) + 1
-        high = _digit(index, base, base)
-        low = _digit(sub(index, mul(high, torch.arange(base) * base).sum(-1)), base, 1)
-        both = mul(high.unsqueeze(-1), low.unsqueeze(-2))
-        return narrow(reshape(both, (*index.shape, base * base)), -1, 0, size)
+    index = index.shallow_copy()
+    if size <= 16:
+        either_end = _digit(add(index, size), 2 * size, 1)
+        return add(narrow(either_end, -1, 0, size), narrow(either_end, -1, size, size))
+    index = add(index, mul(less(index, -0.5), size))
+    base = math.isqrt(size - 1) + 1
+    high = _digit(index, base, base)
+    low = _digit(sub(index, summed(mul(high, torch.arange(base) * base), -1)), base, 1)
+    both = mul(unsqueeze(high, -1), unsqueeze(low, -2))
+    return narrow(reshape(both, (*index.shape, base * base)), -1, 0, size)

@@ -1,26 +1,83 @@
 """Moving and summing elements, none of which needs a message.
 
-Secret results are contiguous: shares travel as raw memory, which every party must lay out alike.
-Only parts of a weight that the engine keeps open stay views, so that it can recognise them.
+Results are laid out alike on every party, and are contiguous. Only parts of a weight that the
+protocols keep open stay views, so that they can recognise them.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-import crypten
 import numpy
 import torch
 
-from mpcpack.secret.values import Value, differentiable, is_secret, lift
-from mpcpack.torch_ops import engines as engine
+from mpcpack import protocols
+from mpcpack.secret.values import (
+    Secret,
+    Value,
+    as_public,
+    common_bits,
+    differentiable,
+    from_share,
+    is_secret,
+    parts,
+    share_with,
+    step,
+)
 
 
-def _is_kept(x: Value) -> bool:
-    return is_secret(x) and engine.current().is_kept(x.share)
+def locally(name: str, linear: Callable[..., torch.Tensor]) -> Callable[..., Secret]:
+    """The step in which each party applies a linear function of torch's to its own share."""
+
+    @step(name)
+    def apply(x: Secret, *arguments: Any) -> Secret:
+        share, bits = parts(x)
+        return from_share(linear(share, *arguments), bits)
+
+    return apply
+
+
+def _view_if_kept(view: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def apply(share: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        result = view(share, *arguments)
+        return result if protocols.current().is_kept(share) else result.contiguous()
+
+    return apply
+
+
+def _added_into_zeros(x: torch.Tensor, axis: int, index: torch.Tensor, size: int) -> torch.Tensor:
+    shape = list(x.shape)
+    shape[axis] = size
+    return x.new_zeros(shape).index_add(axis, index, x)
+
+
+_reshape = locally("reshape", torch.reshape)
+_permute = locally("permute", _view_if_kept(torch.permute))
+_narrow = locally("narrow", _view_if_kept(torch.narrow))
+_expand = locally("expand", _view_if_kept(torch.Tensor.expand))
+_select = locally("index_select", torch.index_select)
+_spread = locally("index_add", _added_into_zeros)
+_sum = locally("sum", lambda x, axes: x.sum(axes, keepdim=True).contiguous())
+_cumsum = locally("cumsum", torch.cumsum)
+_clone = locally("clone", torch.clone)
+
+
+def clone(x: Value) -> Value:
+    return differentiable(_clone(x), (x, lambda grad: grad)) if is_secret(x) else x.clone()
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    return x.reshape(tuple(shape))
+    if not is_secret(x):
+        return x.reshape(tuple(shape))
+    before = parts(x)[0].shape
+    return differentiable(_reshape(x, tuple(shape)), (x, lambda grad: reshape(grad, before)))
+
+
+def unsqueeze(x: Value, axis: int) -> Value:
+    shape = list(x.shape)
+    shape.insert(axis % (len(shape) + 1), 1)
+    return reshape(x, shape)
 
 
 def permute(x: Value, axes: Sequence[int]) -> Value:
@@ -29,11 +86,8 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
         return x
     if not is_secret(x):
         return x.permute(axes)
-    with crypten.no_grad():
-        moved = x.permute(axes)
-        result = moved if _is_kept(x) else moved.reshape(-1).reshape(moved.shape)
     back = [axes.index(axis) for axis in range(len(axes))]
-    return differentiable(result, (x, lambda grad: permute(grad, back)))
+    return differentiable(_permute(x, axes), (x, lambda grad: permute(grad, back)))
 
 
 def move_axis(x: Value, source: int, destination: int) -> Value:
@@ -50,30 +104,32 @@ def take(x: Value, axis: int, index: torch.Tensor) -> Value:
     shape = (*before, *index.shape, *after)
     if not is_secret(x):
         return x.index_select(axis, flat).reshape(shape)
-
-    def gradient(grad: Value) -> Value:
-        return spread(reshape(grad, (*before, len(flat), *after)), axis, flat, size)
-
-    with crypten.no_grad():
-        result = x.index_select(axis, flat).reshape(shape)
-    return differentiable(result, (x, gradient))
+    result = _select(x, axis, flat)
+    result = differentiable(result, (x, lambda grad: spread(grad, axis, flat, size)))
+    return result if index.dim() == 1 else reshape(result, shape)
 
 
 def spread(x: Value, axis: int, index: torch.Tensor, size: int) -> Value:
     """The transpose of `take`: adds slice i into place index[i] of an axis of zeros."""
-    shape = list(x.shape)
-    shape[axis] = size
     if not is_secret(x):
-        return x.new_zeros(shape).index_add(axis, index, x)
-    with crypten.no_grad():
-        result = lift(torch.zeros(shape)).index_add(axis, index, lift(x))
-    return differentiable(result, (x, lambda grad: take(grad, axis, index)))
+        return _added_into_zeros(x, axis, index, size)
+    return differentiable(_spread(x, axis, index, size), (x, lambda grad: take(grad, axis, index)))
 
 
 def narrow(x: Value, axis: int, start: int, length: int) -> Value:
-    if _is_kept(x):
+    if not is_secret(x):
         return x.narrow(axis, start, length)
-    return take(x, axis, torch.arange(start, start + length))
+    size = x.shape[axis]
+
+    def gradient(grad: Secret) -> Secret:
+        return spread(grad, axis, torch.arange(start, start + length), size)
+
+    return differentiable(_narrow(x, axis, start, length), (x, gradient))
+
+
+def unbind(x: Value, axis: int = 0) -> list[Value]:
+    shape = [size for other, size in enumerate(x.shape) if other != axis % x.dim()]
+    return [reshape(narrow(x, axis, place, 1), shape) for place in range(x.shape[axis])]
 
 
 def positions(shape: Sequence[int]) -> torch.Tensor:
@@ -82,26 +138,40 @@ def positions(shape: Sequence[int]) -> torch.Tensor:
 
 def rearrange(x: Value, move: Callable[[torch.Tensor], torch.Tensor]) -> Value:
     """Applies a torch function that only selects, copies and reorders elements."""
-    return take(x.reshape(-1), 0, move(positions(x.shape))) if is_secret(x) else move(x)
+    return take(reshape(x, [-1]), 0, move(positions(x.shape))) if is_secret(x) else move(x)
 
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
     full = numpy.broadcast_shapes(x.shape, tuple(shape))  # torch's own imports sympy
     if x.shape == full:
         return x
-    return x.expand(full) if _is_kept(x) else rearrange(x, lambda elements: elements.expand(full))
+    if not is_secret(x):
+        return x.expand(full)
+    before = x.shape
+    return differentiable(_expand(x, full), (x, lambda grad: unbroadcast(grad, before)))
+
+
+@step("concat")
+def _concat(axis: int, *values: Value) -> Secret:
+    bits = common_bits(*values)
+    return from_share(torch.cat([share_with(value, bits) for value in values], axis), bits)
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:
     if not is_secret(*values):
         return torch.cat(list(values), axis)
     # Exporters join an empty cache, of shape [0], to tensors of any shape.
-    parts = [lift(value) for value in values if value.shape != (0,)] or [values[0]]
-    return crypten.cat(parts, dim=axis % parts[0].dim())
+    values = [value for value in values if value.shape != (0,)] or [values[0]]
+    result, start, sources = _concat(axis % values[0].dim(), *values), 0, []
+    for value in values:
+        length = value.shape[axis]
+        sources.append((value, partial(narrow, axis=axis, start=start, length=length)))
+        start += length
+    return differentiable(result, *sources)
 
 
 def stack(values: Sequence[Value], axis: int = 0) -> Value:
-    return concat([value.unsqueeze(axis) for value in values], axis)
+    return concat([unsqueeze(value, axis) for value in values], axis)
 
 
 def take_or_fill(x: Value, axis: int, index: torch.Tensor, fill: Value = 0) -> Value:
@@ -112,7 +182,7 @@ def take_or_fill(x: Value, axis: int, index: torch.Tensor, fill: Value = 0) -> V
     shape = list(x.shape)
     shape[axis] = 1
     if not is_secret(fill):
-        fill = torch.as_tensor(fill, dtype=torch.float64 if is_secret(x) else x.dtype)
+        fill = as_public(fill) if is_secret(x) else torch.as_tensor(fill, dtype=x.dtype)
     filled = concat([x, broadcast(reshape(fill, ()), shape)], axis)
     return take(filled, axis, index.masked_fill(missing, x.shape[axis]))
 
@@ -129,13 +199,29 @@ def total(x: Value, axes: Sequence[int]) -> Value:
     if not is_secret(x):
         return x.sum(tuple(axes), keepdim=True)
     shape = x.shape
-    with crypten.no_grad():
-        result = x.sum(tuple(axes), keepdim=True)
-    return differentiable(result, (x, lambda grad: broadcast(grad, shape)))
+    return differentiable(_sum(x, tuple(axes)), (x, lambda grad: broadcast(grad, shape)))
+
+
+def summed(x: Value, axis: int) -> Value:
+    """Sums over an axis, which goes."""
+    return unbind(total(x, [axis]), axis)[0]
+
+
+def running_total(x: Value, axis: int) -> Value:
+    if not is_secret(x):
+        return x.cumsum(axis)
+    backwards = torch.arange(x.shape[axis]).flip(0)
+
+    def gradient(grad: Secret) -> Secret:
+        return take(running_total(take(grad, axis, backwards), axis), axis, backwards)
+
+    return differentiable(_cumsum(x, axis), (x, gradient))
 
 
 def unbroadcast(grad: Value, shape: Sequence[int]) -> Value:
     """The gradient of an operand that was broadcast from `shape`."""
+    if grad.shape == shape:
+        return grad
     padded = [1] * (grad.dim() - len(shape)) + list(shape)
     axes = [axis for axis, size in enumerate(padded) if size != grad.shape[axis]]
     return reshape(total(grad, axes), shape)

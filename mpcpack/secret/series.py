@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-import crypten
 import numpy
 import torch
 from numpy.polynomial import Chebyshev
 
-from mpcpack.secret.arithmetic import add, mul, sub, weighted_sum
-from mpcpack.secret.values import Value, fixed
+from mpcpack.secret.arithmetic import add, matmul, mul, over_public, sub
+from mpcpack.secret.layout import stack, unbind
+from mpcpack.secret.values import Secret
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Series:
         # Hosts may differ in a float's last bits, but every party needs the same numbers.
         return [round(float(coefficient), 9) for coefficient in fitted.coef]
 
-    def __call__(self, x: Value) -> Value:
-        with crypten.no_grad():
-            centre, radius = (self.high + self.low) / 2, (self.high - self.low) / 2
-            terms = [mul(sub(fixed(x), centre), 1 / radius)]  # terms[k - 1] is T(k)
-            while (known := len(terms)) < self.degree:
-                # T(n + k) = 2 T(n) T(k) - T(n - k)
-                products = mul(crypten.stack(terms[: self.degree - known]), terms[-1])
-                for k, doubled in enumerate(products.mul(2).unbind(0), start=1):
-                    terms.append(sub(doubled, terms[known - k - 1] if k < known else 1))
-            constant, *weights = self._coefficients
-            return add(weighted_sum(crypten.stack(terms), weights), constant)
+    def __call__(self, x: Secret) -> Secret:
+        """No gradient."""
+        centre, radius = (self.high + self.low) / 2, (self.high - self.low) / 2
+        terms = [over_public(sub(x.shallow_copy(), centre), radius)]  # terms[k - 1] is T(k)
+        while (known := len(terms)) < self.degree:
+            # T(n + k) = 2 T(n) T(k) - T(n - k)
+            products = mul(stack(terms[: self.degree - known]), terms[-1])
+            for k, doubled in enumerate(unbind(mul(products, 2)), start=1):
+                terms.append(sub(doubled, terms[known - k - 1] if k < known else 1))
+        constant, *weights = self._coefficients
+        return add(matmul(stack(terms, -1), torch.tensor(weights, dtype=torch.float64)), constant)

@@ -14,7 +14,7 @@ from mpcpack.secret.comparisons import (
     one_hot,
     polarity,
 )
-from mpcpack.secret.layout import broadcast, concat, narrow, total, unbroadcast
+from mpcpack.secret.layout import broadcast, concat, narrow, total, unbroadcast, unsqueeze
 from mpcpack.secret.powers import divide, log
 from mpcpack.secret.values import Value, differentiable, fixed, is_secret, precision
 
@@ -47,9 +47,9 @@ class _Eliminated(NamedTuple):
 
 def _eliminate(a: Value) -> _Eliminated:
     size, identity = a.shape[-1], torch.eye(a.shape[-1])
-    rows = add(mul(largest(absolute(a)), 1 / _ROW_PEAK), 2.0 ** (1 - precision())).unsqueeze(-1)
+    rows = unsqueeze(add(mul(largest(absolute(a)), 1 / _ROW_PEAK), 2.0 ** (1 - precision())), -1)
     a = divide(a, rows)
-    columns = largest(transposed(absolute(a))).unsqueeze(-1)
+    columns = unsqueeze(largest(transposed(absolute(a))), -1)
     work = concat([divide(a, transposed(columns)), broadcast(identity, a.shape)], -1)
     pivots, swaps = [], []
     for step in range(size):

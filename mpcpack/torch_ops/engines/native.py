@@ -17,8 +17,7 @@ from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook
 from mpcpack.protocols import public_factors
 from mpcpack.protocols.operations import as_array
-from mpcpack.secret import fused
-from mpcpack.secret.fused import as_share
+from mpcpack.secret import comparisons
 from mpcpack.torch_ops.engines import methods
 from mpcpack.torch_ops.engines.crypten import CrypTenEngine
 from mpcpack.torch_ops.engines.interface import Public, Shared
@@ -29,9 +28,6 @@ _ONE = np.ones(1)
 class NativeEngine(CrypTenEngine):
     name = "native"
     exact = True
-
-    def __init__(self) -> None:
-        self.fused = fused.protocols(self._party)
 
     def _party(self) -> protocols.Operations:
         if setting("mpc", "protocol") != "beaver" or setting("mpc", "active_security"):
@@ -70,10 +66,10 @@ class NativeEngine(CrypTenEngine):
     def is_negative(self, x: MPCTensor) -> MPCTensor:
         if x.ptype != crypten.mpc.arithmetic:
             return super().is_negative(x)
-        return fused.is_negative(self._party(), x)
+        return comparisons.less(x, 0)
 
     def is_zero(self, x: MPCTensor) -> MPCTensor:
-        return fused.is_zero(self._party(), x)
+        return comparisons.equal(x, 0)
 
     def keep_open(self, share: torch.Tensor) -> None:
         protocols.current().keep(share)
@@ -135,6 +131,10 @@ class NativeEngine(CrypTenEngine):
         return as_share(
             party.as_one(public_factors.scale, x, *np.atleast_1d(factor, divisor)), shape
         )
+
+
+def as_share(array: np.ndarray, shape: Sequence[int]) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array).reshape(shape))
 
 
 def _is_scalar(op: str, x: torch.Tensor, y: torch.Tensor) -> bool:

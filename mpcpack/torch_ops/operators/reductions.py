@@ -11,24 +11,21 @@ from torch.nn import functional
 
 from mpcpack.compat.autograd.graph import is_recording
 from mpcpack.secret import powers
-from mpcpack.secret.arithmetic import add, mean, mul, neg
+from mpcpack.secret.arithmetic import mean, mul, neg
 from mpcpack.secret.comparisons import (
-    floor,
     fold,
     largest,
+    largest_and_label,
     largest_and_place,
     less,
     negation,
-    select,
 )
 from mpcpack.secret.layout import (
-    concat,
     gather_axes,
-    narrow,
     total,
 )
 from mpcpack.secret.norms import length
-from mpcpack.secret.values import Value, differentiable, fused
+from mpcpack.secret.values import Value, differentiable
 from mpcpack.torch_ops.registry import axes_of, last, primitive, rule
 
 _LONGEST_ROW = 2**12  # the product of two such rows fits a truncation
@@ -99,16 +96,10 @@ def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
 
 def first_largest(rows: Value, labels: Tensor) -> tuple[Value, Value]:
     """The maximum over the last axis and the label there, from one tournament."""
-    if not is_recording() and (protocol := fused("largest_and_label")):
-        return protocol(rows, labels)
-    if fused("largest_and_place"):
-        peak, place = largest_and_place(rows)
-        return peak, mul(place, labels).sum(-1)
-    pairs = concat([rows.unsqueeze(0), labels.expand(rows.shape).unsqueeze(0)], 0)
-    best = fold(pairs, lambda a, b: select(less(narrow(a, 0, 0, 1), narrow(b, 0, 0, 1)), b, a))
-    with crypten.no_grad():
-        label = floor(add(narrow(best, 0, 1, 1), 0.5))
-    return narrow(best, 0, 0, 1), label
+    if not is_recording():
+        return largest_and_label(rows, labels)
+    peak, place = largest_and_place(rows)
+    return peak, mul(place, labels).sum(-1)
 
 
 @primitive("max.dim")

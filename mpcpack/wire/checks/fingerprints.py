@@ -11,7 +11,7 @@ Only the outermost call counts. What CrypTen does inside it is the same on every
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import Any
@@ -46,12 +46,14 @@ def _names(text: str) -> frozenset[str]:
 
 
 _UNTRACKED = _names("__bool__ __nonzero__ __repr__ from_shares new share")
-_SAME_SECRET = _names("clone cpu cuda flatten reshape shallow_copy squeeze to unsqueeze view")
+_SAME_SECRET = _names(
+    "clone cpu cuda flatten reinterpret reshape shallow_copy squeeze to unsqueeze view"
+)
 _OPENING = _names("get_plain_text reveal reveal_batch")
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1, 0)}
 _TAKES_OPERANDS = _names(
     "add and conv1d conv2d conv_transpose1d conv_transpose2d div dot eq ge ger gt le lt matmul mul "
-    "ne or rsub sub truediv where xor"
+    "ne or rsub sub truediv where xor concat divide equal less lift"
 )
 # These encrypt a plain last argument as rank 0's secret, so its value must stay out.
 _ENCRYPTS_PLAINTEXT = _names("scatter setitem")
@@ -118,9 +120,9 @@ def recent_operands() -> tuple[Operand, ...]:
 
 
 def _primitive(value: Any) -> Any:
-    if isinstance(value, _PRIMITIVES):
-        return value
-    return object.__getattribute__(value, "_tensor") if isinstance(value, MPCTensor) else None
+    if issubclass(kind := type(value), MPCTensor):
+        return object.__getattribute__(value, "_tensor")
+    return value if issubclass(kind, _PRIMITIVES) else None
 
 
 def _print_of(primitive: Any) -> Print:
@@ -161,7 +163,7 @@ def _operand(op: str, value: Any) -> int:
     return applied
 
 
-def _linear(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+def _linear(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, int, int]:
     own_sign, other_sign = _SIGNS[op]
     secrets, operands = _print_of(args[0])
     secrets, operands = own_sign * secrets, own_sign * operands
@@ -179,7 +181,7 @@ def _linear(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int
     return secrets & MASK, operands & MASK, _precision_of(args[0])
 
 
-def _general(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+def _general(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, int, int]:
     secrets, operands, precision = text_digest(op), 0, 0
     values = [*args, *(kwargs[name] for name in sorted(kwargs))] if kwargs else list(args)
     if values and isinstance(values[0], list | tuple):
@@ -345,15 +347,36 @@ def _wrapper_for(owner: type, name: str) -> Callable[[Method], Method] | None:
     return partial(_operation, op=op, derive=_linear if linear else _general)
 
 
-def _protocol(run: Method) -> Method:
-    def tracked(name: str, protocol: Method, *operands: Any) -> Any:
-        return _operation(partial(run, name, protocol), name, _general)(*operands)
+def _step(run: Method) -> Method:
+    """For the steps of `secret`, whose operands may be public on either side."""
+
+    def tracked(name: str, function: Method, *operands: Any) -> Any:
+        __tracebackhide__ = True
+        state = _state
+        if state.subject is not None:
+            return run(name, function, *operands)
+        values = [value if (own := _primitive(value)) is None else own for value in operands]
+        if name in _SAME_SECRET:
+            secrets, applied, precision = *_print_of(values[0]), 0
+        elif name == "sub" and not isinstance(values[0], _PRIMITIVES):
+            secrets, applied, precision = _linear("rsub", (values[1], values[0]), {})
+        else:
+            secrets, applied, precision = (_linear if name in _SIGNS else _general)(
+                name, values, {}
+            )
+        state.subject = ((secrets + state.zero_sharings) & MASK, applied, precision)
+        try:
+            result = run(name, function, *operands)
+        finally:
+            state.subject = None
+        _mark(result, (secrets, applied), values[0])
+        return result
 
     return tracked
 
 
 def tracking() -> AbstractContextManager[None]:
-    hooks: list[Hook] = [(Protocols, "run", _protocol)]
+    hooks: list[Hook] = [(Protocols, "run", _step)]
     for owner in _PRIMITIVES:
         wraps_by_name = {name: _wrapper_for(owner, name) for name in observable_names(owner)}
         hooks += [(owner, name, wrap) for name, wrap in wraps_by_name.items() if wrap]
