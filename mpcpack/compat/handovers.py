@@ -8,6 +8,7 @@ from mpcpack.compat.patching import repair
 _TARGETS = {
     "from_pytorch": "mpcpack.models.conversion:from_pytorch",
     "from_onnx": "mpcpack.models.conversion:from_onnx",
+    "corrections": "mpcpack.protocols.with_dealer.ttp_server:corrections",
     "call": "mpcpack.torch_ops.calls:call",
     **{
         name: f"mpcpack.torch_ops.optimizers:{name}"

@@ -2,14 +2,16 @@
 
 import logging
 import os
+import socket
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any
 
+from mpcpack.compat import handovers
 from mpcpack.compat.patching import repair, replace
 
 # Set in the environment of a script that mpcpack runs on several ranks, and so in its children.
@@ -19,6 +21,11 @@ _REFUSAL = (
     "This script starts parties of its own, but mpcpack already runs it on every rank, so each "
     "rank would start a separate job. Run it with plain python, or have it call its function "
     f"directly. If you do want a job within a rank, delete {IN_SCRIPT} from os.environ first."
+)
+_UNPROTECTED = (
+    "crypten.init() has met parties on other hosts by CrypTen's own means, which mpcpack cannot "
+    "protect: anyone on the network can read the shares and keys, or join. Start the script with "
+    "`mpcpack party` on each host, which uses mutual TLS."
 )
 _PATIENCE_SECONDS = 3.0
 supervised = False  # whether this process's parent has started the others, and watches them
@@ -61,19 +68,34 @@ def _awaited(rank: str, world_size: int, has_dealer: bool) -> str:
     )
 
 
+def _has_peers_elsewhere() -> bool:
+    """Hosts may have one name, but not one running kernel and network namespace."""
+    import torch
+
+    network, boot = Path("/proc/self/ns/net"), Path("/proc/sys/kernel/random/boot_id")
+    host = socket.gethostname()
+    if network.exists():
+        host += f"{boot.read_text()} {network.stat().st_ino}"
+    own = torch.tensor([zlib.crc32(host.encode())])
+    hosts = [torch.empty_like(own) for _ in range(torch.distributed.get_world_size())]
+    torch.distributed.all_gather(hosts, own)
+    return any(other != own for other in hosts)
+
+
 @repair
 def silent_init() -> None:
-    """crypten.init() waited in silence for parties or a dealer that nobody had started."""
+    """crypten.init() waited in silence for absent parties, and met others in the clear."""
     from crypten.communicator import DistributedCommunicator
 
     def announcing(initialize: Callable[..., None]) -> Callable[..., None]:
         @wraps(initialize)
-        def join(cls: type, rank: int, world_size: int, init_ttp: bool = False) -> Any:
+        def join(cls: type, rank: int, world_size: int, init_ttp: bool = False) -> None:
             size = int(os.environ.get("WORLD_SIZE", world_size))
             if size > 1:
                 refuse_parties_in_script()
             if supervised or size + init_ttp < 2:
-                return initialize(cls, rank, world_size, init_ttp)
+                initialize(cls, rank, world_size, init_ttp)
+                return
             message = _awaited(os.environ.get("RANK", str(rank)), size, init_ttp)
             # No error, since the others may be late, or may have seeded the same random name.
             notice = threading.Timer(
@@ -81,13 +103,23 @@ def silent_init() -> None:
             )
             notice.start()
             try:
-                return initialize(cls, rank, world_size, init_ttp)
+                initialize(cls, rank, world_size, init_ttp)
             finally:
                 notice.cancel()
+            if _has_peers_elsewhere():
+                logging.getLogger("mpcpack").warning(_UNPROTECTED)
 
         return join
 
     replace(DistributedCommunicator, "initialize", announcing)
+
+
+@repair
+def native_dealer() -> None:
+    """CrypTen's dealer served only its own protocols."""
+    from crypten.mpc.provider import TTPServer
+
+    TTPServer.corrections = lambda *args: handovers.target("corrections")(*args)
 
 
 @repair

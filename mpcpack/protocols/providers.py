@@ -2,56 +2,66 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
-import crypten
+from crypten.mpc.provider.ttp_provider import TTPClient
 
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.keystreams import Keys
+from mpcpack.compat.launching.masks import FixedKeys, current_keys
 from mpcpack.protocols.operations import Operations
 from mpcpack.protocols.with_dealer.dealer import Dealer
 from mpcpack.protocols.with_dealer.operations import WithDealer
-from mpcpack.protocols.with_dealer.supply import OwnDealer, RemoteDealer
+from mpcpack.protocols.with_dealer.supply import OwnDealer, RemoteDealer, Supply
+from mpcpack.protocols.with_dealer.ttp_server import ServerSupply
 from mpcpack.wire.steps import Steps
 
-_of_the_job: dict[str, Operations] = {}
-_dealt_by_rank_0: tuple[Keys, Operations] | None = None
+# Each is made once for its keys, since a second would draw the same masks again.
+_made: WeakKeyDictionary[Keys, dict[str, Operations]] = WeakKeyDictionary()
+_steps: Steps | None = None
 
 
 @contextmanager
-def providing(operations: dict[str, Operations]) -> Iterator[None]:
-    """Inside the block, each of these serves the provider of its name."""
-    global _of_the_job
-    before, _of_the_job = _of_the_job, operations
+def in_job(steps: Steps) -> Iterator[None]:
+    """Inside the block the dealer, if there is one, is the job's and not CrypTen's server."""
+    global _steps
+    before, _steps = _steps, steps
     try:
         yield
     finally:
-        _of_the_job = before
-
-
-def for_job(keys: Keys, steps: Steps) -> dict[str, Operations]:
-    if keys.world_size not in keys.pairs:
-        return {}
-    supply = RemoteDealer(steps) if keys.rank == 0 else None
-    return {"TTP": WithDealer(keys.pairs[keys.world_size], supply)}
+        _steps = before
 
 
 def current() -> Operations:
-    provider = setting("mpc", "provider")
-    if provider in _of_the_job:
-        return _of_the_job[provider]
-    if provider != "TFP":
-        crypten.mpc.get_default_provider().square((1,))  # its error says what to do
-        raise ValueError('The native engine takes the provider "TFP", "TTP" or "2PC".')
-    return _first_party()
+    keys, provider = current_keys(), setting("mpc", "provider")
+    if provider not in (made := _made.setdefault(keys, {})):
+        if provider not in _PROVIDERS:
+            raise ValueError(f"The native engine's providers are {', '.join(_PROVIDERS)}.")
+        made[provider] = _PROVIDERS[provider](keys)
+    return made[provider]
 
 
-def _first_party() -> Operations:
-    global _dealt_by_rank_0
-    if (keys := Keys.current) is None:
-        raise RuntimeError("CrypTen is not initialized. Call crypten.init() first.")
-    if _dealt_by_rank_0 is None or _dealt_by_rank_0[0] is not keys:  # seeded anew
-        supply = None
-        if keys.rank == 0:
-            supply = OwnDealer(Dealer([keys.pairs[rank] for rank in range(keys.world_size)]))
-        _dealt_by_rank_0 = keys, WithDealer(keys.pairs[0], supply)
-    return _dealt_by_rank_0[1]
+def _keys_of_rank_0(keys: Keys) -> list[bytes]:
+    return [keys.pairs[rank] for rank in range(keys.world_size)]
+
+
+def _dealt_by_rank_0(keys: Keys) -> Operations:
+    supply = OwnDealer(Dealer(_keys_of_rank_0(keys))) if keys.rank == 0 else None
+    return WithDealer(keys.pairs[0], supply)
+
+
+def _dealt_by_a_third(keys: Keys) -> Operations:
+    client = TTPClient.get()
+    client.get_generator()  # raises in a job that has no dealer
+    supply: Supply | None = None
+    if keys.rank == 0:
+        supply = ServerSupply(client) if _steps is None else RemoteDealer(_steps)
+    if not isinstance(keys, FixedKeys):
+        return WithDealer(keys.pairs[keys.world_size], supply)
+    operations = WithDealer(keys.pairs[0], supply)
+    if supply is not None:
+        operations.unsent.append(("keys", [key.hex() for key in _keys_of_rank_0(keys)]))
+    return operations
+
+
+_PROVIDERS = {"TTP": _dealt_by_a_third, "TFP": _dealt_by_rank_0}

@@ -48,6 +48,32 @@ def test_tensors_and_large_results_come_back(provider):
     ]
 
 
+@pytest.mark.parametrize("provider", ["TFP", "TTP"])
+def test_cryptens_own_launcher_runs_the_engine_of_the_config(provider):
+    @run_multiprocess(world_size=3)
+    def quotient():
+        return (crypten.cryptensor([150.0]) / crypten.cryptensor([300.0])).get_plain_text().item()
+
+    with crypten.cfg.temp_override({"mpc.provider": provider}):
+        assert quotient() == pytest.approx([0.5] * 3, abs=1e-4)
+        with crypten.cfg.temp_override({"mpc.engine": "crypten"}):
+            assert abs(quotient()[0]) > 1000
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_plain_init_says_that_links_to_other_hosts_are_unprotected(caplog, is_elsewhere):
+    @run_multiprocess(world_size=2)
+    def joined_again():
+        crypten.uninit()
+        os.environ["RENDEZVOUS"] += "-again"
+        starting.supervised = False
+        with mock.patch("socket.gethostname", lambda: f"host{os.environ['RANK'] * is_elsewhere}"):
+            crypten.init()
+        return caplog.text
+
+    assert ["`mpcpack party`" in said for said in joined_again()] == [is_elsewhere] * 2
+
+
 @pytest.mark.parametrize("has_openmp_5", [True, False])
 def test_ranks_use_threads_after_the_caller_has(monkeypatch, request, has_openmp_5):
     def large_product():

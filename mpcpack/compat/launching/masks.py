@@ -15,19 +15,23 @@ from mpcpack.compat.keystreams import Keys, Keystream
 from mpcpack.compat.patching import Method
 
 
-def _keys() -> Keys:
+class FixedKeys(Keys):
+    """Those of `crypten.manual_seed`, which whoever reads the program knows."""
+
+
+def current_keys() -> Keys:
     if Keys.current is None:
         raise RuntimeError("CrypTen is not initialized. Call crypten.init() first.")
     return Keys.current
 
 
 def local_stream() -> Keystream:
-    return _keys().streams["local"]
+    return current_keys().streams["local"]
 
 
 def hide(*buffers: torch.Tensor, binary: bool, holds_value: bool) -> None:
     """Turns each buffer into a share: of its value at the party that holds one, else of zero."""
-    streams = _keys().zero_streams
+    streams = current_keys().zero_streams
     for buffer in map(torch.Tensor.numpy, buffers):
         if not holds_value:
             streams[0][0].fill(buffer)
@@ -106,7 +110,7 @@ def _wait_for(requests: Iterable[Any]) -> None:
         request.wait()
 
 
-def _agree_keys(own: bytes, proposer: bytes) -> None:
+def _agree_keys(own: bytes, proposer: bytes, kind: type[Keys] = Keys) -> None:
     """Of each two parties, the lower rank chooses their key and sends it to the other."""
     communicator = crypten.communicator.get()
     rank, world_size = communicator.get_rank(), communicator.get_world_size()
@@ -116,7 +120,7 @@ def _agree_keys(own: bytes, proposer: bytes) -> None:
     }
     later = {peer: keystreams.derive(proposer, str(peer)) for peer in range(rank + 1, world_size)}
     _wait_for(communicator.isend(_as_tensor(key), peer) for peer, key in later.items())
-    Keys.current = Keys(rank, world_size, own, pairs | later)
+    Keys.current = kind(rank, world_size, own, pairs | later)
 
 
 def keys_from_the_system(original: Method) -> Method:
@@ -134,7 +138,8 @@ def keys_from_seeds(original: Method) -> Method:
         original(next_seed, local_seed, global_seed)
         rank = crypten.communicator.get().get_rank()
         own, proposer = (keystreams.key_from_seed(int(seed)) for seed in (local_seed, next_seed))
-        _agree_keys(keystreams.derive(own, "own"), keystreams.derive(proposer, f"rank {rank}"))
+        proposer = keystreams.derive(proposer, f"rank {rank}")
+        _agree_keys(keystreams.derive(own, "own"), proposer, FixedKeys)
 
     return manual_seed
 
@@ -148,6 +153,8 @@ def receive_dealer_key(client: Any) -> None:
     dealer = crypten.communicator.get().get_ttp_rank()
     key = _receive_key(lambda key: torch.distributed.irecv(key, dealer, client.ttp_group))
     torch.distributed.barrier(group=client.ttp_group)
+    keys = current_keys()
+    keys.pairs[keys.world_size] = key
     client.generator = client.generator_cuda = dealt_stream(key)
 
 
@@ -158,4 +165,5 @@ def send_dealer_keys(server: Any) -> None:
         for rank, key in enumerate(keys)
     )
     torch.distributed.barrier(group=server.ttp_group)
+    server.keys = keys
     server.generators = server.generators_cuda = list(map(dealt_stream, keys))

@@ -24,7 +24,6 @@ import torch.distributed as dist
 from tblib import pickling_support
 
 from mpcpack._system import patient_threads
-from mpcpack.compat.keystreams import Keys
 from mpcpack.compat.parties import (
     communicating_through,
     registered,
@@ -228,9 +227,7 @@ class Rank:
         else:
             self._stage = "could not load the function or its arguments: "
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
-            keys = self._seed(
-                job, steps
-            )  # after the imports that loading did, which may draw numbers
+            self._seed(job, steps)  # after the imports that loading did, which may draw numbers
             self._stage = ""
             engine = using(NativeEngine() if job.engine == "native" else CrypTenEngine())
             try:
@@ -238,7 +235,7 @@ class Rank:
                     known_by_name(uplink.callers_classes),
                     registered(entries),
                     engine,
-                    providers.providing(providers.for_job(keys, steps)),
+                    providers.in_job(steps),
                 ):
                     result = fn(*args, **kwargs)
             except Exception:
@@ -285,7 +282,7 @@ class Rank:
             self._lineage.close()
             self._lineage = None
 
-    def _seed(self, job: Job, steps: Steps) -> Keys:
+    def _seed(self, job: Job, steps: Steps) -> None:
         keys, common = seeding.agree_keys(self._mailbox, self._seat, job.seed)
         seeding.seed_party(keys, common)
         with_dealer = keys.pairs.get(keys.world_size)
@@ -293,7 +290,6 @@ class Rank:
             set_dealer_client(dealer.MissingDealer(self._communicator))
         else:
             set_dealer_client(dealer.DealerClient(steps, with_dealer))
-        return keys
 
     def _report(self, error: BaseException) -> None:
         now = time.monotonic()

@@ -1,0 +1,51 @@
+"""The dealer behind CrypTen's own `TTPServer`, for parties that CrypTen has started."""
+
+import json
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpcpack.protocols.with_dealer.dealer import (
+    Corrections,
+    Dealer,
+    Request,
+    Shape,
+    read_requests,
+    recipe,
+)
+
+
+class ServerSupply:
+    """CrypTen's client waits for each answer, so all of an operation's corrections come at once."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._unread = np.empty(0, np.int64)
+
+    def ask(self, requests: Sequence[Request]) -> None:
+        text = json.dumps(requests, default=operator.index)
+        self._unread = self._client.ttp_request("corrections", None, text).numpy()
+
+    def take(self, shape: Shape) -> np.ndarray:
+        count = shape if isinstance(shape, int) else math.prod(shape)
+        taken, self._unread = self._unread[:count], self._unread[count:]
+        return taken.reshape(shape)
+
+
+def corrections(server: Any, text: str) -> torch.Tensor:
+    if "dealer" not in vars(server):
+        server.dealer = Dealer(server.keys)
+    requests = read_requests(text.encode())
+    parts = [part.ravel() for request in requests for part in server.dealer.deal(request)]
+    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *parts]))
+
+
+@recipe
+def deal_keys(dealer: Dealer, keys: Sequence[str]) -> Corrections:
+    """Starts anew from the keys that `crypten.manual_seed` has fixed."""
+    vars(dealer).update(vars(Dealer(list(map(bytes.fromhex, keys)))))
+    yield from ()
