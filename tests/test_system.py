@@ -15,7 +15,6 @@ from crypten import communicator
 import mpcpack
 from mpcpack import _system
 from mpcpack.runtime import environment
-from mpcpack.runtime.hosts.addresses import interface_towards
 
 V1, V2 = "4:memory:/other\n2:cpu,cpuacct:/docker/a\n", "0::/pods/a\n"
 
@@ -78,9 +77,9 @@ def test_shm_works_under_a_file_size_limit_and_without_pythons_memfd(
 
 
 def test_loopback_has_another_name_on_macos(monkeypatch):
-    assert interface_towards("127.0.0.1", 1) == "lo"
+    assert _system.loopback_interface() == "lo"
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert interface_towards("127.0.0.1", 1) == "lo0"
+    assert _system.loopback_interface() == "lo0"
 
 
 HIDE_LINUX = """

@@ -33,16 +33,16 @@ def command(roster: str | None, key: str | None, listen: str | None, wait: float
 
 
 def _examine_roster(file: str, key: str, listen: str | None, seconds: float) -> None:
-    from mpcpack.runtime.hosts.tls import joining, keys, reach
+    from mpcpack.runtime.hosts import joining
+    from mpcpack.runtime.hosts.tls import keys, reach
     from mpcpack.runtime.hosts.tls.roster import load_roster
 
     with usage_errors():
         roster = load_roster(file, key)
         address = joining.local_address(roster, listen)
     for member in roster.members:
-        click.echo(
-            f"{member.certificate_file.name}  SHA-256 {keys.fingerprint(member.certificate)}"
-        )
+        name = os.path.basename(member.certificate_file or "")
+        click.echo(f"{name}  SHA-256 {keys.fingerprint(member.certificate)}")
     findings = reach.examine(roster, address, seconds)
     click.echo()
     for rank, finding in sorted(findings.items()):

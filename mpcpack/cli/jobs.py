@@ -10,9 +10,9 @@ import click
 from mpcpack.errors import PartyError
 from mpcpack.packing.files import atomic_write
 from mpcpack.runtime.identity import party_name
-from mpcpack.runtime.options import ENGINES, Options
+from mpcpack.runtime.options import ENGINES, PROVIDERS, Options
 from mpcpack.runtime.processes.console import Console, Stream
-from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
+from mpcpack.runtime.processes.pool import Outcome, Pool
 from mpcpack.runtime.scripts import exit_code
 from mpcpack.wire.records import chrome_trace
 
@@ -24,13 +24,13 @@ _SHARED_OPTIONS = [
     click.option(
         "--engine",
         type=click.Choice(ENGINES),
-        help="Whose protocols compute: CrypTen's, or mpcpack's own.",
+        help="Whose protocols compute: mpcpack's own (the default), or CrypTen's.",
     ),
     click.option(
         "--provider",
-        type=click.Choice(["TFP", "TTP"], case_sensitive=False),
-        metavar="TFP|TTP",
-        help="Who deals the masks: rank 0 (the default), or a dealer process.",
+        type=click.Choice(PROVIDERS, case_sensitive=False),
+        metavar="|".join(PROVIDERS),
+        help="Who makes the masks: a dealer, two parties together, or rank 0, which learns all.",
     ),
     click.option(
         "--config",
@@ -113,7 +113,7 @@ def show_job(
         console = _PrefixedConsole(options.world_size, log_dir, cleanup)
         for rank in ranks:
             console.log(rank)
-        if not shape_of(options).has_dealer:
+        if options.world_size > 1 and options.crypten_config()["mpc"]["provider"] == "TFP":
             click.echo(
                 "mpcpack: rank 0 is the dealer (TFP provider) and can learn every secret; "
                 "--provider TTP adds a separate one.",
@@ -131,7 +131,7 @@ def show_job(
             raise SystemExit(exit_code(error, pool.failures)) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
-        if cost:
+        if cost and outcome.ledgers:  # the dealer is not told
             click.echo(outcome.cost)
         if trace_file:
             trace_file.write(chrome_trace(outcome.timelines).encode())

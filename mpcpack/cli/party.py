@@ -1,4 +1,3 @@
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +7,11 @@ from click.core import ParameterSource
 from mpcpack.cli.jobs import SCRIPT_COMMAND, job_options, show_job, usage_errors
 from mpcpack.cli.rosters import check_roster_options, roster_options
 from mpcpack.runtime.hosts import schedulers
-from mpcpack.runtime.hosts.joining import JOIN_SECONDS, Rendezvous, join_job, parse_place
-from mpcpack.runtime.options import Options
+from mpcpack.runtime.hosts.schedulers import JOIN_SECONDS
 from mpcpack.runtime.scripts import Script
 
-_CLUSTER_FLAGS = ("rank", "world_size", "master_addr", "master_port", "dealer", "interface")
+_CLUSTER_FLAGS = ("rank", "world_size", "master_addr", "master_port", "dealer")
+_CLUSTER_OPTIONS = ("interface", "secret")
 
 
 @click.command("party", context_settings=SCRIPT_COMMAND)
@@ -42,6 +41,11 @@ _CLUSTER_FLAGS = ("rank", "world_size", "master_addr", "master_port", "dealer", 
     "--master-port", default=29500, envvar="MASTER_PORT", show_envvar=True, show_default=True
 )
 @click.option("--dealer", is_flag=True, help="Be the TTP provider's dealer. Needs no SCRIPT.")
+@click.option(
+    "--secret",
+    metavar="FILE",
+    help="The cluster's common secret, made on first use; by default ~/.config/mpcpack/secret.",
+)
 @click.option("--interface", help="The network interface; by default the one towards the master.")
 @click.option(
     "--join-timeout",
@@ -72,48 +76,38 @@ def command(
 
     Start it once on each host, in any order, by hand or under torchrun or Slurm.
 
-    Between organisations, pass --roster and --key: all traffic goes through mutual TLS, and the
-    defaults are the native engine and the roster's dealer, who needs no SCRIPT.
-
-    Inside one cluster, pass --rank, --world-size and --master-addr: that traffic is neither
-    encrypted nor authenticated.
+    Between organisations, pass --roster and --key. Inside one cluster, pass --rank, --world-size
+    and --master-addr, and give every host the same secret file. Either way all traffic goes through
+    mutual TLS. A dealer needs no SCRIPT, and two parties need no dealer.
     """
+    from mpcpack.runtime.hosts import joining
+
     check_roster_options(
         roster, key, listen=listen, allow_different_programs=allow_different_programs
     )
     job = Script(script or "", arguments, is_module)
+    place: joining.Membership | joining.Cluster
     with usage_errors():
         if roster is not None and key is not None:
-            from mpcpack.runtime.hosts.tls.joining import join_roster, parse_membership
-
             _refuse_cluster_flags()
-            del given["interface"]
+            given = {name: value for name, value in given.items() if name not in _CLUSTER_OPTIONS}
             given["allow_different_programs"] = allow_different_programs
-            membership, options = parse_membership(roster, key, listen, given)
-            rank, join = membership.roster.rank, partial(join_roster, membership=membership)
+            place, options = joining.parse_membership(roster, key, listen, given)
         else:
-            place, options = _cluster_place(
-                rank, world_size, master_addr, master_port, dealer, given
-            )
-            rank, join = place.rank, partial(join_job, place=place)
-        if rank < options.world_size:
+            cluster = _cluster_place(rank, world_size, master_addr, dealer, given)
+            place, options = joining.parse_cluster(*cluster, master_port, given)
+        if place.rank < options.world_size:
             if script is None:
                 raise ValueError("Name the SCRIPT that this party runs.")
             job.check()
-    if roster is None:
-        click.echo(
-            "mpcpack: the links are in the clear, so whoever reads them can add up the shares; "
-            "--roster encrypts them.",
-            err=True,
-        )
-        if options.seed is not None:
-            click.echo("mpcpack: a seed is set, and whoever knows it knows every mask.", err=True)
+    if options.seed is not None:
+        click.echo("mpcpack: a seed is set, and whoever knows it knows every mask.", err=True)
     show_job(
-        lambda pool, console: join(
-            pool, (job, (), {}), options=options, console=console, timeline=bool(trace)
+        lambda pool, console: joining.join_job(
+            pool, (job, (), {}), place, options, console, timeline=bool(trace)
         ),
         options,
-        range(rank, rank + 1),
+        range(place.rank, place.rank + 1),
         cost=cost,
         trace=trace,
         log_dir=log_dir,
@@ -123,7 +117,7 @@ def command(
 def _refuse_cluster_flags() -> None:
     """Their variables are no mistake: torchrun and Slurm set them whatever the command."""
     context = click.get_current_context()
-    for name in _CLUSTER_FLAGS:
+    for name in (*_CLUSTER_FLAGS, *_CLUSTER_OPTIONS):
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             raise ValueError(
                 f"--{name.replace('_', '-')} does not go with --roster: the roster has the "
@@ -135,18 +129,17 @@ def _cluster_place(
     rank: int | None,
     world_size: int | None,
     master_addr: str | None,
-    master_port: int,
     dealer: bool,
     given: dict[str, Any],
-) -> tuple[Rendezvous, Options]:
+) -> tuple[int, int, str]:
     if world_size is None:
         raise ValueError("Pass --roster and --key; or, inside one cluster, -n / --world-size.")
     if dealer:
-        if given["provider"] == "TFP":
-            raise ValueError("--dealer belongs to the TTP provider; TFP has no dealer.")
+        if (provider := given["provider"]) not in (None, "TTP"):
+            raise ValueError(f"--dealer belongs to the TTP provider; {provider} has no dealer.")
         rank, given["provider"] = world_size, "TTP"
     if rank is None:
         raise ValueError("Pass --rank or --dealer, or start this under torchrun or srun.")
     if master_addr is None:
         raise ValueError("Pass --master-addr, the address of rank 0's host.")
-    return parse_place(rank, world_size, master_addr, master_port, given)
+    return rank, world_size, master_addr

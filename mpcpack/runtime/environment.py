@@ -107,7 +107,9 @@ def rank_variables(seat: Seat) -> dict[str, str]:
         "MASTER_PORT": str(seat.master_port),
         "DISTRIBUTED_BACKEND": "gloo",
     }
-    return {**variables, "GLOO_SOCKET_IFNAME": seat.interface} if seat.interface else variables
+    if seat.all_local:
+        variables["GLOO_SOCKET_IFNAME"] = _system.loopback_interface()
+    return variables
 
 
 @contextmanager

@@ -23,14 +23,12 @@ class Seat:
     transport: str
     master_addr: str
     master_port: int
-    interface: str | None
-    hosts_store: bool
     join_timeout: float
-    store_prefix: str = ""  # where the hosts met; empty if one caller started every rank
 
     @property
     def all_local(self) -> bool:
-        return not self.store_prefix
+        """Whether one caller started every rank."""
+        return self.transport != "tls"
 
     @property
     def processes(self) -> int:
@@ -121,25 +119,3 @@ class Probe(NamedTuple):
 class Answer(NamedTuple):
     job: int
     status: Progress | Report | None  # None if the rank has not begun that job
-
-
-class Introduction(NamedTuple):
-    """Comes in place of a seat, and makes the process a relay with other hosts."""
-
-    entry: dict[str, Any]
-    processes: int
-    master_addr: str
-    master_port: int
-    join_timeout: float
-
-
-class Joined(NamedTuple):
-    prefix: str
-
-
-class News(NamedTuple):
-    """Each other host's state as JSON, and the seconds since its last heartbeat."""
-
-    states: dict[int, bytes]
-    silences: dict[int, float]
-    master_lost: bool = False

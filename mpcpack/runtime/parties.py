@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from mpcpack.runtime.hosts.joining import join_job, parse_place
 from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.processes.forking import start_fork_server
 from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
@@ -26,9 +25,9 @@ def _require_callable(fn: object) -> None:
 class Parties:
     """Warm processes that run one job after another. Use it as a context manager.
 
-    Options: `timeout` in seconds, `seed`, `engine` ("crypten" or "native"), `provider` ("TFP" or
-    "TTP"), `config`, `transport` ("gloo" or "shm"), `checks`, `network`, `faults` and `record`.
-    Each applies to every job.
+    Options: `timeout` in seconds, `seed`, `engine` ("native" or "crypten"), `provider` ("TTP",
+    "2PC" or "TFP"), `config`, `transport` ("gloo" or "shm"), `checks`, `check_overflow`, `network`,
+    `faults` and `record`. Each applies to every job.
     """
 
     def __init__(self, world_size: int = 2, **options: Any) -> None:
@@ -148,15 +147,21 @@ def run_party(
     master_port: int,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
+    *,
+    secret: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Result:
     """Runs one rank of a job whose other ranks are started elsewhere, and returns its result.
 
-    Rank 0 listens at the master address. Beside the options of `Parties` there are `interface`
+    Rank 0 listens at the master address. All hosts hold one `secret` file, by default in the user's
+    config folder, and talk over mutual TLS. Beside the options of `Parties` there are `interface`
     and `join_timeout`. With provider="TTP", the rank `world_size` is the dealer, and ignores `fn`.
     """
     __tracebackhide__ = True
-    place, checked = parse_place(rank, world_size, master_addr, master_port, options)
+    from mpcpack.runtime.hosts.joining import join_job, parse_cluster
+
+    given = {**options, "secret": secret}
+    place, checked = parse_cluster(rank, world_size, master_addr, master_port, given)
     if rank < world_size:
         _require_callable(fn)
     results = join_job(Pool(), (fn, args, dict(kwargs or {})), place, checked).results
@@ -178,10 +183,10 @@ def join(
     `seed` and `transport`, there are `join_timeout` and `allow_different_programs`.
     """
     __tracebackhide__ = True
-    from mpcpack.runtime.hosts.tls.joining import join_roster, parse_membership
+    from mpcpack.runtime.hosts.joining import join_job, parse_membership
 
     membership, checked = parse_membership(roster, key, listen, options)
     if membership.roster.rank < checked.world_size:
         _require_callable(fn)
-    results = join_roster(Pool(), (fn, args, {}), membership, checked).results
+    results = join_job(Pool(), (fn, args, {}), membership, checked).results
     return results[0] if results else None  # type: ignore[return-value]

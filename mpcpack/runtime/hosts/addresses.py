@@ -1,42 +1,40 @@
-"""Where a party listens, and through which network interface it reaches the others."""
+"""Where a host of a cluster listens."""
 
-import errno
-import os
+import ipaddress
 import socket
-from contextlib import suppress
-from typing import Any
 
 from mpcpack import _system
-from mpcpack.errors import PartyError
+from mpcpack.runtime.hosts.tls.links import is_loopback_alias
+from mpcpack.runtime.hosts.tls.roster import Address
 
 
-def listen_as_master(host: str, port: int) -> socket.socket:
-    """TCPStore would listen on every interface, so it is handed a socket bound to this one."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family)
-    except OSError as error:
-        hint = "Rank 0 must run on the host that has the master address."
-        if error.errno == errno.EADDRINUSE:
-            hint = "Is this a duplicate rank 0? If not, choose another master port."
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise PartyError(f"rank 0 cannot listen at {host}:{port} ({reason}). {hint}", 0) from None
-
-
-def check_interface(name: str) -> None:
+def address_of(interface: str) -> str:
+    """IPv4 if it has that. An address that holds on one link only is of no use to the others."""
     names = [name for _, name in socket.if_nameindex()]
-    if name not in names:
-        raise ValueError(f"This host has no network interface {name!r}, only {', '.join(names)}.")
+    if interface not in names:
+        listed = ", ".join(names)
+        raise ValueError(f"This host has no network interface {interface!r}, only {listed}.")
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            for packed, name in _system.interface_addresses(probe):
+                address = ipaddress.ip_address(packed)
+                if name == interface and not (address.version == 6 and address.is_link_local):
+                    return str(address)
+    raise ValueError(f"The network interface {interface!r} has no address that others can call.")
 
 
-def interface_towards(host: str, port: int) -> str | None:
-    """The interface of the route to the master. Gloo's own guess is often loopback."""
-    found: list[Any] = []
-    with suppress(OSError):
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
-    for family, kind, _, _, address in sorted(found, key=lambda one: one[0] != socket.AF_INET):
-        with suppress(OSError), socket.socket(family, kind) as probe:
-            probe.connect(address)  # chooses a route and sends nothing
-            own = socket.inet_pton(family, probe.getsockname()[0].partition("%")[0])
-            return dict(_system.interface_addresses(probe)).get(own)
-    return None
+def address_towards(master: Address) -> str:
+    """This host's address on its route to the master. Raises OSError if there is none yet."""
+    found = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # chooses a route and sends nothing
+        return str(probe.getsockname()[0])
+
+
+def on_masters_host(master: Address) -> str:
+    """Many systems know their own name as loopback, while the other hosts know it better."""
+    local = address_towards(master)
+    if is_loopback_alias(master.host, local):
+        return "::" if ":" in local else "0.0.0.0"
+    return master.host

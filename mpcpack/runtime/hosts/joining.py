@@ -1,55 +1,111 @@
 """Runs one rank of a job whose other ranks are on other hosts."""
 
 import os
-import secrets
-import socket
-import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mpcpack.errors import DesyncError, PartyError, PartyTimeout
 from mpcpack.runtime.hosts import addresses
-from mpcpack.runtime.hosts.admission import agreed_facts
-from mpcpack.runtime.hosts.peers import SILENCE_SECONDS, Hosts
-from mpcpack.runtime.hosts.store_hosts import StoreHosts
-from mpcpack.runtime.messages import Introduction, Joined, Seat
+from mpcpack.runtime.hosts.cluster import Cluster
+from mpcpack.runtime.hosts.common_secret import CommonSecret
+from mpcpack.runtime.hosts.facts import agreed_facts
+from mpcpack.runtime.hosts.meeting import Meeting
+from mpcpack.runtime.hosts.peers import Hosts
+from mpcpack.runtime.hosts.program import ANY_PROGRAM, program_digests
+from mpcpack.runtime.hosts.schedulers import JOIN_SECONDS
+from mpcpack.runtime.hosts.tls import keys, links
+from mpcpack.runtime.hosts.tls.data_links import RosterSeat
+from mpcpack.runtime.hosts.tls.roster import Address, Roster, load_roster, parse_address
 from mpcpack.runtime.options import OPTION_NAMES, Options, parse_options, refuse_unknown
 from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.processes.failures import first_failure
+from mpcpack.runtime.processes.forking import start_fork_server
 from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
-from mpcpack.runtime.processes.worker import Worker
-from mpcpack.runtime.shipping.calls import Shipment, ship_call
+from mpcpack.runtime.shipping.calls import ship_call
 from mpcpack.wire.conditions import is_count, is_number
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.transports.tls_session import LinkDamaged
 
-JOIN_SECONDS = 120.0
+File = str | os.PathLike[str]
+
+_NOT_ON_A_ROSTER = {
+    "seed": "A seed is refused with a roster: whoever knows it knows every mask.",
+    "transport": "A roster's links are TLS, so transport cannot be chosen.",
+    "world_size": "The roster gives the world size, so world_size cannot be passed.",
+}
 
 
 @dataclass(frozen=True)
-class Rendezvous:
-    """This party's rank, and how it finds the others."""
+class Membership:
+    """One host's place on a roster."""
 
-    rank: int
-    master_addr: str
-    master_port: int
-    interface: str | None
+    roster: Roster
+    listen: Address
     join_timeout: float
+    allow_different_programs: bool
+
+    @property
+    def rank(self) -> int:
+        return self.roster.rank
+
+    def meet(self, facts: Mapping[str, object], program: object, cleanup: ExitStack) -> Meeting:
+        roster, digests = self.roster, {}
+        if self.rank < roster.world_size:
+            digests = ANY_PROGRAM if self.allow_different_programs else program_digests(program)
+        try:
+            listener = cleanup.enter_context(links.listen(self.listen))
+        except OSError as error:
+            why = links.why_not_listening(self.listen, error)
+            raise PartyError(f"{roster.title(self.rank)} {why}", self.rank) from None
+        meeting = Meeting(roster, listener, {**roster.facts(), **facts}, digests)
+        cleanup.enter_context(closing(meeting)).wait_for_all(self.join_timeout)
+        return meeting
 
 
-def parse_place(
+def parse_membership(
+    file: File, key: File, listen: str | None, given: Mapping[str, Any]
+) -> tuple[Membership, Options]:
+    refuse_unknown(given, (*OPTION_NAMES, "join_timeout", "allow_different_programs"))
+    given = {name: value for name, value in given.items() if value is not None}
+    for name in given.keys() & _NOT_ON_A_ROSTER.keys():
+        raise ValueError(_NOT_ON_A_ROSTER[name])
+    seconds = given.pop("join_timeout", None)
+    different = given.pop("allow_different_programs", False)
+    if not isinstance(different, bool):
+        raise TypeError(f"allow_different_programs must be True or False, not {different!r}")
+    roster = load_roster(file, key)
+    for rank, member in enumerate(roster.members):
+        if problem := keys.unfit(member.certificate):
+            raise ValueError(f"The certificate of {roster.title(rank)} {problem}.")
+    options = parse_options(roster.world_size, given)
+    if options.provider and (options.provider == "TTP") != roster.has_dealer:
+        raise ValueError(
+            f"The roster has a dealer, {roster.members[-1].name}, and the {options.provider} "
+            "provider has none. Leave out the provider, or take the dealer off the roster."
+            if roster.has_dealer
+            else "The roster has no dealer, which the TTP provider needs. Add a [dealer]."
+        )
+    options = _with_provider(options, roster.has_dealer, "add a [dealer] to the roster")
+    address = local_address(roster, listen)
+    return Membership(roster, address, _join_timeout(seconds, options), different), options
+
+
+def parse_cluster(
     rank: int, world_size: int, master_addr: str, master_port: int | str, given: Mapping[str, Any]
-) -> tuple[Rendezvous, Options]:
-    refuse_unknown(given, (*OPTION_NAMES, "interface", "join_timeout"))
+) -> tuple[Cluster, Options]:
+    refuse_unknown(given, (*OPTION_NAMES, "interface", "join_timeout", "secret"))
     given = dict(given)
-    interface, join_timeout = given.pop("interface", None), given.pop("join_timeout", None)
+    interface, seconds, secret = (
+        given.pop(n, None) for n in ("interface", "join_timeout", "secret")
+    )
     options = parse_options(world_size, given)
     if options.transport != "gloo":
-        raise ValueError('Parties that start apart talk over gloo; transport="shm" needs launch().')
-    if not (is_count(rank) and rank < world_size + shape_of(options).has_dealer):
+        raise ValueError('Parties that start apart talk over TLS; transport="shm" needs launch().')
+    # Only on one machine does the native engine get a dealer unasked.
+    has_dealer = shape_of(replace(options, engine="crypten")).has_dealer
+    if not (is_count(rank) and rank < world_size + has_dealer):
         raise ValueError(
             f"rank must be from 0 to {world_size - 1}, or {world_size} for the dealer of the TTP "
             f"provider, not {rank!r}"
@@ -58,62 +114,73 @@ def parse_place(
         raise ValueError(f"master_addr must be a host name or an address, not {master_addr!r}")
     if not (str(master_port).isdigit() and 0 < int(master_port) < 65536):
         raise ValueError(f"master_port must be from 1 to 65535, not {master_port!r}")
-    join_timeout = parse_join_timeout(join_timeout, options)
-    if interface is not None:
-        addresses.check_interface(interface)
-    host = master_addr.removeprefix("[").removesuffix("]")  # as an IPv6 address is often written
-    return Rendezvous(rank, host, int(master_port), interface, join_timeout), options
+    if not isinstance(secret, str | os.PathLike | None):
+        raise TypeError(f"secret must be the path of a file, not {type(secret).__name__}")
+    host = master_addr.strip().removeprefix("[").removesuffix("]")  # as IPv6 is often written
+    master = Address(host, int(master_port))
+    how = 'start one more host with --dealer and pass --provider TTP (provider="TTP")'
+    options = _with_provider(options, has_dealer, how)
+    seconds = _join_timeout(seconds, options)
+    interface = interface or os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    local = addresses.address_of(interface) if interface else None
+    common = CommonSecret(secret)
+    return Cluster(rank, options.world_size, has_dealer, master, common, local, seconds), options
 
 
-def parse_join_timeout(seconds: Any, options: Options) -> float:
+def _with_provider(options: Options, has_dealer: bool, how_to_get_one: str) -> Options:
+    """A config cannot make rank 0 the dealer: CrypTen's own file says TFP."""
+    if has_dealer or options.provider:
+        return replace(options, provider="TTP" if has_dealer else options.provider)
+    engine = options.crypten_config()["mpc"]["engine"]
+    if options.world_size == 1:
+        return replace(options, provider="TFP")
+    if (options.world_size, engine) == (2, "native"):
+        return replace(options, provider="2PC")
+    raise ValueError(
+        f"This job has no dealer, and only two parties on the native engine can do without (2PC), "
+        f"not {options.world_size} on {engine!r}. Either {how_to_get_one}; or, if rank 0 may learn "
+        'every secret, pass --provider TFP (provider="TFP") on every host.'
+    )
+
+
+def _join_timeout(seconds: Any, options: Options) -> float:
     if seconds is None:
         return min(JOIN_SECONDS, options.timeout or JOIN_SECONDS)
     if not (is_number(seconds) and 0 < seconds < 1e8):
         raise ValueError(f"join_timeout must be seconds above 0, not {seconds!r}")
-    return seconds
+    return float(seconds)
+
+
+def local_address(roster: Roster, listen: str | None) -> Address:
+    try:
+        return roster.own.address if listen is None else parse_address(listen)
+    except ValueError as error:
+        raise ValueError(f"listen: {error}") from None
 
 
 def join_job(
     pool: Pool,
     call: tuple[Callable[..., Any], Sequence[Any], dict[str, Any]],
-    place: Rendezvous,
+    place: Membership | Cluster,
     options: Options,
     console: Console | None = None,
     *,
     timeline: bool = False,
 ) -> Outcome:
-    """The outcome has this rank's result, and every party's totals."""
+    """The outcome has this rank's result and, except on the dealer, every party's totals."""
     __tracebackhide__ = True
     rank, world_size = place.rank, options.world_size
-    config = options.crypten_config()
+    start_fork_server()
+    config, facts = options.crypten_config(), agreed_facts(options)
     shipments = {rank: ship_call(*call, [rank], world_size)[0]} if rank < world_size else {}
     with ExitStack() as cleanup:
-        relay = _start_relay(place, options, config)
-        cleanup.callback(relay.release)
-        cleanup.callback(relay.kill_and_wait)
-        seat = _take_seat(relay, place, options, config)
-        hosts = StoreHosts(relay, world_size, seat.processes)
-        connect = partial(_connect, pool, seat, hosts)
-        return run_among(hosts, pool, connect, shipments, options, config, console, timeline)
-
-
-def run_among(
-    hosts: Hosts,
-    pool: Pool,
-    connect: Callable[[], None],
-    shipments: dict[int, Shipment],
-    options: Options,
-    config: dict[str, Any],
-    console: Console | None,
-    timeline: bool,
-) -> Outcome:
-    """Runs the job once the hosts have met. `connect` starts the rank, and links it to the rest."""
-    __tracebackhide__ = True
-    with ExitStack() as cleanup:
         cleanup.callback(pool.close)
-        cleanup.callback(hosts.leave)
+        if isinstance(place, Cluster):
+            hosts, master = place.meet(facts, cleanup), place.master
+        else:
+            hosts, master = place.meet(facts, call[0], cleanup), place.roster.own.address
         try:
-            connect()
+            _connect(pool, hosts, master, place.join_timeout, console or Console())
             outcome = pool.run_shipped(
                 shipments, options, config, console, timeline=timeline, hosts=hosts
             )
@@ -129,84 +196,35 @@ def run_among(
     return outcome
 
 
-def _start_relay(place: Rendezvous, options: Options, config: dict[str, Any]) -> Worker:
-    entry = {
-        "rank": place.rank,
-        "id": secrets.token_hex(8),
-        "host": socket.gethostname(),
-        "facts": agreed_facts(options, config),
-    }
-    shape = shape_of(options, config)
-    address = place.master_addr, place.master_port
-    # Under torchrun its agent already serves a store at the master address.
-    by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (
-        os.environ.get("MASTER_PORT") == str(place.master_port)
-    )
-    with ExitStack() as cleanup:
-        shared = []
-        if place.rank == 0 and not by_torchrun:
-            shared.append(cleanup.enter_context(addresses.listen_as_master(*address)).fileno())
-        relay = Worker(place.rank, "relay", shared)
-    processes = shape.world_size + shape.has_dealer
-    relay.channel.send(Introduction(entry, processes, *address, place.join_timeout))
-    return relay
-
-
-def _take_seat(relay: Worker, place: Rendezvous, options: Options, config: dict[str, Any]) -> Seat:
-    address = place.master_addr, place.master_port
+def _connect(pool: Pool, hosts: Meeting, master: Address, seconds: float, console: Console) -> None:
+    """Starts the rank, and lends it the port until it has links with the others."""
+    roster = hosts.roster
+    place = roster.rank, roster.world_size, roster.has_dealer, "tls", *master, seconds
+    seat = RosterSeat(*place, roster=roster, dials=hosts.dialled())
     try:
-        relay.channel.receive()
-        # The relay keeps to the join timeout itself, unless the master falls silent on it.
-        if not relay.channel.readable(place.join_timeout + SILENCE_SECONDS / 2):
-            raise PartyTimeout("unreachable master: {}:{} does not answer".format(*address), 0)
-        answer: Joined | PartyError = relay.channel.receive()[0]
-    except EOFError:
-        relay.kill_and_wait()
-        reason = relay.start_failure or "does another program answer at {}:{}?".format(*address)
-        raise PartyError(f"rank {place.rank} could not join: {reason}", place.rank) from None
-    if isinstance(answer, PartyError):
-        raise answer
-    interface = (
-        place.interface
-        or os.environ.get("GLOO_SOCKET_IFNAME")
-        or addresses.interface_towards(*address)
-    )
-    shape = shape_of(options, config)
-    return Seat(place.rank, *shape, *address, interface, False, place.join_timeout, answer.prefix)
-
-
-def _connect(pool: Pool, seat: Seat, hosts: Hosts) -> None:
-    started = time.monotonic()
-    try:
-        pool.seat([seat], [[]], hosts)
+        pool.seat([seat], [[hosts.listener.fileno()]], hosts, console)
     except PartyTimeout:
         raise PartyTimeout(
-            f"the parties met, but could not connect to each other within "
-            f"{time.monotonic() - started:.0f} s on interface {seat.interface}. Each must reach "
-            "every other on any TCP port; check the firewall, or choose another interface.",
-            seat.rank,
+            "the parties met, but their second connections did not get through within "
+            f"{seconds:g} s. Each pair needs two at a time.",
+            roster.rank,
         ) from None
+    hosts.mesh.take_port()
 
 
 def _share_failure(error: BaseException, pool: Pool, hosts: Hosts) -> None:
     """Tells the others what kind of failure it was, or learns from them what broke the link."""
     rank = hosts.rank
-    if not pool.failures:
-        what = (
-            "timed out"
-            if isinstance(error, PartyTimeout)
-            else f"stopped with {type(error).__name__}"
-        )
-        hosts.announce_failure(rank, what)
-        return
-    first = first_failure(pool.failures)
-    if first.report.kind == "died":
+    if isinstance(error, PartyTimeout):
+        hosts.announce_failure(rank if error.rank is None else error.rank, "timed out")
+    elif not pool.failures:
+        hosts.announce_failure(rank, f"stopped with {type(error).__name__}")
+    elif (first := first_failure(pool.failures)).report.kind == "died":
         hosts.announce_failure(rank, first.report.summary.partition(":\n")[0])
     elif isinstance(first.error, LinkDamaged):
         raise hosts.damaged_link(first.error.peer) from None
     elif first.report.lost_peer is None:
-        hosts.announce_failure(
-            rank, f"raised {type(first.error).__name__}; its host has the details"
-        )
+        what = f"raised {type(first.error).__name__}; its host has the details"
+        hosts.announce_failure(rank, what)
     else:
         raise hosts.explain_lost_link(first.report.lost_peer) from None

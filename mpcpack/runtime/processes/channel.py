@@ -5,7 +5,6 @@ A socket of its own for each rank needs no lock, so a rank that dies while writi
 
 import mmap
 import pickle
-import select
 import socket
 import struct
 from collections import deque
@@ -78,11 +77,6 @@ class Channel:
     def receive_ready(self) -> Message | None:
         """Takes what has arrived, and returns a message only if that completes one."""
         return self._read(socket.MSG_DONTWAIT)
-
-    def readable(self, seconds: float) -> bool:
-        poll = select.poll()
-        poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(1000 * seconds))
 
     def _expect_sizes(self) -> None:
         self._parts: list[Any] = [bytearray(_SIZES.size)]

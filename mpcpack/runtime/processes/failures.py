@@ -4,8 +4,9 @@ import codecs
 import linecache
 import re
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 from mpcpack.errors import PartyError, PartyTimeout
 from mpcpack.runtime.identity import party_name
@@ -18,6 +19,15 @@ _SIGNAL_HINTS = {
     signal.SIGKILL: ". If nobody killed it, the system may have run out of memory",
     signal.SIGSEGV: " (a segmentation fault)",
 }
+
+
+class Activity(Enum):
+    """What a rank was doing when the time ran out, the likeliest cause of that first."""
+
+    STOPPED = "does not answer; it may have been stopped"
+    RUNNING = "was running"
+    WAITING = "was waiting for a message"
+    RETURNED = "had returned"
 
 
 @dataclass(frozen=True)
@@ -95,20 +105,14 @@ def party_error(failures: Sequence[Failure], world_size: int) -> PartyError:
 
 
 def timeout_error(
-    seconds: float, stacks: Mapping[int, list[Frame] | None], waiting: set[int], world_size: int
+    seconds: float,
+    activities: Mapping[int, Activity],
+    stacks: Mapping[int, list[Frame]],
+    title: Callable[[int], str],
 ) -> PartyTimeout:
-    """`stacks` has None for a rank that had returned; those in `waiting` waited for another."""
     lines = [f"the parties did not finish within {seconds:g} s"]
-    for rank, frames in stacks.items():
-        name = party_name(rank, world_size)
-        if frames is None:
-            lines.append(f"{name} had returned")
-        elif not frames:
-            lines.append(f"{name} does not answer; it may have been stopped")
-        else:
-            lines.append(f"{name} was {'waiting for a message' if rank in waiting else 'running'}")
-            lines += format_frames(frames) if rank < world_size else []
+    for rank, activity in sorted(activities.items()):
+        lines += [f"{title(rank)} {activity.value}", *format_frames(stacks.get(rank, []))]
     lines.append("If the job is only slow, pass a larger timeout.")
-    unfinished = [rank for rank, frames in stacks.items() if frames is not None]
-    culprit = min(unfinished, key=lambda rank: (bool(stacks[rank]), rank in waiting, rank))
+    culprit = min(activities, key=lambda rank: (list(Activity).index(activities[rank]), rank))
     return PartyTimeout("\n".join(lines), culprit)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from mpcpack import _system
 from mpcpack.errors import PartyError
 from mpcpack.runtime import environment
 from mpcpack.runtime.identity import party_name
@@ -116,10 +115,8 @@ class Pool:
                 if (memory := create_memory(processes)) is not None:
                     shared.append(memory)
                     cleanup.callback(os.close, memory)
-            address = (_LOOPBACK, listener.getsockname()[1], _system.loopback_interface())
-            seats = [
-                Seat(rank, *shape, *address, rank == 0, _START_SECONDS) for rank in range(processes)
-            ]
+            address = _LOOPBACK, listener.getsockname()[1]
+            seats = [Seat(rank, *shape, *address, _START_SECONDS) for rank in range(processes)]
             self.seat(seats, [[*shared, listener.fileno()], *[shared] * (processes - 1)])
 
     def seat(

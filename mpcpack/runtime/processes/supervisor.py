@@ -18,11 +18,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from mpcpack.errors import PartyError, PartyTimeout
+from mpcpack.errors import PartyError
+from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.messages import Failed, Notice, Probe, Prompt, Returned
 from mpcpack.runtime.processes import failures
 from mpcpack.runtime.processes.console import Console, Stream
-from mpcpack.runtime.processes.failures import Failure
+from mpcpack.runtime.processes.failures import Activity, Failure
 from mpcpack.runtime.processes.worker import Worker
 from mpcpack.runtime.shipping.calls import unpack_reply
 from mpcpack.wire.checks.diagnosis import explain
@@ -47,11 +48,21 @@ class OtherHosts(Protocol):
     def compare(self, reports: Mapping[int, Report]) -> Mapping[int, Report]:
         """Declares the parties out of step, and returns the reports that the others then give."""
 
+    def time_out(self, seconds: float, own: Mapping[int, Activity]) -> Mapping[int, Activity]:
+        """Declares the time to be up, and returns what the others' ranks were doing."""
+
     def all_returned(self) -> bool: ...
+
+    @property
+    def title(self) -> Callable[[int], str]: ...
 
 
 class ElsewhereOutOfStep(Exception):
     """Another host has found the parties out of step."""
+
+
+class ElsewhereTimedOut(Exception):
+    """Another host's time is up. The argument is its timeout."""
 
 
 class Supervisor:
@@ -104,7 +115,7 @@ class Supervisor:
             while len(self._replies) < len(self._workers) and not self.failures:
                 now = time.monotonic()
                 if timeout and now >= self._deadline:
-                    raise self._timeout_error(timeout)
+                    raise self._timeout_error(timeout, hosts)
                 if now >= next_probe:
                     self._check(checks, hosts)
                     self._probe(in_detail=False)
@@ -122,10 +133,8 @@ class Supervisor:
         """Keeps checking after the rank here has returned, until the others have too."""
         self._check(checks, hosts)
         while not hosts.all_returned():
-            if time.monotonic() > self._deadline:
-                raise PartyTimeout(
-                    f"the parties on other hosts did not finish within {timeout:g} s"
-                )
+            if timeout and time.monotonic() > self._deadline:
+                raise self._timeout_error(timeout, hosts)
             self._handle_events(_SETTLING_PROBE_SECONDS)
             self._check(checks, hosts)
 
@@ -276,6 +285,8 @@ class Supervisor:
             elsewhere = hosts.exchange(self._progress) if hosts else {}
         except ElsewhereOutOfStep:
             raise self._desync_error(hosts) from None
+        except ElsewhereTimedOut as late:
+            raise self._timeout_error(late.args[0], hosts) from None
         if checks and out_of_step({**elsewhere, **self._progress}):
             raise self._desync_error(hosts)
 
@@ -316,19 +327,25 @@ class Supervisor:
             return self._desync_error(hosts)
         return failures.party_error(self.failures, self._world_size)
 
-    def _timeout_error(self, seconds: float) -> PartyError:
+    def _timeout_error(self, seconds: float, hosts: OtherHosts | None) -> PartyError:
         reports = self._gather_reports()
         running = [worker for worker in self._workers if worker.rank not in self._replies]
-        if self.failures or not running:  # it ended during that last look
-            running = list(self._workers)
         for worker in running:
             worker.request_stack()
         deadline = time.monotonic() + _ANSWER_SECONDS
-        stacks: dict[int, Any] = {worker.rank: None for worker in self._workers}
+        activities = dict.fromkeys(self._replies, Activity.RETURNED)
+        stacks = {}
         for worker in running:
-            dump = worker.read_stacks(max(0.0, deadline - time.monotonic()))
-            stacks[worker.rank] = failures.parse_stack(dump)
-        waiting = {rank for rank, report in reports.items() if report.progress.waiting}
-        return failures.timeout_error(
-            seconds, stacks, waiting | {self._world_size}, self._world_size
-        )
+            rank, dump = worker.rank, worker.read_stacks(max(0.0, deadline - time.monotonic()))
+            if not dump:
+                activities[rank] = Activity.STOPPED
+            elif rank == self._world_size:
+                activities[rank] = Activity.WAITING
+            else:
+                waits = rank in reports and reports[rank].progress.waiting
+                activities[rank] = Activity.WAITING if waits else Activity.RUNNING
+                stacks[rank] = failures.parse_stack(dump)
+        if hosts is not None:
+            activities |= hosts.time_out(seconds, activities)
+        title = hosts.title if hosts else partial(party_name, world_size=self._world_size)
+        return failures.timeout_error(seconds, activities, stacks, title)

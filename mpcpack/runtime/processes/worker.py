@@ -106,8 +106,3 @@ class Worker:
     def kill(self) -> None:
         with suppress(OSError):
             self.status.shutdown(socket.SHUT_WR)
-
-    def kill_and_wait(self) -> None:
-        self.kill()
-        while not self.gone:
-            self.read_status()

@@ -33,10 +33,9 @@ from mpcpack.compat.parties import (
 from mpcpack.protocols import providers
 from mpcpack.protocols.with_dealer import service as dealer
 from mpcpack.runtime import environment
-from mpcpack.runtime.hosts import store_relay
 from mpcpack.runtime.hosts.tls.data_links import RosterSeat, open_mailbox
 from mpcpack.runtime.identity import Party, become
-from mpcpack.runtime.messages import Answer, Failed, Introduction, Job, Ready, Relay, Returned, Seat
+from mpcpack.runtime.messages import Answer, Failed, Job, Ready, Relay, Returned, Seat
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.worker import STACK_SIGNAL
 from mpcpack.runtime.rank import relay, seeding, uplink
@@ -58,7 +57,7 @@ from mpcpack.wire.transports.shm import ShmTransport
 _GLOO_TIMEOUT = timedelta(days=365)
 _SENT_FRAMES = 100
 _ONLY_TLS = (
-    "in a job with a roster, since torch's own links are in the clear. Use "
+    "between hosts, since torch's own links are in the clear. Use "
     "crypten.communicator.get(), whose messages go through TLS"
 )
 
@@ -70,15 +69,11 @@ def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *share
     atexit._clear()  # the fork server's handlers are not this process's to run
     supervisor, prober = (Channel(socket.socket(fileno=end)) for end in (channel, probe))
     with suppress(EOFError, BrokenPipeError):
-        role, _ = supervisor.receive()
-        if isinstance(role, Introduction):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            store_relay.keep_in_touch(supervisor, role, shared[0] if shared else None)
-            return
+        seat, _ = supervisor.receive()
         uplink.connect(supervisor)
         rank = Rank(supervisor)
         threading.Thread(target=rank.answer_probes, args=(prober,), daemon=True).start()
-        rank.live(role, list(shared))
+        rank.live(seat, list(shared))
     # multiprocess ends with os._exit, and a script counts on its handlers and open files.
     atexit._run_exitfuncs()
     gc.collect()
@@ -116,13 +111,13 @@ def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
     )
     # The dealer is in the transport's group alone, so that no raw call of a program waits for it.
     with patient_threads():
-        for_wire = dist.PrefixStore(f"{seat.store_prefix}/wire", store)
+        for_wire = dist.PrefixStore("wire", store)
         whole = dist.ProcessGroupGloo(for_wire, seat.rank, seat.processes, _GLOO_TIMEOUT)
         if seat.rank == seat.world_size:
             return whole, NoGroup(seat.world_size)
         dist.init_process_group(
             "gloo",
-            store=dist.PrefixStore(f"{seat.store_prefix}/gloo", store),
+            store=dist.PrefixStore("gloo", store),
             rank=seat.rank,
             world_size=seat.world_size,
             timeout=_GLOO_TIMEOUT,
@@ -131,7 +126,7 @@ def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
 
 
 def _link_by_gloo(seat: Seat, shared: list[int]) -> tuple[Mailbox, Any, Any]:
-    whole, parties = _make_groups(seat, shared.pop() if seat.hosts_store else None)
+    whole, parties = _make_groups(seat, shared.pop() if seat.rank == 0 else None)
     transport: Transport = GlooTransport(whole, seat.peers)
     if seat.transport == "shm" and shared:  # not every system has memory files
         transport = ShmTransport(shared.pop(), seat.rank, seat.peers, transport)

@@ -14,12 +14,21 @@ from click.testing import CliRunner
 
 from mpcpack import DesyncError, PartyError, PartyTimeout, current_party, launch, run_party
 from mpcpack.cli import main
-from mpcpack.runtime.hosts import schedulers
+from mpcpack.runtime.hosts import cluster, schedulers
+from mpcpack.runtime.hosts.common_secret import NOWHERE, CommonSecret
+from mpcpack.runtime.hosts.joining import parse_cluster
+from mpcpack.runtime.hosts.tls import gate
 
 
 def product(mine):
     x, y = (crypten.cryptensor(torch.tensor(mine), src=src) for src in (0, 1))
     return (x * y).get_plain_text().item()
+
+
+@pytest.fixture(autouse=True)
+def secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    return tmp_path / "config" / "mpcpack" / "secret"
 
 
 @pytest.fixture
@@ -29,7 +38,7 @@ def hosts(free_port):
     def run(fn, *parties, args=()):
         def one(party):
             rank, world_size, options = party
-            options = {"timeout": 60, **options}
+            options = {"timeout": 60, "provider": "TFP", **options}
             time.sleep(options.pop("delay", 0))
             try:
                 return run_party(fn, rank, world_size, "127.0.0.1", free_port, args, **options)
@@ -93,7 +102,7 @@ def test_a_duplicate_rank_is_named(hosts):
         assert "rank 1 was started twice" in str(error)
 
 
-def test_parties_meet_again_in_torchruns_store_whatever_was_left_in_it(
+def test_parties_meet_again_beside_torchruns_store_and_a_dealer_by_hand_finds_them(
     hosts, free_port, monkeypatch
 ):
     listener = socket.create_server(("127.0.0.1", free_port)).detach()
@@ -102,15 +111,72 @@ def test_parties_meet_again_in_torchruns_store_whatever_was_left_in_it(
     )
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
     monkeypatch.setenv("MASTER_PORT", str(free_port))
-    (gave_up,) = hosts(print, (1, 2, {"join_timeout": 0.2}))
+    (gave_up,) = hosts(print, (0, 2, {"join_timeout": 0.2}))
     assert isinstance(gave_up, PartyTimeout)
-    assert hosts(lambda: 1, (0, 2, {}), (1, 2, {})) == [1, 1]
+    assert hosts(lambda: 1, (0, 2, {"delay": 0.3}), (1, 2, {})) == [1, 1]
 
-    # As if rank 1 had been killed while it waited, so that rank 0 finds a full log.
-    log = agent.get(f"mpcpack/{int(agent.get('mpcpack/generation'))}/log")
-    (killed,) = (line for line in log.splitlines(keepends=True) if b'"rank": 1' in line)
-    agent.set(f"mpcpack/{agent.add('mpcpack/generation', 1)}/log", killed)
-    assert hosts(lambda: 2, (0, 2, {}), (1, 2, {"delay": 0.5})) == [2, 2]
+    monkeypatch.setattr(cluster.Cluster, "_under_agent", lambda place: place.rank < 2)
+    monkeypatch.setattr(gate, "HANDSHAKE_SECONDS", 1)
+    assert hosts(lambda: 2, *((rank, 2, {"provider": "TTP"}) for rank in range(3))) == [2, 2, None]
+    assert agent.num_keys() == 1
+
+
+def test_hosts_that_start_at_once_make_one_secret_that_only_its_owner_reads(secret):
+    with ThreadPoolExecutor(8) as pool:
+        made = pool.map(lambda _: CommonSecret(None).roster(0, 1, [NOWHERE]), range(8))
+        assert len({roster.own.certificate for roster in made}) == 1
+    assert [path.stat().st_mode & 0o777 for path in (secret, secret.parent)] == [0o600, 0o700]
+    assert list(secret.parent.iterdir()) == [secret]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_copy_of_the_secret_may_have_been_saved_anew(secret, tmp_path, encoding):
+    first = CommonSecret(None).roster(0, 1, [NOWHERE])
+    (tmp_path / "copy").write_bytes(f" {secret.read_text().strip()}\r\n".encode(encoding))
+    assert CommonSecret(tmp_path / "copy").roster(0, 1, [NOWHERE]).members == first.members
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("short", "needs 16 or more"), ("", "directory"), ("no/file", "No such")]
+)
+def test_a_secret_that_cannot_serve_is_refused(tmp_path, name, cause):
+    (tmp_path / "short").write_text("hunter2\n")
+    with pytest.raises(ValueError, match=cause):
+        run_party(print, 0, 2, "127.0.0.1", 1, secret=tmp_path / name)
+
+
+def test_a_host_with_another_secret_is_turned_away_and_both_name_the_file(
+    hosts, secret, tmp_path, caplog
+):
+    other = tmp_path / "other"
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(hosts, lambda: 0, (0, 2, {}))
+        (stranger,) = hosts(lambda: 9, (1, 2, {"secret": other}))
+        assert (hosts(lambda: 1, (1, 2, {})), first.result()) == ([1], [0])
+    assert "has another secret. Copy that host's file" in str(stranger)
+    assert str(other) in str(stranger)
+    assert f"copy {secret} to it" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("world_size", "options", "provider"),
+    [
+        (2, {}, "2PC"),
+        (2, {"config": {"mpc.provider": "TFP"}}, "2PC"),
+        (3, {"config": {"mpc.provider": "TTP"}}, "TTP"),
+        (3, {"provider": "tfp"}, "TFP"),
+        (1, {}, "TFP"),
+    ],
+)
+def test_rank_0_deals_only_if_it_is_asked_to(world_size, options, provider):
+    _, chosen = parse_cluster(0, world_size, "127.0.0.1", 1, options)
+    assert chosen.crypten_config()["mpc"]["provider"] == provider
+
+
+@pytest.mark.parametrize(("world_size", "options"), [(3, {}), (2, {"engine": "crypten"})])
+def test_a_job_that_needs_a_dealer_names_the_choices(world_size, options):
+    with pytest.raises(ValueError, match=r"--dealer.*--provider TTP.*--provider TFP"):
+        run_party(print, 0, world_size, "127.0.0.1", 1, **options)
 
 
 def test_an_unreachable_master_is_named(hosts, free_port):
@@ -156,7 +222,7 @@ def test_step_checks_work_across_hosts(hosts, other_call):
         ((2, 2, "127.0.0.1", 1), {}, "rank must be"),
         ((0, 2, "127.0.0.1", 0), {}, "master_port"),
         ((0, 2, "127.0.0.1", 1), {"interface": "nope0"}, "no network interface"),
-        ((0, 2, "127.0.0.1", 1), {"transport": "shm"}, "gloo"),
+        ((0, 2, "127.0.0.1", 1), {"transport": "shm"}, "TLS"),
     ],
 )
 def test_a_place_that_cannot_be_is_refused(place, options, message):
@@ -174,10 +240,7 @@ def test_the_master_is_slurms_first_node(monkeypatch, nodes, first):
 
 
 @pytest.mark.parametrize("seed", [[], ["--seed", "1"]])
-def test_the_command_says_what_a_cluster_does_not_hide(free_port, seed):
+def test_the_command_warns_of_a_seed(free_port, seed):
     flags = f"--dealer -n 1 --master-addr 127.0.0.1 --master-port {free_port} --join-timeout 0.1"
     said = CliRunner().invoke(main, ["party", *flags.split(), *seed]).stderr
-    assert (said.count("the links are in the clear"), said.count("a seed is set")) == (
-        1,
-        bool(seed),
-    )
+    assert said.count("a seed is set") == bool(seed)

@@ -18,10 +18,6 @@ class RosterSeat(Seat):
     roster: Roster
     dials: list[int]  # the peers that this host's call reached; the rest call it
 
-    @property
-    def all_local(self) -> bool:
-        return False
-
 
 def open_mailbox(seat: RosterSeat, descriptor: int) -> Mailbox:
     """The supervisor keeps the time, and hears if a peer is lost meanwhile."""

@@ -16,17 +16,18 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
-from mpcpack.runtime.hosts.tls.links import Link, Refused, explain, is_damage, tls_context
+from mpcpack.runtime.hosts.tls import links
+from mpcpack.runtime.hosts.tls.links import Link, Refused, is_damage, tls_context
 from mpcpack.runtime.hosts.tls.roster import Address, Roster, log
 from mpcpack.wire.transports.tls_session import LinkDamaged
 
-PROTOCOL = 1
-CONTROL, DATA, DOCTOR = "control", "data", "doctor"
+PROTOCOL = 2
+CONTROL, DATA, ENQUIRY = "control", "data", "enquiry"  # an enquiry ends after the hellos
 HANDSHAKE_SECONDS = 10.0
 MOST_UNPROVEN = 256
 _CONNECT_SECONDS = 3.0
 _REDIAL_SECONDS = 0.25
-_IDLE_ACCEPT_SECONDS = 0.02  # once all have come, strangers get little of the processor
+_IDLE_SECONDS = 0.02  # once all have come, strangers get little of the processor
 _LOGGED_EACH = 5
 _FAILURES = (OSError, EOFError, Refused)
 
@@ -38,7 +39,11 @@ class Gate:
         purpose: str,
         facts: Mapping[str, Any],
         on_change: Callable[[], object],
+        for_parties: Mapping[str, Any] | None = None,
     ) -> None:
+        self.facts, self._for_parties = facts, for_parties or {}
+        self.addresses = [member.address for member in roster.members]  # port 0 if not yet known
+        self.distrusted: set[str] = set()  # a few hosts that had another secret
         self.links: dict[int, Link] = {}
         self.hellos: dict[int, dict[str, Any]] = {}  # the last of each peer, whatever it came for
         self.problems: dict[int, str] = {}  # why the last call to each peer failed
@@ -46,7 +51,7 @@ class Gate:
         self.damage: LinkDamaged | None = None
         self._roster, self._on_change = roster, on_change
         identity = secrets.token_hex(8)
-        self._hello = {"protocol": PROTOCOL, "purpose": purpose, "id": identity, "facts": facts}
+        self._hello = {"protocol": PROTOCOL, "purpose": purpose, "id": identity}
         self._context = tls_context(roster, roster.peers, as_server=True)
         self._tasks: set[asyncio.Task[None]] = set()
         self._unproven: dict[Link, tuple[Address, asyncio.Task[None]]] = {}
@@ -59,19 +64,19 @@ class Gate:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def dial(self, peers: Iterable[int], seconds: float = HANDSHAKE_SECONDS) -> None:
+    def dial(self, peers: Iterable[int], seconds: float | None = None) -> None:
         """Calls each of the peers whenever there is no link with it."""
         for peer in peers:
-            self.start(self._keep_dialling(peer, seconds))
+            self.start(self._keep_dialling(peer, seconds or HANDSHAKE_SECONDS))
 
     def retire(self) -> None:
         """Whoever calls from now on is a peer's next job, which will call again."""
-        self._hello = {**self._hello, "purpose": DOCTOR}
+        self._hello = {**self._hello, "purpose": ENQUIRY}
 
     async def accept(self, listener: socket.socket) -> None:
         while True:
             complete = len(self.links) == len(self._roster.peers)
-            await asyncio.sleep(_IDLE_ACCEPT_SECONDS if complete else 0)
+            await asyncio.sleep(_IDLE_SECONDS if complete else 0)
             try:
                 connection, source = listener.accept()
             except BlockingIOError:
@@ -79,7 +84,7 @@ class Gate:
                 continue
             except OSError:  # out of descriptors, or the caller has gone again
                 self._displace()
-                await asyncio.sleep(_IDLE_ACCEPT_SECONDS)
+                await asyncio.sleep(_IDLE_SECONDS)
                 continue
             if len(self._unproven) >= MOST_UNPROVEN:
                 self._displace()
@@ -129,7 +134,7 @@ class Gate:
                 await self._admit(link, self._roster.peers)
         except _FAILURES as error:
             if link in self._unproven:
-                self._turn_away(link, explain(error))
+                self._turn_away(link, self._explain(error, self._unproven[link][0]))
         finally:
             self._unproven.pop(link, None)
             self._close_unless_kept(link)
@@ -137,7 +142,7 @@ class Gate:
     async def _keep_dialling(self, peer: int, seconds: float) -> None:
         context = tls_context(self._roster, [peer], as_server=False)
         for attempt in itertools.count():
-            if peer not in self.links:
+            if peer not in self.links and self.addresses[peer].port:
                 link = None
                 try:
                     link = Link(await self._connect(peer, attempt), context, dialled=True)
@@ -145,15 +150,16 @@ class Gate:
                     async with asyncio.timeout(seconds):
                         await self._admit(link, [peer])
                 except _FAILURES as error:
-                    self._note_problem(peer, explain(error), worth_a_line=link is not None)
+                    reason = self._explain(error, self.addresses[peer])
+                    self._note_problem(peer, reason, worth_a_line=link is not None)
                 finally:
                     if link is not None:
                         self._close_unless_kept(link)
-            await asyncio.sleep(_REDIAL_SECONDS)
+            await asyncio.sleep(_REDIAL_SECONDS if self.addresses[peer].port else _IDLE_SECONDS)
 
     async def _connect(self, peer: int, attempt: int) -> socket.socket:
         loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(*self._roster.members[peer].address, type=socket.SOCK_STREAM)
+        found = await loop.getaddrinfo(*self.addresses[peer], type=socket.SOCK_STREAM)
         family, _, _, _, address = found[attempt % len(found)]
         connection = socket.socket(family)
         try:
@@ -167,12 +173,18 @@ class Gate:
             raise
         return connection
 
+    def _explain(self, error: BaseException, other: Address) -> str:
+        if not (self._roster.secret_file and links.is_distrust(error)):
+            return links.explain(error)
+        if len(self.distrusted) < _LOGGED_EACH:
+            self.distrusted.add(other.host)
+        return links.other_secret(self._roster.secret_file)
+
     def _note_problem(self, peer: int, reason: str, *, worth_a_line: bool) -> None:
-        if worth_a_line and peer not in self.links and reason != self.problems.get(peer):
-            where = self._roster.members[peer].address
-            log.warning(
-                "mpcpack: no link with %s at %s: %s", self._roster.title(peer), where, reason
-            )
+        is_news = peer not in self.links and reason != self.problems.get(peer)
+        if worth_a_line and is_news and self._hello["purpose"] != ENQUIRY:
+            title = self._roster.title(peer)
+            log.warning("mpcpack: no link with %s at %s: %s", title, self.addresses[peer], reason)
         self.problems[peer] = reason
 
     def _close_unless_kept(self, link: Link) -> None:
@@ -199,12 +211,13 @@ class Gate:
         """Swaps hellos, and says whether both ends have come for a link of the same kind."""
         own = self._hello
         joined = self.links[peer].hello.get("id") if peer in self.links else None
-        await link.send(json.dumps({**own, "joined": joined}).encode())
+        facts = {**self.facts, **(self._for_parties if peer < self._roster.world_size else {})}
+        await link.send(json.dumps({**own, "facts": facts, "joined": joined}).encode())
         hello = link.hello = await link.receive() or {}
         if hello.get("protocol") != PROTOCOL or not isinstance(hello.get("facts"), dict):
             raise Refused("it runs a release of mpcpack that joins in another way")
         self.hellos[peer] = hello
-        if own["purpose"] == DOCTOR or hello.get("purpose") != own["purpose"]:
+        if own["purpose"] == ENQUIRY or hello.get("purpose") != own["purpose"]:
             self.problems[peer] = "it answered, but not to join this job"
             return False
         if joined not in (None, hello.get("id")):

@@ -10,12 +10,16 @@ import struct
 from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
+from mpcpack.runtime.hosts.tls import keys
 from mpcpack.runtime.hosts.tls.roster import Address, Roster, log
 from mpcpack.wire.transports.tls_session import Session
 
 MOST_NOTE_BYTES = 8 << 20
+SLOW_HANDSHAKE = "it did not finish the handshake in time"
+_UNKNOWN_SIGNER = (18, 19, 20, 21)  # among OpenSSL's X509_V_ERR codes
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
 _KEEPALIVE_SECONDS = 30  # routers forget a connection that is idle while a party computes
@@ -43,9 +47,14 @@ def listen(address: Address) -> socket.socket:
             return listener
 
 
-def _warn_of_loopback(address: Address, bound: str) -> None:
+def is_loopback_alias(name: str, resolved: str) -> bool:
     """Many systems resolve their own name to loopback."""
-    if ip_address(bound).is_loopback and address.host not in (bound, "localhost"):
+    is_number = ":" in name or name.replace(".", "").isdigit()
+    return ip_address(resolved).is_loopback and not is_number and name != "localhost"
+
+
+def _warn_of_loopback(address: Address, bound: str) -> None:
+    if is_loopback_alias(address.host, bound):
         log.warning(
             "mpcpack: %s is %s here, where no other host can call it. Pass --listen 0.0.0.0:%d.",
             *(address.host, bound, address.port),
@@ -68,7 +77,7 @@ def tls_context(roster: Roster, trusted: Iterable[int], *, as_server: bool) -> s
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # whoever signed it
     if as_server:
         context.num_tickets = 0
-    context.load_cert_chain(roster.own.certificate_file, roster.key_file)
+    keys.present(context, roster.key, roster.own.certificate)
     for rank in trusted:
         context.load_verify_locations(cadata=roster.members[rank].certificate)
     return context
@@ -141,12 +150,23 @@ def _is_rejection(error: ssl.SSLError) -> bool:
     return "ALERT" in reason and ("CERTIFICATE" in reason or "UNKNOWN_CA" in reason)
 
 
+def is_distrust(error: BaseException) -> bool:
+    """Whether either end did not know the other's certificate."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return error.verify_code in _UNKNOWN_SIGNER
+    return isinstance(error, ssl.SSLError) and _is_rejection(error)
+
+
+def other_secret(file: Path) -> str:
+    return f"it has another secret. If it belongs to this job, copy {file} to it"
+
+
 def explain(error: BaseException) -> str:
     """Why a connection came to nothing, in words that hold nothing of the other end's choosing."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        if "expired" in error.verify_message or "not yet valid" in error.verify_message:
-            return f"its {error.verify_message}"
-        return "its certificate is not the one in the roster"
+        if error.verify_code in _UNKNOWN_SIGNER:
+            return "its certificate is not the one in the roster"
+        return f"TLS refuses what it showed: {error.verify_message}"
     if isinstance(error, ssl.SSLError):
         reason = (error.reason or "").lower().replace("_", " ")
         if _is_rejection(error):
@@ -155,7 +175,7 @@ def explain(error: BaseException) -> str:
             return "it showed no certificate"
         return f"the TLS 1.3 handshake failed ({reason})"
     if isinstance(error, TimeoutError):
-        return "it did not finish the handshake in time"
+        return SLOW_HANDSHAKE
     if isinstance(error, EOFError | ConnectionResetError | BrokenPipeError):
         return "it closed the connection"
     if isinstance(error, socket.gaierror):

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mpcpack.runtime.hosts.peers import SILENCE_SECONDS
 from mpcpack.runtime.hosts.tls.gate import CONTROL, Gate
 from mpcpack.runtime.hosts.tls.links import Link, Refused, is_damage
 from mpcpack.runtime.hosts.tls.roster import Roster
 from mpcpack.wire.transports.tls_session import LinkDamaged
 
+SILENCE_SECONDS = 10.0
 _BEAT_SECONDS = 0.5
 _PARTING_SECONDS = 1.5
 
@@ -34,12 +34,22 @@ class Peer:
 class Mesh:
     """Its methods are for the caller's thread, and its coroutines for its own."""
 
-    def __init__(self, roster: Roster, listener: socket.socket, facts: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        listener: socket.socket | None,
+        facts: Mapping[str, Any],
+        purpose: str = CONTROL,
+        *,
+        dial: list[int] | None = None,
+        for_parties: Mapping[str, Any] | None = None,
+    ) -> None:
         self.peers: dict[int, Peer] = {}
-        self.gate = Gate(roster, CONTROL, facts, self._follow_new_links)
+        self.gate = Gate(roster, purpose, facts, self._follow_new_links, for_parties)
         self._roster, self._listener = roster, listener
+        self._dial = roster.peers if dial is None else dial
         self._begun = False
-        self._state = b""
+        self._states = b"", b""  # for the parties, and for the dealer
         self._news = threading.Event()
         self._followers: dict[Link, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._closing = False
@@ -48,9 +58,10 @@ class Mesh:
         self._thread.start()
         self._call(self._open)
 
-    def post(self, state: Mapping[str, Any]) -> None:
-        if (text := json.dumps(state).encode()) != self._state:
-            self._state = text
+    def post(self, for_parties: Mapping[str, Any], for_dealer: Mapping[str, Any]) -> None:
+        states = json.dumps(for_parties).encode(), json.dumps(for_dealer).encode()
+        if states != self._states:
+            self._states = states
             self._loop.call_soon_threadsafe(self._wake_senders)
 
     def wait_for_news(self, seconds: float) -> None:
@@ -78,10 +89,11 @@ class Mesh:
 
     async def _open(self) -> None:
         await self._accept()
-        self.gate.dial(self._roster.peers)
+        self.gate.dial(self._dial)
 
     async def _accept(self) -> None:
-        self._accepting = self.gate.start(self.gate.accept(self._listener))
+        if self._listener is not None:
+            self._accepting = self.gate.start(self.gate.accept(self._listener))
 
     async def _begin(self) -> None:
         self._begun = True
@@ -112,7 +124,7 @@ class Mesh:
 
     async def _follow(self, rank: int, changed: asyncio.Event) -> None:
         link, peer = self.gate.links[rank], self.peers[rank]
-        sender = self.gate.start(self._send_states(link, changed))
+        sender = self.gate.start(self._send_states(link, changed, rank == self._roster.world_size))
         try:
             while True:
                 async with asyncio.timeout(SILENCE_SECONDS):
@@ -130,17 +142,19 @@ class Mesh:
             sender.cancel()
             await asyncio.wait([sender])
 
-    async def _send_states(self, link: Link, changed: asyncio.Event) -> None:
-        sent = b""
+    async def _send_states(self, link: Link, changed: asyncio.Event, to_dealer: bool) -> None:
+        """The dealer's heartbeats keep their own time: not even when a count changed is told."""
+        sent, beat = b"", 0.0
         with suppress(OSError):  # the reader finds out why
-            while not (self._closing and sent is self._state):
+            while not (self._closing and sent == self._states[to_dealer]):
                 changed.clear()
-                state = self._state
-                await link.send(b"" if state is sent else state)
-                sent = state
+                state = self._states[to_dealer]
+                if state != sent or self._loop.time() >= beat:
+                    await link.send(b"" if state == sent else state)
+                    sent, beat = state, self._loop.time() + _BEAT_SECONDS
                 if not self._closing:
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_BEAT_SECONDS):
+                        async with asyncio.timeout_at(beat):
                             await changed.wait()
             # Closing with unread heartbeats would reset the connection, and could lose that state.
             link.session.socket.shutdown(socket.SHUT_WR)

@@ -1,14 +1,14 @@
 """Which members of a roster this host can reach and verify, without joining their job."""
 
-import asyncio
 import errno
-import socket
-from contextlib import ExitStack, suppress
+import time
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from mpcpack.runtime.hosts import admission
+from mpcpack.runtime.hosts.facts import differences
 from mpcpack.runtime.hosts.tls import keys, links
-from mpcpack.runtime.hosts.tls.gate import DOCTOR, Gate
+from mpcpack.runtime.hosts.tls.gate import ENQUIRY, Gate
+from mpcpack.runtime.hosts.tls.mesh import Mesh
 from mpcpack.runtime.hosts.tls.roster import Address, Roster
 
 
@@ -26,27 +26,15 @@ def examine(roster: Roster, address: Address, seconds: float) -> dict[int, Findi
         except OSError as error:  # a port in use is no fault if this host's party has it
             listener, in_use = None, error.errno == errno.EADDRINUSE
             own = Finding(in_use, f"this host {links.why_not_listening(address, error)}")
-        gate = asyncio.run(_knock(roster, listener, seconds))
+        mesh = cleanup.enter_context(closing(Mesh(roster, listener, roster.facts(), ENQUIRY)))
+        gate, deadline = mesh.gate, time.monotonic() + seconds
+        while len(gate.hellos) < len(roster.peers) and (left := deadline - time.monotonic()) > 0:
+            mesh.wait_for_news(left)
     findings = {roster.rank: own, **{peer: _finding(roster, gate, peer) for peer in roster.peers}}
     for rank, member in enumerate(roster.members):
-        if problem := keys.out_of_date(member.certificate):
+        if problem := keys.unfit(member.certificate):
             findings[rank] = Finding(False, f"not verified: its certificate {problem}")
     return findings
-
-
-async def _knock(roster: Roster, listener: socket.socket | None, seconds: float) -> Gate:
-    changed = asyncio.Event()
-    gate = Gate(roster, DOCTOR, roster.facts(), changed.set)
-    if listener is not None:
-        gate.start(gate.accept(listener))
-    gate.dial(roster.peers)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while len(gate.hellos) < len(roster.peers):
-                await changed.wait()
-                changed.clear()
-    await gate.close()
-    return gate
 
 
 def _finding(roster: Roster, gate: Gate, peer: int) -> Finding:
@@ -56,8 +44,6 @@ def _finding(roster: Roster, gate: Gate, peer: int) -> Finding:
         return Finding(False, f"{verdict}: {gate.problems.get(peer, 'it does not answer')}")
     facts = gate.hellos[peer]["facts"]
     theirs = {fact: value for fact, value in facts.items() if fact.startswith("roster")}
-    if theirs and (
-        found := admission.differences("this host", roster.facts(), member.name, theirs)
-    ):
+    if theirs and (found := differences("this host", roster.facts(), member.name, theirs)):
         return Finding(False, "\n".join(["reached and verified, but its roster differs:", *found]))
     return Finding(True, "reached and verified")

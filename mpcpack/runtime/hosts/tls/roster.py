@@ -4,9 +4,10 @@ import ipaddress
 import logging
 import os
 import re
+import ssl
 import tomllib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import combinations
 from pathlib import Path
@@ -36,7 +37,7 @@ class Member(NamedTuple):
     name: str
     address: Address
     certificate: bytes  # DER
-    certificate_file: Path
+    certificate_file: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Roster:
     members: tuple[Member, ...]
     world_size: int
     rank: int
-    key_file: Path
+    key: bytes = field(repr=False)
+    secret_file: Path | None = None  # of a cluster, whose members have no names
 
     @property
     def own(self) -> Member:
@@ -61,7 +63,8 @@ class Roster:
         return [rank for rank in range(len(self.members)) if rank != self.rank]
 
     def title(self, rank: int) -> str:
-        return f"{party_name(rank, self.world_size)} ({self.members[rank].name})"
+        name = self.members[rank].name
+        return name if self.secret_file else f"{party_name(rank, self.world_size)} ({name})"
 
     def facts(self) -> dict[str, str]:
         """What must be the same in every copy. Comments, layout and file names need not be."""
@@ -80,16 +83,29 @@ def load_roster(file: str | os.PathLike[str], key: str | os.PathLike[str]) -> Ro
         members, world_size = _read_members(Path(file))
     except ValueError as error:
         raise ValueError(f"The roster {file}: {error}") from None
-    own = keys.read_key(Path(key))
+    private, own = keys.read_key(Path(key))
     ranks = [rank for rank, one in enumerate(members) if keys.public_key(one.certificate) == own]
     if not ranks:
         raise ValueError(
             f"The key {key} belongs to none of the certificates in {file}, which are those of "
             f"{', '.join(member.name for member in members)}. List the .crt that was made with it."
         )
-    if os.stat(key).st_mode & 0o077:
-        log.warning("mpcpack: other users of this host can read %s. Run chmod 600 on it.", key)
-    return Roster(members, world_size, ranks[0], Path(key).absolute())
+    try:
+        keys.present(
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), private, members[ranks[0]].certificate
+        )
+    except ssl.SSLError as error:
+        raise ValueError(
+            f"TLS does not take the key {key} and its certificate ({error.reason}). Make new ones "
+            "with `mpcpack keygen`."
+        ) from None
+    warn_if_readable(key)
+    return Roster(members, world_size, ranks[0], private)
+
+
+def warn_if_readable(file: str | os.PathLike[str]) -> None:
+    if os.stat(file).st_mode & 0o077:
+        log.warning("mpcpack: other users of this host can read %s. Run chmod 600 on it.", file)
 
 
 def parse_address(text: object) -> Address:
@@ -184,12 +200,12 @@ def _refuse_unknown(names: Iterable[str], known: Sequence[str], advice: str) -> 
 
 def _member(entry: dict[str, Any], folder: Path) -> Member:
     _refuse_unknown(entry, _FIELDS, " The keys are name, address (with the port) and certificate.")
-    for field in _FIELDS:
-        if field not in entry:
-            raise ValueError(f"the {field} is missing.")
-        value = entry[field]
+    for key in _FIELDS:
+        if key not in entry:
+            raise ValueError(f"the {key} is missing.")
+        value = entry[key]
         if not (isinstance(value, str) and value.strip()) or _CONTROL.search(value):
-            raise ValueError(f"the {field} must be a line of text in quotes, not {value!r}.")
+            raise ValueError(f"the {key} must be a line of text in quotes, not {value!r}.")
     address = parse_address(entry["address"])
     if address.host in ("0.0.0.0", "::"):
         raise ValueError(

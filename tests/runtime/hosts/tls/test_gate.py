@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from mpcpack import PartyError, PartyTimeout, current_party
 from mpcpack.cli import main
+from mpcpack.runtime.hosts.meeting import Meeting
 from mpcpack.runtime.hosts.tls import gate, keys, links
-from mpcpack.runtime.hosts.tls.hosts import RosterHosts
 from mpcpack.runtime.hosts.tls.roster import Address, load_roster
-from mpcpack.runtime.processes.supervisor import ElsewhereOutOfStep
+from mpcpack.runtime.processes.supervisor import ElsewhereOutOfStep, ElsewhereTimedOut
 from mpcpack.wire.checks.status import out_of_step
 
 
@@ -52,7 +52,7 @@ def alice(sides):
     """Alice's side of the meeting, without a job."""
     roster = load_roster(sides.roster, sides.key("alice"))
     with links.listen(roster.own.address) as listener:
-        hosts = RosterHosts(roster, listener, roster.facts())
+        hosts = Meeting(roster, listener, roster.facts())
         yield hosts
         hosts.mesh.close()
 
@@ -89,7 +89,7 @@ def test_a_member_gets_through_in_the_midst_of_a_flood_from_its_own_address(side
         flood(40)
         bob = sides.connect("alice")
         flood(5)
-        hosts = RosterHosts(roster, listener, {})  # so that it finds all of them waiting
+        hosts = Meeting(roster, listener, {})  # so that it finds all of them waiting
         try:
             assert heard_by(sides, "carol")
             assert heard_by(sides, "bob", over=bob)
@@ -108,7 +108,7 @@ def test_a_certificate_that_expires_after_the_start_is_turned_away(sides, caplog
     (sides.folder / "bob.crt").write_bytes(old)
     request.getfixturevalue("alice")
     assert heard_by(sides, "bob") == b""
-    assert "its certificate has expired" in caplog.text
+    assert "certificate has expired" in caplog.text
 
 
 def test_a_member_cannot_sign_a_certificate_for_another(sides, caplog, request):
@@ -170,11 +170,11 @@ def test_a_second_process_with_one_key_is_turned_away_alone(sides, caplog, wait_
 def test_a_peers_next_job_is_not_taken_for_a_second_process(sides, alice, caplog, wait_until):
     bob = load_roster(sides.roster, sides.key("bob"))
     with links.listen(bob.own.address) as listener, ExitStack() as cleanup:
-        cleanup.callback(RosterHosts(bob, listener, {}).mesh.close)
+        cleanup.callback(Meeting(bob, listener, {}).mesh.close)
         assert wait_until(lambda: alice.mesh.peers)
-        alice.leave()
+        alice.mesh.gate.retire()
         with call(sides, "bob") as connection:
-            connection.sendall(note({"protocol": 1, "purpose": "control", "id": "2", "facts": {}}))
+            connection.sendall(note({"protocol": 2, "purpose": "control", "id": "2", "facts": {}}))
             while connection.recv(1 << 14):
                 pass
     assert "started twice" not in caplog.text
@@ -205,7 +205,7 @@ def note(value):
         (struct.pack("<I", 2**32 - 1), "4,294,967,295 bytes, above the limit"),
         (note(b"[" * 100_000), "malformed note"),
         (note(b"\xff"), "malformed note"),
-        (note({"protocol": 2, "facts": {}}), "joins in another way"),
+        (note({"protocol": 0, "facts": {}}), "joins in another way"),
     ],
     ids=["size", "depth", "encoding", "protocol"],
 )
@@ -218,9 +218,10 @@ def test_a_members_malformed_hello_is_turned_away(sides, alice, caplog, wait_unt
 
 def test_fuzzed_states_are_read_or_blamed_on_their_sender(alice):
     progress = [False, [[0, "sent", 1]], [0, 0, 0], [0, 0, 0], [0], 3, 77]
-    step = [1, 1, "barrier", ["a.py", 3], [0, 0, 0], "TTP"]
-    report = [progress, [step], [[1, "mul", 5, ["a.py", 2]]], [0, 1], None]
+    step = [1, 1, "barrier", ["a.py", 3], 16, "TTP"]
+    report = [progress, [step], [0, 1], None]
     sound = {"progress": progress, "ledger": {"rounds": 3}, "failure": [0, "x"], "report": report}
+    sound["timed out"] = [3, "was running"]
     junk = [None, -1, 9, 1.5, float("inf"), "\x1b[2J", "__class__", [], [[]], {}, {"a": 1}]
     chance, outcomes = random.Random(0), set()
 
@@ -239,6 +240,8 @@ def test_fuzzed_states_are_read_or_blamed_on_their_sender(alice):
             out_of_step(alice.exchange({}))
             assert all(isinstance(ledger.rounds, int) for ledger in alice.ledgers().values())
             outcomes.add("read")
+        except ElsewhereTimedOut as late:
+            assert isinstance(late.args[0], float)
         except ElsewhereOutOfStep:
             with suppress(PartyError):
                 assert "\\x1b" not in repr([one.steps for one in alice.compare({}).values()])

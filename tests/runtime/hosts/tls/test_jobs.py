@@ -14,8 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mpcpack import DesyncError, PartyError, PartyTimeout, current_party, engine
-from mpcpack.runtime.hosts.tls import hosts, mesh
+from mpcpack import DesyncError, PartyError, PartyTimeout, current_party
+from mpcpack.runtime.hosts import meeting
+from mpcpack.runtime.hosts.tls import mesh
 from mpcpack.wire import allowance
 
 PAIR = ("alice", "bob")
@@ -37,7 +38,7 @@ def pair(sides):
 def test_a_job_is_safe_by_default_and_can_follow_another_on_the_same_ports(sides):
     def job():
         listening = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-        return product(), engine.current().name, crypten.cfg.mpc.provider, listening
+        return product(), crypten.cfg.mpc.engine, crypten.cfg.mpc.provider, listening
 
     roster = sides.write_roster("names.toml", host="localhost")
     assert sides.run(job, roster=roster) == [(42, "native", "TTP", [])] * 2 + [None]
@@ -103,7 +104,7 @@ def test_torch_distributed_is_refused(pair):
     ],
 )
 def test_a_difference_is_named_on_every_host(sides, monkeypatch, bob, difference):
-    monkeypatch.setattr(hosts, "_LINGER_SECONDS", 60)
+    monkeypatch.setattr(meeting, "_LINGER_SECONDS", 60)
     monkeypatch.chdir(sides.folder)
     sides.write_roster("swapped.toml", ("bob", "alice"))
     for error in sides.run(product, bob=bob):
@@ -118,7 +119,7 @@ def test_programs_may_differ_if_all_say_so_and_one_host_may_be_unreachable(sides
 
 
 def test_those_who_wait_give_up_together_and_name_who_is_missing(sides, monkeypatch, caplog):
-    monkeypatch.setattr(hosts, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(meeting, "_QUIET_SECONDS", 0)
     for error in sides.run(product, ("alice", "carol"), alice={"join_timeout": 2}):
         assert (type(error), error.rank) == (PartyTimeout, 1)
         assert f"rank 1 (bob) at 127.0.0.1:{sides.ports['bob']}: connection refused" in str(error)

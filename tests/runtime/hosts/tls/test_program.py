@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from mpcpack.runtime.hosts.tls.program import program_digests
+from mpcpack.runtime.hosts.program import program_digests
 from mpcpack.runtime.scripts import Script
 
 FILES = {

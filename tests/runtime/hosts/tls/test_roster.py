@@ -5,11 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from click.testing import CliRunner
-from cryptography.hazmat.primitives import serialization
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from mpcpack import join
 from mpcpack.cli import main
-from mpcpack.runtime.hosts.tls import keys
+from mpcpack.runtime.hosts.tls import keys, links
 from mpcpack.runtime.hosts.tls.roster import load_roster, parse_address
 
 
@@ -115,14 +116,17 @@ def test_addresses_may_be_names_or_ipv6(text, address):
         ({"provider": "TFP"}, "has a dealer, carol"),
         ({"listen": "7001"}, "listen: the address"),
         ({"key": "alice.crt"}, "not a private key"),
-        ({"roster": "two.toml"}, "--provider TFP"),
+        ({"provider": "2PC"}, "has a dealer, carol"),
+        ({"roster": "three.toml"}, r"add a \[dealer\].*--provider TFP"),
+        ({"roster": "two.toml", "engine": "crypten"}, "--provider TFP"),
         ({"roster": "two.toml", "provider": "TTP"}, "has no dealer"),
-        ({"roster": "two.toml", "config": {"mpc.provider": "TFP"}}, "--provider TFP"),
+        ({"roster": "three.toml", "config": {"mpc.provider": "TFP"}}, "--provider TFP"),
     ],
 )
 def test_an_unsafe_or_impossible_start_is_refused(sides, monkeypatch, options, cause):
     monkeypatch.chdir(sides.folder)
     sides.write_roster("two.toml", dealer=None)
+    sides.write_roster("three.toml", ("alice", "bob", "carol"), dealer=None)
     with pytest.raises(ValueError, match=cause):
         join(print, **{"roster": "roster.toml", "key": "alice.key", **options})
 
@@ -135,11 +139,43 @@ def test_an_expired_certificate_in_the_roster_is_named_at_once(sides):
 
 
 @pytest.mark.parametrize(
+    "resave",
+    [
+        lambda pem: b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n"),
+        lambda pem: b"".join(b"  " + line for line in pem.splitlines(keepends=True)),
+        lambda pem: pem.replace(b"\n", b" "),
+    ],
+    ids=["notepad", "indented", "one line"],
+)
+def test_a_certificate_that_is_read_is_also_taken_by_tls(sides, resave):
+    path = sides.folder / "bob.crt"
+    before = keys.read_certificate(path)
+    path.write_bytes(resave(path.read_bytes()))
+    roster = load_roster(sides.roster, sides.key("bob"))
+    links.tls_context(roster, roster.peers, as_server=True)
+    assert roster.own.certificate == before
+
+
+def test_a_certificate_for_server_use_only_is_named_at_once(sides):
+    key = serialization.load_pem_private_key(sides.key("bob").read_bytes(), None)
+    name, now = x509.Name.from_rfc4514_string("CN=bob"), datetime.now(UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + timedelta(1))
+        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), False)
+        .sign(key, hashes.SHA256())
+    )
+    (sides.folder / "bob.crt").write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
+    with pytest.raises(ValueError, match=r"\(bob\) is not for both server and client use"):
+        join(print, roster=sides.roster, key=sides.key("alice"))
+
+
+@pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("--roster roster.toml", "--roster needs --key"),
         ("--key alice.key -n 2", "--key needs --roster"),
         ("--roster roster.toml --key alice.key --rank 0", "--rank does not go with --roster"),
+        ("--roster roster.toml --key alice.key --secret s", "--secret does not go with --roster"),
         ("--roster roster.toml --key alice.key --seed 1", "A seed is refused"),
         ("--roster roster.toml --key alice.key", "Name the SCRIPT"),
     ],

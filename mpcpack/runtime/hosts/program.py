@@ -24,6 +24,7 @@ from mpcpack.runtime.scripts import Script
 from mpcpack.runtime.shipping.unpicklable import used_by
 
 MAIN = "program"
+ANY_PROGRAM = {MAIN: "any (--allow-different-programs)"}
 
 
 def program_digests(program: Any) -> dict[str, str]:
