@@ -75,6 +75,10 @@ class Operations(ABC):
         """A share of the sum. `public` must not be the larger array."""
         return share + public if self.is_first else share
 
+    def times_bit(self, x: Share, bit: Share) -> Share:
+        """x times a secret 0 or 1 that broadcasts to it. Without a dealer that is far cheaper."""
+        return self.multiply(x, bit)
+
     def shift(self, x: Share, shift: int) -> Share:
         """x / 2^shift, which takes no message unless the shift is positive."""
         return self.truncate(x, shift)[0] if shift > 0 else x << -shift
