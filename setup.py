@@ -22,7 +22,11 @@ LOOPS = [
         extra_compile_args=["-O3"],
         optional=True,
     )
-    for name in ("mpcpack.compat.fast._native", "mpcpack.protocols.with_dealer._loops")
+    for name in (
+        "mpcpack.compat.fast._native",
+        "mpcpack.protocols.with_dealer._loops",
+        "mpcpack.protocols.two_party._lattice",
+    )
 ]
 
 setup(cmdclass={"build_py": BuildWithHook}, ext_modules=LOOPS)
