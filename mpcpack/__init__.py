@@ -21,6 +21,7 @@ from mpcpack.errors import (
 if _TYPE_CHECKING:
     from mpcpack.models import (
         convert,
+        encrypt_module,
         generate,
         load_shares,
         pack_model,
@@ -60,6 +61,7 @@ __all__ = [
     "compare",
     "convert",
     "current_party",
+    "encrypt_module",
     "generate",
     "join",
     "launch",
@@ -85,7 +87,7 @@ _load = _lazy_names(
         "wire": "Fault Network",
         "runtime": "Parties Party current_party join launch per_rank run_multiprocess run_party",
         "models": "convert pack_model unpack_model share_model reveal_model "
-        "save_shares load_shares generate",
+        "save_shares load_shares generate encrypt_module",
         "numerics": "Comparison compare simulate",
     },
 )

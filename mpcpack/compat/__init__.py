@@ -10,7 +10,7 @@ from mpcpack.compat.patching import active_patches, apply_patches, intercept, sk
 __all__ = ["active_patches", "handovers", "intercept", "repairing", "skipped_patches"]
 
 # Each lists its patches in `patches.py`. A later repair wraps an earlier one.
-_TOPICS = ("fast", "config", "files", "tensors", "autograd", "calls")
+_TOPICS = ("fast", "config", "files", "tensors", "autograd", "calls", "torch_training")
 
 
 @contextmanager

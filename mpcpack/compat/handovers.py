@@ -12,7 +12,14 @@ _TARGETS = {
     "call": "mpcpack.torch_ops.calls:call",
     **{
         name: f"mpcpack.torch_ops.optimizers:{name}"
-        for name in ("Adam", "AdamW", "clip_grad_norm_", "clip_grad_value_")
+        for name in (
+            "Adam",
+            "AdamW",
+            "clip_grad_norm_",
+            "clip_grad_value_",
+            "step",
+            "load_state_dict",
+        )
     },
 }
 

@@ -15,6 +15,7 @@ from mpcpack._lazy import lazy_names
 
 if TYPE_CHECKING:
     from mpcpack.models.conversion import convert
+    from mpcpack.models.encrypting import encrypt_module
     from mpcpack.models.generation import generate
     from mpcpack.models.shares import load_shares, save_shares
     from mpcpack.models.sharing import reveal_model, share_model
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "convert",
+    "encrypt_module",
     "generate",
     "load_shares",
     "pack_model",
@@ -35,6 +37,7 @@ __getattr__ = lazy_names(
     __name__,
     {
         "conversion": "convert",
+        "encrypting": "encrypt_module",
         "generation": "generate",
         "storage.documents": "pack_model unpack_model",
         "shares": "load_shares save_shares",

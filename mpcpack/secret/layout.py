@@ -5,7 +5,7 @@ protocols keep open stay views, so that they can recognise them.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -172,6 +172,19 @@ def concat(values: Sequence[Value], axis: int) -> Value:
 
 def stack(values: Sequence[Value], axis: int = 0) -> Value:
     return concat([unsqueeze(value, axis) for value in values], axis)
+
+
+def flat(values: Iterable[Value]) -> Value:
+    """All their elements in one vector."""
+    return concat([reshape(value, [-1]) for value in values], 0)
+
+
+def pieces(vector: Value, shapes: Iterable[Sequence[int]]) -> Iterator[Value]:
+    """Undoes `flat`."""
+    start = 0
+    for shape in shapes:
+        yield reshape(narrow(vector, 0, start, math.prod(shape)), shape)
+        start += math.prod(shape)
 
 
 def take_or_fill(x: Value, axis: int, index: torch.Tensor, fill: Value = 0) -> Value:

@@ -62,6 +62,11 @@ def precision() -> int:
     return int(setting("encoder", "precision_bits"))
 
 
+def gradient_precision() -> int:
+    """With 28 bits, a gradient has digits from 1e-6 and room up to 1e10."""
+    return max(precision(), 28)
+
+
 def parts(secret: Secret) -> tuple[torch.Tensor, int]:
     """This party's share, and its fractional bits."""
     inner = _attribute(secret, "_tensor")

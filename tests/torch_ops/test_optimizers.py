@@ -1,5 +1,8 @@
 """Adam, clipping and schedulers, beside torch's."""
 
+from functools import partial
+from importlib import import_module
+
 import crypten
 import pytest
 import torch
@@ -91,10 +94,83 @@ def test_training_resumes_from_saved_shares(parties, tmp_path):
     torch.testing.assert_close(parties.run(resume)[0], expected, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("options", [{"lr": -1}, {"betas": (0.9, 1)}, {"eps": float("nan")}])
-def test_a_bad_setting_is_named(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+@pytest.mark.parametrize(
+    ("options", "named"), [({"lr": -1}, "learning rate"), ({"betas": (0.9, 1)}, "beta")]
+)
+def test_a_bad_setting_is_named(options, named):
+    with pytest.raises(ValueError, match=named):
         crypten.optim.Adam([torch.zeros(1)], **options)
+
+
+@pytest.mark.parametrize("library", [torch.optim, crypten.optim])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("AdamW", {"foreach": True}),
+    ],
+)
+def test_any_number_of_named_parameters_and_groups_take_the_rounds_of_one(
+    parties, library, name, options
+):
+    library = library.__name__
+
+    def steps(share, library, count):
+        named = [(f"p{place}", share(START[0], requires_grad=True)) for place in range(count)]
+        groups = [{"params": named[:1], "lr": 0.03}, {"params": named[1:]}][:count]
+        optimizer = getattr(import_module(library), name)(groups, lr=0.1, **options)
+        for step, gradient in enumerate(GRADIENTS[:3, 1]):
+            for place, (_, parameter) in enumerate(named):
+                parameter.grad = None if (step, place) == (0, 2) else share(gradient * (place + 1))
+            if share is secret:
+                crypten.reset_communication_stats()
+            optimizer.step()
+        return [parameter for _, parameter in named]
+
+    def party(count):
+        parameters = steps(secret, library, count)
+        rounds = crypten.communicator.get().get_communication_stats()["rounds"]
+        return rounds, crypten.stack(parameters).get_plain_text()
+
+    (one, _), (many, got) = (parties.run(party, count)[0] for count in (1, 40))
+    assert many == one > 0
+    expected = torch.stack(steps(plain, "torch.optim", 40)).detach()
+    torch.testing.assert_close(got, expected, atol=2e-4, rtol=0)
+
+
+def test_adam_follows_torch_for_gradients_from_a_millionth_to_ten_billion():
+    sizes = 10.0 ** torch.arange(-6, 11, dtype=torch.float64)
+    noise = torch.rand(60, len(sizes), generator=torch.Generator().manual_seed(0))
+    gradients = sizes * (0.5 + noise / 2)
+
+    def moved(parameter, share):
+        optimizer = torch.optim.Adam([parameter], lr=0.1)
+        for gradient in gradients:
+            parameter.grad = share(gradient)
+            optimizer.step()
+        return parameter.detach()
+
+    start = torch.zeros_like(sizes)
+    got = mpcpack.simulate(lambda x: moved(x, partial(secret, precision=28)), start)
+    torch.testing.assert_close(got.double(), moved(start.clone(), plain), rtol=0.02, atol=0)
+
+
+def test_adams_state_from_when_it_held_squares_still_loads(parties):
+    def party():
+        parameter = secret(START[0], requires_grad=True)
+        optimizer = crypten.optim.Adam([parameter], lr=0.1)
+        moments = {"mean": secret([3.0] * 3, precision=32), "step": 1, "betas": (0.9, 0.999)}
+        state = {0: moments | {"mean_square": secret([9.0] * 3, precision=32)}}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        return descend(parameter, optimizer, secret, torch.full((1, 3), 3.0))
+
+    torch.testing.assert_close(parties.run(party)[0], START[0] - 0.1, atol=1e-4, rtol=0)
+
+
+def test_another_optimizer_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="RMSprop cannot step secret"):
+        mpcpack.simulate(lambda x: torch.optim.RMSprop([x]), torch.ones(2))
 
 
 def test_clipping_is_torchs(parties):

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 import crypten
+import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mpcpack.compat.patching import Method
@@ -14,12 +15,16 @@ from mpcpack.compat.patching import Method
 _places: Any = WeakIdKeyDictionary()
 
 
+def note_places(module: Any) -> None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            _places[parameter] = weakref.ref(module), name
+
+
 def noting_places(original: Method) -> Method:
     @wraps(original)
     def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
-        for name, parameter in self._parameters.items():
-            if parameter is not None:
-                _places[parameter] = weakref.ref(self), name
+        note_places(self)
         return original(self, *args, **kwargs)
 
     return named_parameters
@@ -35,21 +40,25 @@ def _successor(parameter: Any) -> Any:
     return getattr(module(), "_parameters", {}).get(name, parameter)
 
 
+def require_a_secret_step(optimizer: Any) -> None:
+    if not isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | crypten.optim.Optimizer):
+        raise NotImplementedError(
+            f"{type(optimizer).__name__} cannot step secret parameters. "
+            "Use torch.optim.SGD, Adam or AdamW."
+        )
+
+
 def follow(optimizer: Any, *_: Any) -> None:
     """Points an optimizer at the parameters that its model has now."""
-    for group in optimizer.param_groups:
-        for place, old in enumerate(group["params"]):
-            if (new := _successor(old)) is old:
-                continue
-            if isinstance(optimizer, crypten.optim.optimizer.Optimizer):
-                group["params"][place] = new
-                optimizer.state.pop(id(old), None)
-            elif old.grad is None and new.grad is not None:
-                raise RuntimeError(
-                    f"This {type(optimizer).__name__} holds parameters that its model has since "
-                    "replaced, as encrypt() does, so a step would change nothing. "
-                    "Use an optimizer from crypten.optim."
-                )
+    lists = [group["params"] for group in optimizer.param_groups]
+    slots = [(params, place) for params in lists for place in range(len(params))]
+    for number, (params, place) in enumerate(slots):
+        if (new := _successor(old := params[place])) is not old:
+            if isinstance(new, crypten.CrypTensor):
+                require_a_secret_step(optimizer)
+            params[place] = new
+            for key in (number, id(old), old):  # as we, CrypTen and torch keep its state
+                optimizer.state.pop(key, None)
 
 
 def following(original: Method) -> Method:

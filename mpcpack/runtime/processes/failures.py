@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from mpcpack.errors import PartyError, PartyTimeout
+from mpcpack.errors import DesyncError, PartyError, PartyTimeout
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.messages import Failed, Frame
 from mpcpack.wire.sites import is_library_file
@@ -99,7 +99,8 @@ def party_error(failures: Sequence[Failure], world_size: int) -> PartyError:
         if failure.likeness != first.likeness:
             summary = failure.report.summary.partition("\n")[0]
             lines.append(f"Then {party_name(failure.rank, world_size)} {summary}")
-    error = PartyError("\n".join(lines), first.rank)
+    kind = DesyncError if isinstance(first.error, DesyncError) else PartyError
+    error = kind("\n".join(lines), first.rank)
     error.__cause__ = first.error
     return error
 

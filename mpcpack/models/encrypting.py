@@ -1,0 +1,154 @@
+"""A torch module with secrets in the place of its tensors, whose own Python then runs on them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from itertools import zip_longest
+from types import SimpleNamespace
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import crypten
+import crypten.communicator as comm
+import torch
+
+from mpcpack import protocols
+from mpcpack.compat.autograd.graph import is_recording, needs_gradient
+from mpcpack.compat.autograd.parameters import note_places
+from mpcpack.compat.patching import Method
+from mpcpack.compat.torch_training.modules import hold_secrets
+from mpcpack.errors import DesyncError
+from mpcpack.models.shares.agreement import on_every_party
+from mpcpack.models.sharing import _own_rank
+from mpcpack.secret.layout import flat, pieces
+from mpcpack.secret.values import (
+    Secret,
+    differentiable,
+    gradient_precision,
+    is_secret,
+    parts,
+    representable,
+    widened,
+)
+
+Net = TypeVar("Net", bound=torch.nn.Module)
+
+_encrypted: WeakSet[torch.nn.Module] = WeakSet()
+
+
+def _slots(net: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, dict[str, Any], str]]:
+    for path, module in net.named_modules():
+        for held in (module._parameters, module._buffers):
+            for name, tensor in held.items():
+                if tensor is not None:
+                    yield f"{path}.{name}".removeprefix("."), module, held, name
+
+
+def _describe(net: torch.nn.Module) -> list[list[str]]:
+    first_names: dict[int, str] = {}
+    rows = []
+    for path, _, held, name in _slots(net):
+        if torch.nn.parameter.is_lazy(tensor := held[name]):
+            raise ValueError(f"{path} has no shape yet. Call the module once before encrypting it.")
+        facts = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"]
+        facts += ["trained"] * tensor.requires_grad + ["secret"] * is_secret(tensor)
+        if (first := first_names.setdefault(id(tensor), path)) != path:
+            facts.append(f"tied to {first}")
+        rows.append([path, ", ".join(facts)])
+    return rows
+
+
+def _require_alike(net: torch.nn.Module) -> None:
+    for rows in zip_longest(*on_every_party(lambda: _describe(net))):
+        if odd := [rank for rank, row in enumerate(rows) if row != rows[0]]:
+            lines = [
+                f"  rank {rank}  {'  '.join(row or ['no further parameter or buffer'])}"
+                for rank, row in enumerate(rows)
+            ]
+            advice = "Every party must build the same module. Only the values may differ."
+            raise DesyncError("\n".join(["the parties' modules differ", *lines, advice]), odd[0])
+
+
+def _encrypt(module: torch.nn.Module, name: str, tensor: torch.Tensor, src: int) -> Any:
+    if not tensor.is_floating_point():
+        if name in module._non_persistent_buffers_set:  # the module's code made it, not its data
+            return tensor
+        if name == "num_batches_tracked":  # BatchNorm's Python reads it
+            return comm.get().broadcast(tensor.clone(), src)
+    values = widened(tensor.detach().cpu())
+    if name in module._buffers and values.is_floating_point():  # it may be a mask of infinities
+        values = representable(values).to(values.dtype)
+    # Fixed point would round a pretrained BatchNorm's small variances to zero.
+    bits = gradient_precision() if name == "running_var" else None
+    secret = crypten.cryptensor(values, src=src, precision=bits)
+    secret.requires_grad = tensor.requires_grad
+    return secret
+
+
+def encrypt_module(net: Net, src: int = 0) -> Net:
+    """Turns a torch module's parameters and buffers into secrets with the values of `src`.
+
+    Every party builds the same module and calls this. The module is changed in place, and returned.
+    """
+    _own_rank("encrypt_module", "src", src)
+    if not isinstance(net, torch.nn.Module) or isinstance(net, torch.jit.ScriptModule):
+        raise TypeError(
+            f"encrypt_module takes a torch.nn.Module, unscripted, not {type(net).__name__}. "
+            "Every party builds its own; for a model that one party alone has, use share_model."
+        )
+    _require_alike(net)
+    hold_secrets(_as_a_model, _hooking_secrets)
+    secrets: dict[torch.Tensor, Any] = {}
+    slots = [slot for slot in _slots(net) if not is_secret(slot[2][slot[3]])]
+    for _, module, held, name in slots:
+        if held[name] not in secrets:
+            secrets[held[name]] = _encrypt(module, name, held[name], src)
+    for module in net.modules():
+        note_places(module)  # so that an optimizer which was made earlier follows
+        _encrypted.add(module)
+    for _, module, held, name in slots:
+        if isinstance(module, torch.nn.RNNBase):  # it lists its weights a second time
+            setattr(module, name, secrets[held[name]])
+        else:
+            held[name] = secrets[held[name]]
+    return net
+
+
+def _as_a_model(call: Method) -> Method:
+    @wraps(call)
+    def call_model(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if module not in _encrypted or (operations := protocols.current()).in_model:
+            return call(module, *args, **kwargs)
+        for parameter in module.parameters():
+            if is_secret(parameter):
+                operations.keep(parts(parameter)[0])
+        operations.in_model = True
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            operations.in_model = False
+
+    return call_model
+
+
+def _hooking_secrets(of_tensors: Method) -> Method:
+    """Joins a module's secret inputs or outputs, so that a hook gets their gradients together."""
+
+    def apply(self: Any, register: Callable[[Any], None], values: Sequence[Any]) -> Any:
+        places = [place for place, value in enumerate(values) if is_secret(value)]
+        secrets, hooks = [values[place] for place in places], list[Method]()
+        if not (is_recording() and any(map(needs_gradient, secrets))):
+            return of_tensors(self, register, values)
+        register(SimpleNamespace(register_hook=hooks.append))
+        shapes = [secret.shape for secret in secrets]
+
+        def gradient(grad: Secret) -> Secret:
+            grads = tuple(pieces(grad, shapes))
+            return flat(hooks[0](grads, grads) or grads)
+
+        joined = flat(secrets)
+        joined = differentiable(joined.shallow_copy(), (joined, gradient))
+        hooked = dict(zip(places, pieces(joined, shapes), strict=True))
+        return tuple(hooked.get(place, value) for place, value in enumerate(values)), places
+
+    return apply
