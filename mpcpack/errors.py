@@ -29,5 +29,9 @@ class PartyTimeout(PartyError):
     """The parties did not finish in time."""
 
 
+class RangeError(PartyError, OverflowError):
+    """A secret result does not fit the ring, or an operand is one that torch refuses."""
+
+
 class DesyncError(PartyError):
     """The parties stopped running the same protocol."""

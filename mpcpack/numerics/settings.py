@@ -5,20 +5,18 @@ from typing import Any
 
 from crypten.config import cfg
 
-from mpcpack.compat.parties import config_snapshot
 from mpcpack.compat.settings import flatten
-from mpcpack.runtime.config import flat_overrides
+from mpcpack.runtime.config import flat_overrides, job_config
 
 Settings = dict[str, Any]
 
-PRECISION = "encoder.precision_bits"
 ENGINE = "mpc.engine"
 
 
 def active_settings(overrides: Any = None, engine: str | None = None) -> Settings:
     """Every setting now in force, with the `config` and `engine` options on top."""
-    settings = dict(flatten(config_snapshot())) | flat_overrides(overrides or {})
-    return settings | {ENGINE: engine or settings[ENGINE]}
+    changes = flat_overrides(overrides or {}) | ({ENGINE: engine} if engine else {})
+    return dict(flatten(job_config(changes)))
 
 
 def using_settings(settings: Settings) -> AbstractContextManager[None]:

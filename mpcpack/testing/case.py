@@ -12,13 +12,12 @@ from weakref import WeakKeyDictionary
 
 from mpcpack.errors import DesyncError, PartyError
 from mpcpack.runtime import current_party
-from mpcpack.runtime.config import flat_overrides, job_config
 from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.processes.forking import start_fork_server
 from mpcpack.runtime.processes.pool import Pool
 from mpcpack.runtime.shipping.calls import why_it_cannot_travel
-from mpcpack.testing.defaults import TIMEOUT, body_of
+from mpcpack.testing.defaults import TIMEOUT, body_of, inherited, running_with
 
 __unittest = True  # hides this module's frames from unittest's tracebacks
 _as_defined: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
@@ -90,11 +89,12 @@ class _SkipListener(Console):
         self.reason = value
 
 
-def _run_or_skip(test: RankTest) -> None:
+def _run_or_skip(test: RankTest, options: dict[str, Any]) -> None:
     from mpcpack.runtime.rank.uplink import send_notice
 
     try:
-        test()
+        with running_with(options):
+            test()
     except unittest.SkipTest as skip:
         send_notice(str(skip))  # returning lets the other ranks go on, and perhaps fail
 
@@ -171,21 +171,18 @@ class MultiProcessTestCase(unittest.TestCase):
         from crypten.config import cfg
         from omegaconf import OmegaConf
 
-        changes = flat_overrides(self._mpc_options.get("config") or {})
-        provider = self._mpc_options.get("provider")
-        cfg.set_config(OmegaConf.create(job_config(changes, changes.get("mpc.provider", provider))))
         self.world_size = self._mpc_options.get("world_size", self.world_size)
+        given = {name: self._mpc_options.get(name) for name in ("config", "engine", "provider")}
+        cfg.set_config(OmegaConf.create(parse_options(self.world_size, given).crypten_config()))
         self.setUp()
 
     def _callTestMethod(self, method: Callable[[], Any]) -> None:
         __tracebackhide__ = True
-        given = {
-            **self._mpc_options,
-            "world_size": self.world_size,
-            "provider": None,
-            "config": None,
-        }
-        self._mpc_run(RankTest(self), given)
+        from crypten.config import cfg
+
+        settled = {"world_size": self.world_size, "provider": cfg.mpc.provider}
+        in_the_config = {"engine": None, "config": None}
+        self._mpc_run(RankTest(self), self._mpc_options | settled | in_the_config)
 
     def _run_under_unittest(self, test: RankTest, given: dict[str, Any]) -> None:
         pool = _ClassPool.of(type(self))
@@ -194,7 +191,7 @@ class MultiProcessTestCase(unittest.TestCase):
             options = replace(options, seed=int.from_bytes(os.urandom(4), "little"))
         listener = _SkipListener()
         try:
-            pool.run(_run_or_skip, (test,), {}, options, listener)
+            pool.run(_run_or_skip, (test, inherited(options)), {}, options, listener)
         except PartyError as error:
             # Ranks that wait for one that has skipped are not at fault.
             if listener.reason is None or pool.failures or not isinstance(error, DesyncError):

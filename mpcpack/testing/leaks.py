@@ -14,6 +14,7 @@ from mpcpack.packing.nested import map_leaves
 from mpcpack.runtime import per_rank
 from mpcpack.runtime.options import Options, parse_options
 from mpcpack.runtime.processes.pool import Pool
+from mpcpack.testing.defaults import with_test_options
 from mpcpack.testing.evidence import Evidence, Leak, Slot, View
 from mpcpack.testing.watching import public_output, watch
 from mpcpack.wire.conditions import is_count
@@ -34,7 +35,7 @@ def assert_no_leak(
     secret_b: Any,
     *,
     owner: int = 0,
-    world_size: int = 2,
+    world_size: int | None = None,
     runs: int | None = None,
     **options: Any,
 ) -> None:
@@ -43,9 +44,13 @@ def assert_no_leak(
     `fn(secret)` runs `runs` times with each secret on the owner, and with zeros of the same shape
     elsewhere. Its result is ignored. Put what is meant to be opened in `with public_output():`.
     A protocol that does not leak fails less than once in a million calls. More runs find fainter
-    leaks; the default is 64 to 300, by the length of the protocol. Other options are `launch`'s.
+    leaks; the default is 64 to 300, by the length of the protocol. Other options are `launch`'s,
+    and by default the running test's.
     """
     __tracebackhide__ = True
+    options = with_test_options(options)
+    of_the_test = max(options.pop("world_size", 2), 2)
+    world_size = of_the_test if world_size is None else world_size
     checked = parse_options(world_size, options)
     if world_size < 2:
         raise ValueError("assert_no_leak needs 2 parties or more: there must be one to leak to.")

@@ -10,8 +10,8 @@ import numpy
 import torch
 
 from mpcpack.numerics.comparison.program import Outcome
-from mpcpack.numerics.ranges.domains import APPROXIMATIONS, RELATIVE_TOLERANCE
-from mpcpack.numerics.ranges.range_log import FAR_OFF, MANY
+from mpcpack.numerics.ranges.approximations import APPROXIMATIONS, FAR_OFF, RELATIVE_TOLERANCE
+from mpcpack.numerics.ranges.range_log import MANY
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,9 @@ class Tolerance:
         return f"atol={self.atol:.3g}, rtol={self.rtol:.3g}"
 
 
-def default_tolerance(
-    precision: int, approximations: Iterable[str], interpolates: bool
-) -> Tolerance:
+def default_tolerance(precision: int, approximations: Iterable[str]) -> Tolerance:
     """Half of the fractional bits, plus what approximations may be off by inside their domains."""
-    # The series in converted models get no more accurate beyond the default precision.
-    noise = 2 ** (-(min(precision, 16) if interpolates else precision) / 2)
+    noise = 2 ** (-precision / 2)
     allowances = [APPROXIMATIONS[name].absolute_tolerance for name in approximations]
     return Tolerance(
         noise + max(allowances, default=0), noise + RELATIVE_TOLERANCE * any(allowances)

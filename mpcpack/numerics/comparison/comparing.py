@@ -1,5 +1,6 @@
 """Runs a program in floats, simulated and on real parties, and says where they part."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ from mpcpack.numerics.comparison.magnification import find_magnification
 from mpcpack.numerics.comparison.program import Outcome, Program, prepare
 from mpcpack.numerics.comparison.recommendation import Calibration, Recommendation
 from mpcpack.numerics.ranges.monitor import monitoring
-from mpcpack.numerics.ranges.range_log import RangeLog
-from mpcpack.numerics.ranges.records import Finding, Range
-from mpcpack.numerics.settings import ENGINE, PRECISION, Settings, active_settings, using_settings
-from mpcpack.numerics.simulation.simulator import simulating
+from mpcpack.numerics.ranges.range_log import Range, RangeLog
+from mpcpack.numerics.settings import ENGINE, Settings, active_settings, using_settings
+from mpcpack.numerics.simulation.simulator import NeedsParties, simulating
 from mpcpack.runtime.options import parse_options
+from mpcpack.runtime.ranges.findings import PRECISION, Finding
+from mpcpack.runtime.ranges.watcher import Watcher
 
+_UNSIMULATED = "The function needs other parties, so it was not simulated and has no ranges."
 _NO_SECRETS = (
     "Nothing was encrypted, so this comparison says nothing about CrypTen. Pass the data as "
     "tensors or NumPy arrays: Python numbers, and tensors inside other objects, stay as they are."
@@ -28,7 +31,7 @@ _NO_SECRETS = (
 
 class Gradient(NamedTuple):
     plain: torch.Tensor
-    simulated: torch.Tensor
+    simulated: torch.Tensor | None
     encrypted: torch.Tensor
 
 
@@ -36,7 +39,8 @@ class Comparison:
     """The result of `compare`; printing it gives the tables and the findings.
 
     Attributes:
-        plain, simulated, encrypted: what the function returned each way, decrypted.
+        plain, simulated, encrypted: what the function returned each way, decrypted. `simulated`
+            is None for a function with a `reference` that cannot do without parties.
         gradients: with `gradients=True`, the same three for each input and parameter, by name.
         max_error: the largest absolute difference between the encrypted and the plain run.
         findings: the operations at fault, first one first; empty if all stayed in range.
@@ -45,18 +49,22 @@ class Comparison:
     """
 
     def __init__(
-        self, calibration: Calibration, simulated: Outcome, encrypted: Outcome, range_log: RangeLog
+        self,
+        calibration: Calibration,
+        simulated: Outcome | None,
+        encrypted: Outcome,
+        range_log: RangeLog,
     ) -> None:
         plain = calibration.plain
         self._calibration = calibration
         self._is_native = calibration.settings[ENGINE] == "native"
-        self._interpolates = range_log.interpolates or self._is_native
-        self._has_secrets = range_log.encrypts or bool(range_log.ranges)
-        self._outcomes = plain, simulated, encrypted
+        self._is_simulated = simulated is not None
+        self._has_secrets = bool(range_log.ranges) or simulated is None
+        self._outcomes = plain, simulated or Outcome(None, {}), encrypted
         self.plain, self.simulated, self.encrypted = (each.output for each in self._outcomes)
         self.gradients = {
-            name: Gradient(*(each.gradients[name] for each in self._outcomes))
-            for name in plain.gradients
+            name: Gradient(value, self._outcomes[1].gradients.get(name), encrypted.gradients[name])
+            for name, value in plain.gradients.items()
         }
         self.max_error: float = agreement.largest_error(plain, encrypted)
         self.ranges: list[Range] = [each for each in range_log.ranges.values() if each.calls]
@@ -90,9 +98,8 @@ class Comparison:
     def _tolerance(self, atol: float | None = None, rtol: float | None = None) -> Tolerance:
         if atol is None and rtol is None:
             bits = self._calibration.settings[PRECISION]
-            return agreement.default_tolerance(
-                bits, self._calibration.approximations, self._interpolates
-            )
+            bits = min(bits, 16) if self._is_native else bits
+            return agreement.default_tolerance(bits, self._calibration.approximations)
         return Tolerance(atol or 0.0, rtol or 0.0)
 
     def recommend(self, atol: float | None = None, rtol: float | None = None) -> Recommendation:
@@ -111,6 +118,8 @@ class Comparison:
         sections += map(str, self.findings)
         if not self._has_secrets:
             sections.append(_NO_SECRETS)
+        elif not self._is_simulated:
+            sections.append(_UNSIMULATED)
         elif not self.findings:
             risk = (
                 f" A truncation fails with probability {self.truncation_probability:.1g} per run."
@@ -130,7 +139,8 @@ class Comparison:
 def _run_encrypted(program: Program, settings: Settings) -> Outcome:
     # Whether there is a dealer was settled when the parties started.
     provider = {"mpc.provider": active_settings()["mpc.provider"]}
-    with using_settings(settings | provider):
+    # The simulation has found what overflows, and the table shows what comes of it.
+    with using_settings(settings | provider), Watcher().watching():
         return program.run()
 
 
@@ -158,7 +168,7 @@ def _run_plain(
         return outcomes[0]
     raise MpcpackError(
         f"The function runs on CrypTen's tensors, but fails on torch's: {failures[0]!r}. Give it a "
-        "branch for plaintext, under `if not crypten.is_encrypted_tensor(x)`, or use simulate()."
+        "branch for plaintext, under `if not crypten.is_encrypted_tensor(x)`, or pass reference=."
     ) from failures[0]
 
 
@@ -168,6 +178,7 @@ def compare_quietly(
     world_size: int | None,
     *,
     gradients: bool = False,
+    reference: Any = None,
     parties: "runtime.Parties | None" = None,
     config: Any = None,
     **options: Any,
@@ -175,9 +186,8 @@ def compare_quietly(
     __tracebackhide__ = True
     if parties is None:
         world_size = 2 if world_size is None else world_size
-        parse_options(world_size, options)
-        settings = active_settings(config, options.get("engine"))
-        options["engine"] = settings[ENGINE]
+        engine = parse_options(world_size, {**options, "config": config}).engine
+        settings = active_settings(config, engine)
     else:
         if options or world_size not in (None, parties.world_size):
             given = ", ".join(options) or "world_size"
@@ -185,11 +195,16 @@ def compare_quietly(
         world_size = parties.world_size
         settings = parties.run(active_settings, config)[0]
 
-    program = prepare(fn, inputs, gradients)
-    with simulating(settings, world_size), monitoring() as range_log:
+    if not (reference is None or callable(reference)):
+        raise TypeError(f"reference must be a function of the inputs, not {reference!r:.60}.")
+    program, simulated = prepare(fn, inputs, gradients), None
+    tolerated = () if reference is None else (NeedsParties,)
+    with suppress(*tolerated), simulating(settings, world_size), monitoring() as range_log:
         simulated = program.run()
-    if isinstance(fn, torch.nn.Module):
-        plain = program.run_torch(fn)
+    if simulated is None:
+        plain, range_log = program.run_reference(reference), RangeLog()
+    elif reference is not None or isinstance(fn, torch.nn.Module):
+        plain = program.run_reference(fn if reference is None else reference)
     else:
         plain = _run_plain(program, simulated, settings, world_size)
     if parties is None:
@@ -198,10 +213,8 @@ def compare_quietly(
         )
     else:
         outcomes = parties.run(_run_encrypted, program, settings)
-    too_large = any(each.kind in ("overflow", "truncation") for each in range_log.findings)
-    # The native functions have no iterations to tune, and no error to allow for.
-    used = frozenset(() if settings[ENGINE] == "native" else range_log.approximations)
-    calibration = Calibration(program, plain, settings, world_size, used, too_large)
+    used = frozenset(range_log.approximations)
+    calibration = Calibration(program, plain, settings, world_size, used)
     return Comparison(calibration, simulated, _most_complete(outcomes), range_log)
 
 
@@ -213,7 +226,8 @@ def compare(fn: Any, *inputs: Any, world_size: int | None = None, **options: Any
     Args:
         world_size: the number of parties, 2 by default.
         options: those of `launch`, such as `config`. Also `gradients=True` to compare gradients,
-            and `parties=` to use warm parties, with their own settings, instead of fresh ones.
+            `parties=` to use warm parties, with their own settings, instead of fresh ones, and
+            `reference=` for the plain function, where `fn` works on shares.
     """
     __tracebackhide__ = True
     comparison = compare_quietly(fn, inputs, world_size, **options)
@@ -239,6 +253,8 @@ def diagnose(comparison: Comparison, atol: float | None, rtol: float | None) -> 
             return f"The encrypted run matches plaintext only by luck.\n\n{comparison}"
         return None
     text = f"The encrypted run does not match plaintext: {problems[0]}.\n\n{comparison}"
+    if not comparison._is_simulated:
+        return text
     if difference or any(each.kind != "magnification" for each in comparison.findings):
         return text
     if agreement.largest_excess(plain, simulated, tolerance) <= 1:

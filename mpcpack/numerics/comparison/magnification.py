@@ -19,10 +19,9 @@ from mpcpack.numerics.comparison.floats import FLOATS, Floats, computing_in_floa
 from mpcpack.numerics.comparison.program import Outcome
 from mpcpack.numerics.comparison.recommendation import Calibration
 from mpcpack.numerics.comparison.stepping import Step, stepping
-from mpcpack.numerics.ranges.domains import RELATIVE_TOLERANCE
-from mpcpack.numerics.ranges.range_log import FAR_OFF
-from mpcpack.numerics.ranges.records import CallSite, Finding
+from mpcpack.numerics.ranges.approximations import FAR_OFF, RELATIVE_TOLERANCE
 from mpcpack.numerics.simulation.simulator import simulating
+from mpcpack.runtime.ranges.findings import CallSite, Finding
 
 _LEAST_GAIN = 4
 

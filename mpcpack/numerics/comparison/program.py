@@ -196,18 +196,19 @@ class Program:
         with crypten.enable_grad():
             return self._run(self.fn, encrypted)
 
-    def run_simulated(self, settings: Settings, world_size: int, seed: int = 0) -> Outcome:
-        with simulating(settings, world_size, seed):
-            return self.run()
-
     def run_plain(self, settings: Settings, world_size: int, floats: Floats) -> Outcome:
         with simulating(settings, world_size), computing_in_floats(floats):
             return self._run(self.fn, encrypted)
 
-    def run_torch(self, module: torch.nn.Module) -> Outcome:
-        """Runs the module that `fn` was converted from."""
-        with torch.set_grad_enabled(self.gradients):
-            return self._run(copy_module(module).eval(), _unchanged)
+    def run_reference(self, reference: Any) -> Outcome:
+        """Runs a function of torch's tensors, or the module that `fn` was converted from."""
+        is_module = isinstance(reference, torch.nn.Module)
+        with (
+            simulating(active_settings(), world_size=1),
+            computing_in_floats(Floats(torch.Tensor, keeps_doubles=True)),
+            torch.set_grad_enabled(self.gradients or not is_module),
+        ):
+            return self._run(copy_module(reference).eval() if is_module else reference, _unchanged)
 
     def _run(self, fn: Any, share: Callable[[torch.Tensor, bool], Any]) -> Outcome:
         __tracebackhide__ = True

@@ -12,14 +12,17 @@ from mpcpack.numerics.comparison.agreement import (
     largest_excess,
 )
 from mpcpack.numerics.comparison.program import Outcome, Program
-from mpcpack.numerics.comparison.tuning import FEWEST_BITS, finer_precisions, tune_iterations
-from mpcpack.numerics.ranges.domains import APPROXIMATIONS
-from mpcpack.numerics.ranges.findings import LIKELY
+from mpcpack.numerics.comparison.tuning import tune_iterations
+from mpcpack.numerics.ranges.approximations import APPROXIMATIONS
 from mpcpack.numerics.ranges.monitor import monitoring
-from mpcpack.numerics.settings import ENGINE, PRECISION, Settings
+from mpcpack.numerics.ranges.range_log import LIKELY, MOST_BITS
+from mpcpack.numerics.settings import ENGINE, Settings
 from mpcpack.numerics.simulation.simulator import simulating
+from mpcpack.runtime.ranges.findings import PRECISION
 
 _SEEDS = range(4)
+# CrypTen's own product needs twice the fractional bits, and these leave room for values up to 128.
+_CRYPTENS_MOST_BITS = 28
 
 
 @dataclass(frozen=True)
@@ -46,52 +49,52 @@ class _Attempt(NamedTuple):
     changes: Settings
     excess: float
     error: float
-    risk: float
+    risk: float  # of a failed truncation, or 1 for an overflow
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A program, its exact results, and the approximations that it uses."""
+    """A program, its exact results, and those of CrypTen's approximations that it uses."""
 
     program: Program
     plain: Outcome
     settings: Settings
     world_size: int
     approximations: frozenset[str]
-    too_large: bool  # its values need fewer fractional bits, not more
 
     def _excess(self, settings: Settings, tolerance: Tolerance) -> float:
         """Counts the spread between draws of the noise once more, since a real run draws afresh."""
         excesses = []
         for seed in _SEEDS:
-            outcome = self.program.run_simulated(settings, self.world_size, seed)
-            excesses.append(largest_excess(self.plain, outcome, tolerance))
+            with simulating(settings, self.world_size, seed):
+                excesses.append(largest_excess(self.plain, self.program.run(), tolerance))
             if excesses[-1] > 1:
                 return excesses[-1]
         return max(2 * max(excesses) - min(excesses), 1.1 * max(excesses))
 
-    def _attempt(self, start: Settings, tolerance: Tolerance) -> _Attempt:
-        names = {name for used in self.approximations for name in APPROXIMATIONS[used].settings}
+    def _attempt(self, bits: int, tolerance: Tolerance) -> _Attempt:
+        names = {f"functions.{n}" for x in self.approximations for n in APPROXIMATIONS[x].settings}
+        start = self.settings | {PRECISION: bits}
         trial = tune_iterations(start, names, lambda settings: self._excess(settings, tolerance))
-        with simulating(trial.settings, self.world_size), monitoring() as range_log:
-            range_log.spoiled = True  # only the risk is wanted, and findings take time to word
+        with simulating(trial.settings, self.world_size), monitoring() as log:
             error = largest_error(self.plain, self.program.run())
-        risk = range_log.truncation_probability
-        if start[ENGINE] == "native":  # it cannot fail inside its ranges, and may outside them
-            risk = float(any(each.headroom < 0 for each in range_log.ranges.values()))
+        overflows = any(each.headroom <= 0 for each in log.ranges.values())
+        risk = 1.0 if overflows else log.truncation_probability
         return _Attempt(trial.changes(self.settings), trial.excess, error, risk)
 
     def _attempts(self, tolerance: Tolerance) -> Iterator[_Attempt]:
-        if self.too_large:
-            for bits in range(self.settings[PRECISION], FEWEST_BITS - 1, -2):
-                yield (attempt := self._attempt(self.settings | {PRECISION: bits}, tolerance))
-                if attempt.risk < LIKELY / 16:  # fewer bits would only add error
-                    return
-        else:
-            for start in finer_precisions(self.settings, step=2):
-                yield (attempt := self._attempt(start, tolerance))
-                if attempt.excess <= 1:  # more bits would only add risk
-                    return
+        """Fewer bits while the values are too large, or more while they are not."""
+        bits = self.settings[PRECISION]
+        most = MOST_BITS if self.settings[ENGINE] == "native" else _CRYPTENS_MOST_BITS
+        yield (attempt := self._attempt(bits, tolerance))
+        too_large = attempt.risk >= LIKELY
+        for other in range(bits - 2, 1, -2) if too_large else range(bits + 2, most + 1, 2):
+            try:
+                yield (attempt := self._attempt(other, tolerance))
+            except ValueError:  # an input or a constant does not fit with so many bits
+                return
+            if attempt.risk < LIKELY / 16 if too_large else attempt.risk >= LIKELY:
+                return
 
     def recommend(self, tolerance: Tolerance) -> Recommendation:
         if not all(each.plain.isfinite().all() for each in deviations(self.plain, self.plain)):
@@ -110,8 +113,6 @@ class Calibration:
             f"No setting meets {tolerance}. The closest is config={changes}, "
             f"with a largest error of {error:.3g}."
         )
-        if any(each.excess <= 1 for each in tried):
-            text += (
-                f" Those that are accurate enough fail in truncation in over {LIKELY:.0%} of runs."
-            )
+        if any(each.risk >= LIKELY for each in tried):
+            text += " With more bits, results overflow or fail in truncation."
         return Recommendation(None, error, risk, text)

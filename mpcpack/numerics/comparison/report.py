@@ -12,7 +12,8 @@ from rich.table import Table
 
 from mpcpack.numerics.comparison.agreement import Deviation, Tolerance, deviations
 from mpcpack.numerics.comparison.program import Outcome
-from mpcpack.numerics.ranges.records import Range, interval_text
+from mpcpack.numerics.ranges.range_log import Range
+from mpcpack.runtime.ranges.findings import interval_text
 
 _MOST_ROWS = 12
 

@@ -20,7 +20,7 @@ from crypten.mpc import MPCTensor
 from mpcpack.compat.stubs import observing
 from mpcpack.models.graph import Node
 from mpcpack.numerics.comparison.program import encrypted
-from mpcpack.numerics.ranges.records import CallSite
+from mpcpack.runtime.ranges.findings import CallSite
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
 
 _NAMES = {"cryptensor": "encrypt", "encrypted": "encrypt", "rsub": "sub", "rdiv": "div"}

@@ -3,11 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from mpcpack.numerics.settings import PRECISION, Settings
-
-# A product needs twice the fractional bits, and these leave it room for values up to 128.
-MOST_BITS = 28
-FEWEST_BITS = 2
+from mpcpack.numerics.settings import Settings
 
 # More of these only converges further, so the search starts high and then takes back what it can.
 _GENEROUS = {
@@ -84,9 +80,3 @@ def tune_iterations(base: Settings, names: Iterable[str], excess: Excess) -> Tri
     for name in names:
         tuned = _trimmed(tuned, base, name, excess)
     return tuned
-
-
-def finer_precisions(base: Settings, step: int) -> list[Settings]:
-    """`base` itself, and then `base` with more and more fractional bits."""
-    more = range(base[PRECISION] + step, MOST_BITS + 1, step)
-    return [base, *(base | {PRECISION: bits} for bits in more)]

@@ -1,197 +1,104 @@
-"""Judges the values that operations saw, and keeps their ranges and findings."""
+"""Keeps the ranges that a run's operations saw, and its findings."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import torch
+import numpy as np
 
-from mpcpack.numerics.ranges import findings
-from mpcpack.numerics.ranges.domains import RELATIVE_TOLERANCE, Probe, measure_domain
-from mpcpack.numerics.ranges.records import CallSite, Finding, Range
-from mpcpack.secret.values import INFINITY
+from mpcpack.runtime.ranges.findings import PRECISION, CallSite, Finding, Interval
+from mpcpack.runtime.ranges.rules import Array, largest
 
-# Below this many steps of the precision, rounding changes a value by more than 5%.
-_FEW_STEPS = 20
+MOST_BITS = 32
+# A run that fails this often, or more, gets a finding.
+LIKELY = 0.01
 # Any large tensor has a few values near zero. Losing this share of its values is a sign.
 MANY = 0.1
-# An absolute error that neither noise nor an approximation inside its domain explains.
-FAR_OFF = 0.05
+# Below this many units, rounding changes a value by more than 5%.
+FEW_UNITS = 20
 
 
-@dataclass
-class _Risk:
-    expected_failures: float = 0.0
-    largest: float = 0.0
-    precision: int = 0
+@dataclass(frozen=True)
+class Range(CallSite):
+    """The values that one operation saw, over all of its calls.
+
+    `low` and `high` bound an approximation's input, and any other operation's result. `headroom`
+    is the number of bits by which the tightest step inside could grow and still fit the ring.
+    """
+
+    low: float = math.inf
+    high: float = -math.inf
+    valid: Interval | None = None
+    headroom: float = math.inf
+    calls: int = 0
+
+
+def below_precision(place: CallSite, what: str, value: float, precision: int) -> Finding:
+    remedy = "Scale the values up first"
+    if (bits := math.ceil(-math.log2(abs(value))) + 5) <= MOST_BITS:
+        remedy += f", or run with config={ ({PRECISION: bits}) }"
+    problem = f"the {what} is below the precision of {precision} fractional bits, and is lost"
+    valid = (2.0**-precision, 2.0 ** (63 - precision))
+    return place.finding("precision", value, valid, problem, remedy + ".")
 
 
 @dataclass
 class RangeLog:
-    world_size: int
     ranges: dict[CallSite, Range] = field(default_factory=dict)
     approximations: set[str] = field(default_factory=set)
     # Losses of precision that are only to blame if the result turns out wrong.
     suspects: dict[CallSite, Finding] = field(default_factory=dict)
-    interpolates: bool = False
-    encrypts: bool = False
-    expected_failures: float = 0.0
-    _found: dict[CallSite, Finding] = field(default_factory=dict)
-    _risks: dict[CallSite, _Risk] = field(default_factory=dict)
     # Once an operation has produced nonsense, later ones would be blamed for their input.
     spoiled: bool = False
+    _found: dict[CallSite, Finding] = field(default_factory=dict)
+    _failures: dict[CallSite, float] = field(default_factory=dict)  # expected, in truncation
 
     @property
     def truncation_probability(self) -> float:
-        return -math.expm1(-self.expected_failures)
+        return -math.expm1(-sum(self._failures.values()))
 
     @property
     def findings(self) -> list[Finding]:
-        found = list(self._found.values())
-        expected = sum(risk.expected_failures for risk in self._risks.values())
-        if -math.expm1(-expected) >= findings.LIKELY:
-            place, risk = max(self._risks.items(), key=lambda item: item[1].expected_failures)
-            found.append(
-                findings.likely_truncation_failure(
-                    place, risk.largest, expected, risk.precision, self.world_size
-                )
-            )
-        return found
+        if self.spoiled or (probability := self.truncation_probability) < LIKELY:
+            return list(self._found.values())
+        seen = self.ranges[place := max(self._failures, key=self._failures.__getitem__)]
+        value = max(seen.low, seen.high, key=abs)
+        limit = abs(value) * LIKELY / sum(self._failures.values())
+        problem = f"truncation fails with probability {probability:.2g} per run, with a huge error"
+        remedy = 'Scale the operands down first, or use fewer fractional bits or engine="native".'
+        finding = place.finding("truncation", value, (-limit, limit), problem, remedy)
+        return [*self._found.values(), replace(finding, probability=probability)]
 
-    def _extend(
-        self,
-        place: CallSite,
-        values: torch.Tensor | None,
-        valid: tuple[float, float] | None,
-        headroom: float,
-    ) -> None:
-        low, high, calls = math.inf, -math.inf, 0
-        if values is not None:
-            low, high, calls = values.min().item(), values.max().item(), 1
-        if seen := self.ranges.get(place):
-            low, high, calls = min(low, seen.low), max(high, seen.high), seen.calls + calls
-            if seen.headroom <= headroom:
-                valid, headroom = seen.valid, seen.headroom
-        self.ranges[place] = Range(
-            place.operation, place.site, place.layer, low, high, valid, headroom, calls
-        )
-
-    def approximated(self, place: CallSite, probe: Probe, values: torch.Tensor) -> None:
-        if not (values := values.flatten()).numel():
-            return
-        self.approximations.add(probe.name)
-        domain = measure_domain(probe)
-        self._extend(place, values, domain.nearest(values.max().item()), domain.headroom(values))
-        if not self.spoiled and not domain.contains(values).all():
-            self._found[place] = findings.outside_domain(place, probe, values)
-            self.spoiled = True
-
-    def stored(
-        self, place: CallSite, values: torch.Tensor, scale: float, precision: int, *, inner: bool
-    ) -> None:
-        """Records values that have to fit the ring once multiplied by `scale`.
-
-        The inner values of a composite operation limit its headroom, but are not its range.
-        """
-        if not values.numel():
-            return
-        limit = findings.RING / 2 / scale
-        largest = _largest(values)
-        size = math.inf if math.isnan(largest) else abs(largest)
-        headroom = math.log2(limit) - math.log2(size) if size else math.inf
-        self._extend(place, None if inner and size < limit else values, (-limit, limit), headroom)
-        if size >= limit and not self.spoiled:
-            self._found[place] = findings.overflow(place, largest, scale, precision)
-            self.spoiled = True
-
-    def returned(self, place: CallSite, values: torch.Tensor) -> None:
-        """Records the result of a composite operation, if it did any arithmetic."""
-        if place in self.ranges and values.numel():
-            self._extend(place, values, None, math.inf)
-
-    def rounded(
-        self, place: CallSite, what: str, values: torch.Tensor, precision: int, *, vital: bool
-    ) -> None:
-        """Records values that are rounded to `precision`. Losing all of a vital one is a fault."""
-        if self.spoiled or place in self._found:
-            return
-        steps = values * 2.0**precision
-        if steps.eq(steps.round()).all():
-            return
-        largest = _largest(values)
-        lost = (steps != 0) & (steps.abs() < 1)
-        if vital and abs(largest) * 2**precision < 1:
-            self._found[place] = findings.below_precision(place, what, largest, precision)
-        elif abs(largest) * 2**precision < _FEW_STEPS:
-            self._suspect(findings.below_precision(place, what, largest, precision), place)
-        elif lost.sum() >= MANY * steps.count_nonzero():
-            value = _largest(values[lost])
-            self._suspect(findings.below_precision(place, what, value, precision), place)
-
-    def divided(
-        self,
-        place: CallSite,
-        dividend: torch.Tensor,
-        divisor: torch.Tensor,
-        quotient: torch.Tensor,
-        precision: int,
-    ) -> None:
-        """A large dividend magnifies the error that a reciprocal may have inside its domain."""
-        if self.spoiled:
-            return
-        exact = dividend / divisor
-        wrong = (quotient - exact).abs() > FAR_OFF + RELATIVE_TOLERANCE * exact.abs()
-        if wrong.any():
-            largest = _largest(divisor.expand_as(wrong)[wrong])
-            self._suspect(findings.coarse_reciprocal(place, largest, precision), place)
-
-    def applied(self, place: CallSite, gradient: torch.Tensor) -> None:
-        """Records a gradient that meets the default threshold of `update_parameters`."""
-        if not self.spoiled and gradient.abs().ge(findings.GRAD_THRESHOLD).any():
-            self._found.setdefault(place, findings.dropped_gradient(place, _largest(gradient)))
-
-    def differed(
-        self, place: CallSite, values: torch.Tensor, exact: torch.Tensor, precision: int
-    ) -> None:
-        """Records the result of one of torch's functions beside torch's own."""
-        if self.spoiled or not exact.numel():
-            return
-        # An infinity is meant to become a large number, as in a mask for attention.
-        held = torch.where(exact.isinf() & (values * exact.sign() > INFINITY / 2), values, exact)
-        size = held.nan_to_num(0, 0, 0).abs()
-        allowed = FAR_OFF + RELATIVE_TOLERANCE * size + 2.0**-precision * size.max()
-        if (wrong := ~((values - held).abs() <= allowed)).any():
-            self._found[place] = findings.unlike_torch(place, values[wrong], exact[wrong])
-            self.spoiled = True
-        else:
-            self.rounded(place, "result", held, precision, vital=False)
-
-    def rejected(self, place: CallSite, error: Exception) -> None:
-        """Records that torch raises for the values that a call got in secret."""
+    def add(self, finding: Finding, place: CallSite) -> None:
         if not self.spoiled:
-            self._found[place] = findings.rejected_by_torch(place, error)
-            self.spoiled = True
+            self._found[place], self.spoiled = finding, True
 
-    def _suspect(self, finding: Finding, place: CallSite) -> None:
-        self.suspects.setdefault(place, finding)
+    def _range(self, place: CallSite) -> Range:
+        return self.ranges.get(place) or Range(place.operation, place.site, place.layer)
 
-    def truncated(
-        self, place: CallSite, ring_values: torch.Tensor, scale: float, bits: int
-    ) -> None:
-        """Records integers about to be divided, which then stand for a value times `scale`.
+    def saw(self, place: CallSite, values: Array) -> None:
+        if values.size:
+            seen = self._range(place)
+            low, high = min(seen.low, float(values.min())), max(seen.high, float(values.max()))
+            self.ranges[place] = replace(seen, low=low, high=high, calls=seen.calls + 1)
 
-        Dividing fails when a uniform share and the value add up across the end of the ring. With
-        more parties the protocol counts all wraps but this one, so the chance is the same.
-        """
-        if self.world_size == 1 or not ring_values.numel():
+    def bounded(self, place: CallSite, values: Array, limit: float) -> None:
+        headroom = math.log2(limit) - math.log2(size) if (size := abs(largest(values))) else 64
+        if headroom < (seen := self._range(place)).headroom:
+            self.ranges[place] = replace(seen, valid=(-limit, limit), headroom=headroom)
+
+    def rounded(self, place: CallSite, what: str, values: Array, bits: int, vital: bool) -> None:
+        """Records values that are rounded to `bits`. Losing all of a vital one is a fault."""
+        units = np.abs(values[np.isfinite(values)]) * 2.0**bits
+        if self.spoiled or (units == units.round()).all():
             return
-        expected = ring_values.abs().sum().item() / findings.RING
-        self.expected_failures += expected
-        if not self.spoiled:
-            risk = self._risks.setdefault(place, _Risk(precision=bits))
-            risk.expected_failures += expected
-            risk.largest = max(risk.largest, _largest(ring_values) / scale, key=abs)
+        lost = (units > 0) & (units < 1)
+        if units.max() < FEW_UNITS or lost.sum() >= MANY * np.count_nonzero(units):
+            size = units.max() if units.max() < FEW_UNITS else units[lost].max()
+            finding = below_precision(place, what, size / 2.0**bits, bits)
+            is_fault = vital and units.max() < 1
+            (self._found if is_fault else self.suspects).setdefault(place, finding)
 
-
-def _largest(values: torch.Tensor) -> float:
-    """The value furthest from zero."""
-    return max(values.max().item(), values.min().item(), key=abs)
+    def truncated(self, place: CallSite, elements: Array) -> None:
+        """CrypTen's division fails when a uniform share and the value add up across the ring."""
+        failures = float(np.abs(elements.astype(float)).sum()) / 2.0**64
+        self._failures[place] = self._failures.get(place, 0) + failures

@@ -1,30 +1,36 @@
 """Runs CrypTen in one process, as rank 0 of a world in which all other shares are zero.
 
-A share is then the value itself. CrypTen's own encoder, approximations, layers and autograd run
-unchanged; only the protocols underneath give way to the integer arithmetic that they stand for.
+A share is then the value itself, and everything above the communicator runs unchanged.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import crypten
 from crypten.communicator import Communicator
 from crypten.mpc import MPCTensor
-from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver, converters
 
 from mpcpack import wire
+from mpcpack.compat.patching import Method
 from mpcpack.compat.standing_in import instead, standing_alone
-from mpcpack.compat.stubs import Hook, observing
+from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.errors import MpcpackError
 from mpcpack.numerics.settings import ENGINE, Settings, using_settings
 from mpcpack.runtime import identity
+from mpcpack.runtime.ranges.watcher import Watcher
 from mpcpack.torch_ops.engines import using
-from mpcpack.torch_ops.engines.simulated import SimulatedEngine, SimulatedNativeEngine
+from mpcpack.torch_ops.engines.crypten import CrypTenEngine
+from mpcpack.torch_ops.engines.native import NativeEngine
 
 # These choose how parties cooperate, never what they compute.
 _WITHOUT_PARTIES = {"mpc.provider": "TFP", "mpc.protocol": "beaver", "mpc.active_security": False}
+
+
+class NeedsParties(MpcpackError):
+    """The function exchanges messages that a simulation cannot stand in for."""
 
 
 class _LoneCommunicator(Communicator):
@@ -64,7 +70,7 @@ class _LoneCommunicator(Communicator):
         return self._refuse() if obj is None else obj
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise MpcpackError(
+        raise NeedsParties(
             "A simulation has no other parties to exchange messages with. Pass every party's data "
             "in as an input, or run this function with mpcpack.launch()."
         )
@@ -76,19 +82,42 @@ def is_simulating() -> bool:
     return isinstance(crypten.communicator.get(), _LoneCommunicator)
 
 
-def _sharing(world_size: int) -> Callable[[Any], Any]:
-    def wrap(share: Callable[..., None]) -> Callable[..., None]:
-        def share_as_rank_0(self: Any, *args: Any, src: Any = 0, **kwargs: Any) -> None:
-            share(self, *args, src=0 if src in range(world_size) else src, **kwargs)
+def _as_rank_0(share: Method) -> Method:
+    def share_as_rank_0(self: Any, *args: Any, src: Any = 0, **kwargs: Any) -> None:
+        is_party = src in range(crypten.communicator.get().get_world_size())
+        share(self, *args, src=0 if is_party else src, **kwargs)
 
-        return share_as_rank_0
+    return share_as_rank_0
 
-    return wrap
+
+def _as_one_party(protocol: Method) -> Method:
+    """For those of CrypTen's protocols that take each party's share in turn."""
+
+    def alone(*args: Any, **kwargs: Any) -> Any:
+        communicator = crypten.communicator.get()
+        world_size, communicator.world_size = communicator.world_size, 1
+        try:
+            return protocol(*args, **kwargs)
+        finally:
+            communicator.world_size = world_size
+
+    return alone
 
 
 def _describe(tensor: Any) -> str:
     return f"MPCTensor(simulated, {tensor.get_plain_text()})"
 
+
+_HOOKS: list[Hook] = [
+    (ArithmeticSharedTensor, "__init__", _as_rank_0),
+    (BinarySharedTensor, "__init__", _as_rank_0),
+    (converters, "_A2B", _as_one_party),
+    (MPCTensor, "_eqz_2PC", instead(lambda x: x._ltz().add((-x)._ltz()).neg().add(1))),
+    (beaver, "truncate", instead(_as_one_party(lambda x, y: x.div_(y)))),
+    (MPCTensor, "__repr__", instead(_describe)),
+]
+for _owner, _name, _ in _HOOKS:
+    observable(_owner, _name)
 
 _one_at_a_time = threading.RLock()
 
@@ -97,11 +126,6 @@ _one_at_a_time = threading.RLock()
 def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[None]:
     """Inside the block CrypTen needs no parties. Its state is put back afterwards."""
     seed %= 2**62
-    hooks: list[Hook] = [
-        (ArithmeticSharedTensor, "__init__", _sharing(world_size)),
-        (BinarySharedTensor, "__init__", _sharing(world_size)),
-        (MPCTensor, "__repr__", instead(_describe)),
-    ]
     with ExitStack() as stack:
         if not _one_at_a_time.acquire(blocking=False):
             raise MpcpackError(
@@ -113,9 +137,10 @@ def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[N
         stack.enter_context(using_settings(settings | _WITHOUT_PARTIES))
         stack.enter_context(standing_alone(_LoneCommunicator(world_size), seed))
         stack.enter_context(identity.posing_as(identity.Party(0, world_size)))
-        is_native = settings.get(ENGINE) == "native"
-        engine = SimulatedNativeEngine() if is_native else SimulatedEngine(world_size, seed)
-        stack.enter_context(using(engine))
+        stack.enter_context(
+            using(NativeEngine() if settings[ENGINE] == "native" else CrypTenEngine())
+        )
+        stack.enter_context(Watcher().watching())
         stack.enter_context(crypten.enable_grad())
-        stack.enter_context(observing("simulation", hooks))
+        stack.enter_context(observing("simulation", _HOOKS))
         yield

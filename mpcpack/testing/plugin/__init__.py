@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from mpcpack.testing.defaults import running_with
 from mpcpack.testing.plugin import _unrewritten, flags, sniffing  # noqa: F401
 
 if TYPE_CHECKING:
@@ -169,9 +170,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # before Hypothesis reads a test's settings
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
-    if (trial := item.config.stash.get(_TRIAL, None)) is None:
-        return (yield)
-    with trial.calling():
+    trial, given = item.config.stash.get(_TRIAL, None), item.config.stash[flags.SETTINGS].defaults
+    with running_with(given) if trial is None else trial.calling():
         return (yield)
 
 

@@ -17,7 +17,6 @@ class Flags(NamedTuple):
     max_idle: int
     inline_rank: int | None
     check_ranges: bool
-    check_overflow: bool
     show_cost: bool
     cost_save: Path | None
     cost_compare: Path | None
@@ -28,8 +27,8 @@ ITEM = pytest.StashKey[Any]()  # the test that is running, or that ran last
 
 _VALUES: dict[str, tuple[Any, str, str]] = {
     "world_size": (int, "N", "parties in a test whose marker does not say (default: 2)"),
-    "provider": (str, "TFP|TTP", "provider in a test whose marker does not say"),
-    "engine": (str, "crypten|native", "engine in a test whose marker does not say"),
+    "provider": (str, "TTP|2PC|TFP", "provider in a test whose marker does not say"),
+    "engine": (str, "native|crypten", "engine in a test whose marker does not say"),
     "transport": (str, "gloo|shm", "transport in a test whose marker does not say (default: gloo)"),
     "timeout": (float, "SECONDS", f"time limit of an MPC test; 0 for none (default: {TIMEOUT})"),
     "seed": (int, "N", "replay the run that printed this seed (default: a new one)"),
@@ -42,7 +41,7 @@ _INI_TYPES: dict[type, Any] = {int: "int", float: "float", str: "string"}
 _SWITCHES = {
     "cost": "list the rounds and bytes of the costliest MPC tests; all of them with -v",
     "check_ranges": "fail tests in which a value leaves the range that its operation can handle",
-    "no_check_overflow": "on the native engine, do not fail tests in which a product overflows",
+    "no_check_overflow": "do not fail tests in which a result overflows the ring",
 }
 
 
@@ -94,6 +93,10 @@ def _defaults(config: pytest.Config) -> dict[str, Any]:
     given = {name: value for name in names if (value := _value(config, name)) is not None}
     if given.get("timeout") == 0:
         given["timeout"] = None
+    if "engine" in given:
+        given["engine"] = given["engine"].lower()
+    if _is_on(config, "no_check_overflow"):
+        given["check_overflow"] = False
     for name, value in given.items():
         from mpcpack.runtime.options import parse_options
 
@@ -121,7 +124,6 @@ def read(config: pytest.Config) -> Flags:
         max_idle=_MAX_IDLE if max_idle is None else max_idle,
         inline_rank=inline_rank,
         check_ranges=_is_on(config, "check_ranges"),
-        check_overflow=not _is_on(config, "no_check_overflow"),
         show_cost=_is_on(config, "cost"),
         cost_save=save,
         cost_compare=compare,

@@ -10,21 +10,19 @@ from typing import Any, NamedTuple
 import pytest
 
 from mpcpack.compat.settings import flatten
-from mpcpack.runtime.config import flat_overrides
 from mpcpack.runtime.options import OPTION_NAMES, Options, parse_options, refuse_unknown
-from mpcpack.testing.defaults import body_of
+from mpcpack.testing.defaults import body_of, laid_over
 from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.wire.conditions import is_number
 
 _LIMITS = {"max_rounds": "rounds", "max_bytes": "bytes"}
-_NAMES = (*OPTION_NAMES, "fresh", "check_overflow", *_LIMITS)
+_NAMES = (*OPTION_NAMES, "fresh", *_LIMITS)
 _PARAMETER = "_mpc_{}"
 
 
 class Plan(NamedTuple):
     options: Options
     fresh: bool
-    check_overflow: bool
     limits: dict[str, int]  # "rounds" or "bytes" -> the most that the test may take
     inline_rank: int | None
 
@@ -99,33 +97,22 @@ def marked_options(item: pytest.Function) -> dict[str, Any]:
     return given
 
 
-def _switch(values: dict[str, Any], name: str, default: bool) -> bool:
-    if not isinstance(value := values.pop(name, default), bool):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return value
-
-
 def plan_for(item: pytest.Function, given: dict[str, Any]) -> Plan:
     settings = item.config.stash[SETTINGS]
-    values = {**settings.defaults, **given}
+    values = laid_over(settings.defaults, given)
     if is_number(values["timeout"]) and values["timeout"] == 0:
         values["timeout"] = None
-    fresh = _switch(values, "fresh", False)
-    # What a fault has damaged would pass for an overflow.
-    overflow = _switch(
-        values, "check_overflow", settings.check_overflow and not given.get("faults")
-    )
+    if not isinstance(fresh := values.pop("fresh", False), bool):
+        raise TypeError(f"fresh must be True or False, not {fresh!r}")
     limits = {}
     for option, quantity in _LIMITS.items():
         if (most := values.pop(option, None)) is not None:
             if not (is_number(most) and most >= 0):
                 raise ValueError(f"{option} must be a number, 0 or more, not {most!r}")
             limits[quantity] = most
-    if "provider" not in given and "mpc.provider" in flat_overrides(given.get("config") or {}):
-        values.pop("provider", None)  # the marker's config outranks --mpc-provider
     options, inline = parse_options(values.pop("world_size", 2), values), settings.inline_rank
     is_unfit = inline is None or why_not_inline(inline, options)
-    return Plan(options, fresh, overflow, limits, None if is_unfit else inline)
+    return Plan(options, fresh, limits, None if is_unfit else inline)
 
 
 def why_not_inline(rank: int, options: Options) -> str | None:

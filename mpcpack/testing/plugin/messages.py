@@ -5,7 +5,6 @@ from types import MethodType, ModuleType, TracebackType
 from typing import Any, Literal, NamedTuple
 
 from mpcpack.testing.plugin.tracebacks import SourceLine, Style
-from mpcpack.wire.sites import Site
 
 
 class RankFixture:
@@ -60,7 +59,7 @@ class Orders(NamedTuple):
     log_levels: dict[str, int]
     coverage: dict[str, Any] | None
     check_ranges: bool
-    watch: Literal["openings", "overflow"] | None
+    options: dict[str, Any]  # those that an assertion inside the rank takes over
     verbosity: int  # of assertions
     place: SourceLine  # of the test, for a failure that has no line of its own
     style: Style | None  # how to show a failure; None leaves that to PartyError
@@ -111,13 +110,6 @@ class Logged(NamedTuple):
 class Property(NamedTuple):
     name: str
     value: Any
-
-
-class Suspect(NamedTuple):
-    """An opened value that looks like a failure of the engine."""
-
-    site: Site
-    value: str
 
 
 class Noted(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 
 from mpcpack.testing.case import MultiProcessTestCase, RankTest
+from mpcpack.testing.defaults import laid_over
 from mpcpack.testing.plugin.flags import SETTINGS
 
 
@@ -18,9 +19,6 @@ def take_over(
     if not isinstance(case, MultiProcessTestCase):
         return
 
-    case._mpc_options = {
-        **item.config.stash[SETTINGS].defaults,
-        **case._mpc_options,
-        **marked(),
-    }
+    given = laid_over(case._mpc_options, marked())
+    case._mpc_options = laid_over(item.config.stash[SETTINGS].defaults, given)
     case._mpc_run = run

@@ -10,7 +10,7 @@ import pytest
 from mpcpack.testing.plugin.flags import SETTINGS
 
 if TYPE_CHECKING:
-    from mpcpack.runtime.processes.pool import Shape
+    from mpcpack.runtime.options import Options
     from mpcpack.wire.cost import Cost
 
 Record = dict[str, Any]
@@ -24,7 +24,7 @@ def _is_record(record: Any) -> bool:
 
 
 def _key(test: str, record: Record) -> str:
-    """Each engine has a line of its own. The default one goes unnamed."""
+    """Each engine has a line of its own. CrypTen's, which came first, goes unnamed."""
     return f"{test} on {record['engine']}" if "engine" in record else test
 
 
@@ -68,11 +68,16 @@ def recorded(config: pytest.Config) -> dict[str, Record]:
     return config.stash[_RECORDED]
 
 
+def _set_up(record: Record) -> str:
+    engine, provider = record.get("engine", "crypten"), record["provider"]
+    return f"{record['world_size']} parties, engine {engine.lower()}, provider {provider.upper()}"
+
+
 def earlier(config: pytest.Config, test: str, record: Record) -> Record | None:
-    """What --mpc-cost-compare has for this test on the same parties and engine."""
-    before = recorded(config).get(_key(test, record))
-    is_alike = before and all(before[name] == record[name] for name in ("world_size", "provider"))
-    return before if is_alike else None
+    """What --mpc-cost-compare has for this test: on its engine, or else on another."""
+    records = recorded(config)
+    keys = (_key(test, record), f"{test} on native", test)
+    return next((records[key] for key in keys if key in records), None)
 
 
 def _excess(record: Record, limits: Mapping[str, int], phrase: str) -> str:
@@ -97,12 +102,12 @@ class Tab:
         self._parties: Record = {}
         self.name = name_without_group(item)
 
-    def add(self, cost: "Cost", shape: "Shape", engine: str) -> None:
+    def add(self, cost: "Cost", options: "Options") -> None:
         self._jobs.append(cost)
-        provider = "TTP" if shape.has_dealer else "TFP"
-        self._parties = {"world_size": shape.world_size, "provider": provider}
-        if engine != "crypten":
-            self._parties["engine"] = engine
+        provider = options.crypten_config()["mpc"]["provider"]
+        self._parties = {"world_size": options.world_size, "provider": provider}
+        if options.engine != "crypten":
+            self._parties["engine"] = options.engine
 
     def clear(self) -> None:
         self._jobs.clear()
@@ -117,8 +122,16 @@ class Tab:
         costliest = max(self._jobs, key=lambda job: (job.bytes, job.rounds))
         if over := _excess(record, limits, "the marker allows"):
             return f"over budget: {over}\n\n{costliest}"
-        if over := _excess(record, earlier(self._config, self.name, record) or {}, "it took"):
-            path = self._config.stash[SETTINGS].cost_compare
+        if (before := earlier(self._config, self.name, record)) is None:
+            return None
+        path = self._config.stash[SETTINGS].cost_compare
+        if _set_up(before) != _set_up(record):
+            return (
+                f"the cost cannot be compared: it was recorded with {_set_up(before)}, and the "
+                f"test ran with {_set_up(record)}\n"
+                f"To record it anew, run with --mpc-cost-save={path}"
+            )
+        if over := _excess(record, before, "it took"):
             advice = f"To accept that, run with --mpc-cost-save={path}"
             return f"the cost grew: {over}\n{advice}\n\n{costliest}"
         return None

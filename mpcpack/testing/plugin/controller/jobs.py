@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import pytest
 
@@ -14,6 +14,7 @@ from mpcpack.compat.settings import flatten
 from mpcpack.errors import PartyError
 from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.pool import Outcome, shape_of
+from mpcpack.testing.defaults import inherited
 from mpcpack.testing.plugin import tracebacks
 from mpcpack.testing.plugin.controller import costs, seeds
 from mpcpack.testing.plugin.controller.examples import ExampleRun
@@ -49,10 +50,8 @@ class Jobs:
     def within(self, example: ExampleRun) -> Iterator[None]:
         """Every example has the same seeds, so that one fails alike whichever came before it."""
         self._example, self._count = example, 0
-        suspects = list(self._reports.suspects)
         try:
             yield
-            self._reports.suspects = suspects  # this example has passed
         finally:
             self._example = None
             self.tab.clear()
@@ -64,7 +63,7 @@ class Jobs:
         with self._ranks(plan) as ranks, transfer.with_rank_fixtures_on_self(fn):
             harness = partial(Harness, fn, named, self._orders(plan))
             outcome = self._judged(ranks, harness, fn, transfer, self._seeded(options))
-        self.tab.add(outcome.cost, shape_of(options), options.engine)
+        self.tab.add(outcome.cost, options)
         return outcome
 
     def run_call(
@@ -87,15 +86,10 @@ class Jobs:
                 complaint = self._transfer.why_not_sent(fn, args, kwargs, options.world_size)
                 raise TypeError(complaint or str(error)) from None
             finally:
-                self._heard(listener)
+                listener.show_warnings()
                 listener.add_sections()
-        self.tab.add(outcome.cost, shape_of(options), options.engine)
+        self.tab.add(outcome.cost, options)
         return outcome
-
-    def _heard(self, listener: Listener) -> None:
-        listener.show_warnings()
-        if self._example is None or self._example.is_final:
-            self._reports.suspects += listener.suspects
 
     def _seeded(self, options: Options) -> Options:
         self._count += 1
@@ -128,7 +122,7 @@ class Jobs:
                 reports.fail(complaint)
             raise
         finally:
-            self._heard(listener)
+            listener.show_warnings()
             # Of hundreds of examples, only those that Hypothesis shows are of interest.
             if self._example is None or (self._example.is_final and error is not None):
                 listener.add_sections()
@@ -239,13 +233,6 @@ class Jobs:
         ranks.held[fixture] = tear_down
         fixture.holders.add(ranks)
 
-    def _what_to_watch(self, plan: Plan) -> Literal["openings", "overflow"] | None:
-        if self._settings.check_ranges:  # that finds all that these would
-            return None
-        if plan.options.engine == "native":
-            return "overflow" if plan.check_overflow else None
-        return "openings"
-
     def _orders(self, plan: Plan) -> Orders:
         config, loggers = self._config, list(logging.root.manager.loggerDict.items())
         return Orders(
@@ -259,7 +246,7 @@ class Jobs:
             },
             coverage=coverage_settings(config.invocation_params.dir),
             check_ranges=self._settings.check_ranges,
-            watch=self._what_to_watch(plan),
+            options=inherited(plan.options),
             verbosity=config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS),
             place=tracebacks.start_of(self._item),
             style=tracebacks.style_of(config),

@@ -24,7 +24,6 @@ from mpcpack.testing.plugin.messages import (
     Observed,
     Property,
     Subtest,
-    Suspect,
     Warned,
 )
 from mpcpack.testing.plugin.rank.builtin_fixtures import CAPTURES
@@ -59,7 +58,6 @@ class Listener(Console):
         self._post_mortem: Ending | None = None
         self.endings: dict[int, list[Ending]] = {}
         self.subtests: dict[Subtest, dict[int, list[Ending]]] = {}
-        self.suspects: list[Suspect] = []
         self.opened_debugger = False
         self.quit_debugger = False
 
@@ -94,8 +92,6 @@ class Listener(Console):
                 self._warnings.append(value)
         elif isinstance(value, Property) and tuple(value) not in self._item.user_properties:
             self._item.user_properties.append((value.name, value.value))
-        elif isinstance(value, Suspect):
-            self.suspects.append(value)
         elif isinstance(value, Subtest):
             self.subtests.setdefault(value, {})
         elif isinstance(value, Noted | Observed) and self._example is not None:

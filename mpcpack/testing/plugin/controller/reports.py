@@ -1,24 +1,19 @@
 """Puts what the ranks said of a failure in the place of what pytest saw in the test process."""
 
-import os
-import shlex
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import pytest
 
 from mpcpack.testing.plugin import tracebacks
-from mpcpack.testing.plugin.controller.costs import name_without_group
 from mpcpack.testing.plugin.controller.verdicts import Verdict
-from mpcpack.testing.plugin.flags import SETTINGS, flag
-from mpcpack.testing.plugin.messages import Subtest, Suspect
+from mpcpack.testing.plugin.flags import SETTINGS
+from mpcpack.testing.plugin.messages import Subtest
 
 _FIXTURE_HINT = (
     "This fixture ran in the test process, where CrypTen has no parties. "
     "Give it a `party` argument, and it runs in every rank."
 )
-_MARKER_HINT = "For the second, take `engine` out of the marker, which outranks the flag."
-_SHOWN_SUSPECTS = 3
 
 
 class _Spelt(str):
@@ -35,8 +30,6 @@ class Reports:
     def __init__(self, item: pytest.Item, cleanup: ExitStack) -> None:
         self._config, self._place, self._cleanup = item.config, tracebacks.start_of(item), cleanup
         self.ranks_seed: int | None = None  # if the test has set one
-        self.suspects: list[Suspect] = []
-        self._item = item
 
     def note(self, verdict: Verdict) -> BaseException:
         """Returns the error to raise. It carries its verdict through Hypothesis and unittest."""
@@ -69,8 +62,6 @@ class Reports:
             add = getattr(report.longrepr, "addsection", lambda *both: report.sections.append(both))
             if call.when == "setup" and raised and "Crypten not initialized" in str(raised.value):
                 add("hint", _FIXTURE_HINT)
-            if self.suspects:
-                add("suspicious value", self._about_suspects())
             add("seed", self._how_to_replay())
 
     def _longrepr(self, error: BaseException) -> Any:
@@ -94,28 +85,6 @@ class Reports:
         for number, other in enumerate(others, 2):
             first.addsection(f"failure {number} of {len(each)}", str(other), "=")
         return first
-
-    def _about_suspects(self) -> str:
-        config, item = self._config, self._item
-        first_at = {suspect.site: suspect.value for suspect in reversed(self.suspects)}
-        sites = list(dict.fromkeys(suspect.site for suspect in self.suspects))[:_SHOWN_SUSPECTS]
-        file = os.path.relpath(item.path, config.invocation_params.dir)
-        command = ["pytest", f"{file}::{name_without_group(item).partition('::')[2]}"]
-        for name in ("world_size", "provider"):
-            if (value := config.getoption(f"mpc_{name}")) is not None:
-                command.append(f"{flag(name)}={value}")
-        replay = shlex.join([*command, f"--mpc-seed={config.stash[SETTINGS].seed}"])
-        is_marked = any("engine" in mark.kwargs for mark in item.iter_markers("mpc"))
-        return "\n".join(
-            [
-                *(f"{site} opened {first_at[site]}\n    {site.source}" for site in sites),
-                "That looks like a failed truncation, or an approximation out of its range.",
-                "To find the operation, and to try an engine with wider ranges:",
-                f"    {replay} --mpc-check-ranges",
-                f"    {replay} --mpc-engine native",
-                *([_MARKER_HINT] if is_marked else []),
-            ]
-        )
 
     def _how_to_replay(self) -> str:
         advice = f"Replay with --mpc-seed={self._config.stash[SETTINGS].seed}"

@@ -13,7 +13,7 @@ import torch
 
 from mpcpack.runtime import Parties
 from mpcpack.runtime.processes.pool import Outcome
-from mpcpack.testing.defaults import is_property_test
+from mpcpack.testing.defaults import is_property_test, laid_over, running_with
 from mpcpack.testing.plugin import marker, tracebacks
 from mpcpack.testing.plugin.controller import examples, seeds
 from mpcpack.testing.plugin.controller.fixture_transfer import FixtureTransfer
@@ -110,6 +110,8 @@ class Trial:
             take_over(item, lambda: self._marked, self._run_case)
         with ExitStack() as around:
             around.callback(self._jobs.replace_failed_ranks)
+            given = laid_over(item.config.stash[SETTINGS].defaults, self._marked)
+            around.enter_context(running_with(given))
             if is_property_test(item.obj):
                 asked = inspect.signature(item.obj).parameters if self._has_parties else ()
                 stale = [name for name in self._made_for_this_test if name in asked]

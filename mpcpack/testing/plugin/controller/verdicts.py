@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from mpcpack.errors import DesyncError, PartyError
+from mpcpack.errors import DesyncError, PartyError, RangeError
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.processes.failures import Failure, format_frames
 from mpcpack.testing.plugin.messages import Ending
@@ -86,6 +86,8 @@ def judge(
     world_size: int,
 ) -> Verdict | None:
     """None if the test passed. A failure on any rank outranks a skip on another."""
+    if isinstance(error, RangeError):  # only the launcher knows the cause
+        return Verdict(error.with_traceback(None))
     if groups := _grouped(endings):
         return _failure(groups, failures, world_size)
     early = {ending.kind: ending for rank in sorted(endings)[::-1] for ending in endings[rank]}

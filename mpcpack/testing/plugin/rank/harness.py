@@ -3,16 +3,17 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytest
 
 from mpcpack.runtime import current_party
 from mpcpack.runtime.rank import uplink
+from mpcpack.testing.defaults import running_with
 from mpcpack.testing.plugin.messages import Orders, Patch, attributes_of
 from mpcpack.testing.plugin.namespaces import Namespace
-from mpcpack.testing.plugin.rank import endings, examples, openings, relaying
+from mpcpack.testing.plugin.rank import endings, examples, relaying
 from mpcpack.testing.plugin.rank.fixtures import Fixtures
 from mpcpack.testing.plugin.rank.unraisable import warning_of_uncaught_exceptions
 from mpcpack.wire.steps import OutOfStep
@@ -64,7 +65,7 @@ class Harness:
                 for name in ("sys.breakpointhook", "pdb.set_trace", "pytest.set_trace"):
                     monkeypatch.setattr(name, _pass_breakpoint)
             # The body's failure is reported first, since a teardown may wait for other ranks.
-            with self._reporting(), ExitStack() as cleanup, self._reporting(), self._watching():
+            with self._reporting(), ExitStack() as cleanup, self._reporting():
                 for patch in orders.patches:
                     _apply(patch, monkeypatch)
                 fixtures = Fixtures(cleanup)
@@ -79,18 +80,10 @@ class Harness:
         # What a test returns is a mistake to report, and may be a share that cannot be sent.
         return repr(type(result)) if orders.style and result is not None else result
 
-    def _watching(self) -> AbstractContextManager[None]:
-        if self._orders.watch == "openings":
-            return openings.watching(has_truncated=bool(self._orders.shared))
-        if self._orders.watch == "overflow":
-            from mpcpack.numerics.ranges.overflow import checking_overflow
-
-            return checking_overflow()
-        return nullcontext()
-
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         orders = self._orders
         with ExitStack() as checks:
+            checks.enter_context(running_with(orders.options))
             checks.enter_context(warning_of_uncaught_exceptions(orders.place))
             if orders.check_ranges:
                 from mpcpack.numerics import checking_ranges

@@ -1,0 +1,273 @@
+"""The party's half: notes the steps on secrets, and the moments at which a result gets out."""
+
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, ClassVar
+
+import crypten
+import crypten.communicator as comm
+import numpy as np
+import torch
+from crypten.mpc import MPCTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
+
+from mpcpack import protocols
+from mpcpack.compat import stubs
+from mpcpack.compat.patching import Method
+from mpcpack.errors import RangeError
+from mpcpack.runtime.processes.channel import Channel
+from mpcpack.runtime.ranges import rules
+from mpcpack.runtime.ranges.findings import CallSite, Finding
+from mpcpack.runtime.ranges.referee import Sighting, Sightings, overflow_error
+from mpcpack.runtime.ranges.rules import RULES, Array, Step
+from mpcpack.secret.values import as_public, is_secret, parts, precision
+from mpcpack.wire.checks import fingerprints
+from mpcpack.wire.sites import current_layer, is_library_file, user_site
+from mpcpack.wire.steps import Steps, off_the_record
+
+_FOLD_FROM = 1 << 13  # elements
+_MOST_STEPS, _MOST_BYTES = 512, 1 << 24  # that a rank notes before it reports
+_WEIGHTS = np.arange(1, 64, 2)  # odd, to lose no bit, and distinct, so that x and -x do not cancel
+
+
+class Watcher:
+    """Checks nothing. Of several that are watching, only the innermost is told of anything."""
+
+    innermost: ClassVar["Watcher | None"] = None
+    handles_shares = False  # the program has made a secret of raw shares, which may be a mask
+
+    def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
+        """`operands` are shares, and public tensors."""
+
+    def opened(self, secret: Any, values: torch.Tensor | None) -> None:
+        self.settle()
+
+    def settle(self) -> None:
+        """Raises RangeError if a step so far was at fault."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        outer, Watcher.innermost = Watcher.innermost, self
+        try:
+            with stubs.observing("overflow", () if outer else _HOOKS):
+                yield
+        finally:
+            Watcher.innermost = outer
+
+
+@contextmanager
+def watching_job(channel: Channel, steps: Steps, is_wanted: bool) -> Iterator[None]:
+    if not is_wanted or steps.between_hosts:
+        with BetweenHosts().watching() if is_wanted else nullcontext():
+            yield
+        return
+    with (reporter := Reporter(channel, steps)).watching():
+        yield
+    reporter.finish()
+
+
+def settle() -> None:
+    """For whatever is about to store a secret."""
+    __tracebackhide__ = True
+    if Watcher.innermost is not None:
+        Watcher.innermost.settle()
+
+
+def open_quietly(share: torch.Tensor) -> torch.Tensor:
+    with off_the_record():
+        return comm.get().all_reduce(share.contiguous()) if share.numel() else share
+
+
+class Opener(Watcher):
+    """Opens each step's operands to all parties, which in a simulation is to nobody new."""
+
+    def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
+        __tracebackhide__ = True
+        pairs = zip(operands, step.operand_bits, strict=True)
+        values = [(x.double() if bits is None else open_quietly(x)).numpy() for x, bits in pairs]
+        numbers = rules.decoded(step, values)
+        if not (self.handles_shares and rules.is_masked(step, numbers)):
+            self.judge(step, numbers, rules.fault_in(step, numbers))
+
+    def judge(self, step: Step, numbers: list[Array], finding: Finding | None) -> None:
+        __tracebackhide__ = True
+        if finding is not None:
+            raise overflow_error(finding)
+
+
+class BetweenHosts(Watcher):
+    """Sees only what the program itself opens."""
+
+    def opened(self, secret: Any, values: torch.Tensor | None) -> None:
+        __tracebackhide__ = True
+        if values is None or self.handles_shares or not (bits := secret.encoder._precision_bits):
+            return
+        if abs(rules.largest(values.detach().double().numpy())) >= (limit := 2.0 ** (62 - bits)):
+            place = CallSite("opening", user_site(), current_layer())
+            raise RangeError(
+                f"A value opened at {place.where} is {limit:.2g} or more in size, so an earlier "
+                "result may have overflowed the ring. To find that line, rehearse on one machine "
+                "with made-up data of the same size, under mpcpack.launch() or `mpcpack run`."
+            )
+
+
+def _folded(share: Array) -> bytes:
+    """Weighted sums of 32 elements each. They are small if all the elements are."""
+    whole = len(flat := share.ravel("K")) // len(_WEIGHTS) * len(_WEIGHTS)
+    sums = np.einsum("ij,j->i", flat[:whole].reshape(-1, len(_WEIGHTS)), _WEIGHTS)
+    return sums.tobytes() + flat[whole:].tobytes()
+
+
+def _whole(step: Step, operands: Sequence[Array]) -> Sighting:
+    pairs = zip(operands, step.operand_bits, strict=True)
+    arrays = [x.astype(np.float64) if bits is None else x for x, bits in pairs]
+    return Sighting(step, [(x.tobytes(), x.shape) for x in arrays], [])
+
+
+class Reporter(Watcher):
+    """Sends shares to the launcher. Of a large step it sends folds, and the rest on demand."""
+
+    def __init__(self, channel: Channel, steps: Steps) -> None:
+        self._channel, self._steps, self._pid = channel, steps, os.getpid()
+        self._noted: dict[Hashable, Sighting] = {}
+        self._held: dict[Hashable, tuple[Step, list[Array]]] = {}
+        self._bytes = self._round = self._count = 0
+        self._is_stopped = False
+
+    def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
+        __tracebackhide__ = True
+        # Counting from the last message lets one rank take a local step that the others do not.
+        self._count = self._count + 1 if self._round == self._steps.ledger.rounds else 0
+        self._round = self._steps.ledger.rounds
+        shapes = tuple(tuple(x.shape) for x in operands)
+        key = self._round, self._count, step.name, fingerprints.print_of(result), shapes
+        rule, arrays = RULES[step.name], [x.numpy() for x in operands]
+        may_wrap = rule.is_sum or rule.is_product or step.name == "div"
+        if not may_wrap or sum(x.size for x in arrays) < _FOLD_FROM:
+            self._noted[key] = _whole(step, arrays)
+            self._bytes += sum(x.nbytes for x in arrays)
+        else:
+            # What has wrapped is large, unless it was round, and that takes a large operand.
+            folds = [(_folded(parts(result)[0].numpy()), 2.0 ** (step.room - 12))]
+            for place, bits in enumerate(step.operand_bits):
+                if bits is not None and not protocols.current().is_kept(operands[place]):
+                    arrays[place] = arrays[place].copy("K")
+                    folds.append((_folded(arrays[place]), 2.0 ** (32 + step.bits / 2)))
+                    self._bytes += arrays[place].nbytes
+            self._noted[key], self._held[key] = Sighting(step, [], folds), (step, arrays)
+        if len(self._noted) >= _MOST_STEPS or self._bytes >= _MOST_BYTES:
+            self.settle()
+
+    def settle(self) -> None:
+        __tracebackhide__ = True
+        if self._noted and os.getpid() == self._pid:
+            self._ask()
+        if self._is_stopped:
+            raise RangeError("An earlier result is out of range. The launcher's error names it.")
+
+    def finish(self) -> None:
+        """At the job's end only a rank that holds operands back needs to wait."""
+        self._steps.finished = True
+        while self._held:
+            self._ask()
+        if self._noted:
+            self._channel.send(Sightings(self._noted, self.handles_shares, asks=False))
+
+    def _ask(self) -> None:
+        noted, self._noted, self._bytes, held = self._noted, {}, 0, self._held
+        while True:
+            self._channel.send(Sightings(noted, self.handles_shares, asks=True))
+            ruling, _ = self._channel.receive()
+            if not ruling.wanted:
+                break
+            noted = {key: _whole(*held.pop(key)) for key in ruling.wanted if key in held}
+        self._is_stopped |= ruling.stop
+        if ruling.is_final:
+            held.clear()
+
+
+def _room(name: str, numbers: list[tuple[torch.Tensor, int | None]], bits: int) -> int:
+    """The bits of the ring that the step's result may fill."""
+    rule, shift = RULES[name], min(own or 0 for _, own in numbers)
+    if rule.is_sum or (
+        rule.is_product and any(not (b or x.is_floating_point()) for x, b in numbers)
+    ):
+        return 63  # nothing is truncated
+    if name != "mul" and 0 < shift <= 16 and protocols.current().in_model and precision() <= 16:
+        return bits + 23 if name == "unit_rms" else 62 - shift * rule.is_product
+    return 62
+
+
+def _step(name: str, operands: Sequence[Any], bits: int) -> tuple[Step, list[torch.Tensor]]:
+    count = RULES[name].operands
+    numbers = [parts(x) if is_secret(x) else (as_public(x), None) for x in operands[:count]]
+    scale = bits, _room(name, numbers, bits), precision(), tuple(own for _, own in numbers)
+    parameters = tuple(x.numpy() if torch.is_tensor(x) else x for x in operands[count:])
+    return Step(name, user_site(), current_layer(), *scale, parameters), [x for x, _ in numbers]
+
+
+def _on_step(run: Method) -> Method:
+    def watched(name: str, function: Method, *operands: Any) -> Any:
+        __tracebackhide__ = True
+        if name not in RULES or type(watcher := Watcher.innermost) in (Watcher, BetweenHosts):
+            return run(name, function, *operands)
+        result = run(name, function, *operands)
+        made = (*result, operands[0])[0] if isinstance(result, tuple) else result
+        # A whole number wraps as torch's int64 does.
+        if (bits := parts(made)[1]) or name == "require_within":
+            watcher.see(*_step(name, operands, bits), made)  # type: ignore[union-attr]
+        return result
+
+    return watched
+
+
+def _on_opening(get_plain_text: Method) -> Method:
+    def watched(secret: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        values = get_plain_text(secret, *args, **kwargs)  # first, to show that ranks are in step
+        Watcher.innermost.opened(secret, values)  # type: ignore[union-attr]
+        return values
+
+    return watched
+
+
+def _then_settle(reveal: Method) -> Method:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        elements = reveal(*args, **kwargs)
+        settle()
+        return elements
+
+    return watched
+
+
+def _first_settle(save: Method) -> Method:
+    return lambda *args, **kwargs: (settle(), save(*args, **kwargs))[1]
+
+
+def _on_raw_shares(make: Callable[..., Any]) -> Method:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        frame: Any = sys._getframe(1)
+        while frame.f_code.co_filename != stubs.__file__:
+            frame = frame.f_back
+        if not is_library_file(frame.f_back.f_code.co_filename):
+            Watcher.innermost.handles_shares = True  # type: ignore[union-attr]
+        return make(*args, **kwargs)
+
+    return watched
+
+
+_HOOKS: list[stubs.Hook] = [
+    (stubs.Protocols, "run", _on_step),
+    (MPCTensor, "get_plain_text", _on_opening),
+    (ArithmeticSharedTensor, "reveal", _then_settle),
+    (ArithmeticSharedTensor, "reveal_batch", _then_settle),
+    (BinarySharedTensor, "reveal", _then_settle),
+    (crypten, "save", _first_settle),
+    (MPCTensor, "from_shares", _on_raw_shares),
+    (ArithmeticSharedTensor, "from_shares", _on_raw_shares),
+]
+for _owner, _name, _ in _HOOKS:
+    stubs.observable(_owner, _name)
