@@ -56,9 +56,10 @@ pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/resnet_photograph.py
 	$(BIN)/python launchers/distilbert_sentiment.py
 	$(BIN)/python launchers/language_model.py distilbert/distilgpt2 "The key to a good secret is"
+	$(BIN)/python launchers/lora_minilm.py
 
 # One benchmark alone: make bench BENCHMARKS=launching
-BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites pytest_plugin growth weight_codecs deltas language torch_ops
+BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites pytest_plugin growth weight_codecs deltas language torch_ops modules two_party tables
 bench: $(VENV)/.bench .venv-spu/.spu
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 

@@ -85,9 +85,7 @@ def main() -> None:
     else:
         print(f"3 parties hold {widths} columns of the same {len(train)} patients")
         inputs = mpcpack.per_rank(*columns), mpcpack.per_rank(labels, None, None)
-        packed, *_ = mpcpack.launch(
-            train_encrypted, *inputs, widths, world_size=3, engine="native", provider="TTP"
-        )
+        packed, *_ = mpcpack.launch(train_encrypted, *inputs, widths, world_size=3)
 
     model = mpcpack.unpack_values(packed, model=crypten.nn.Linear(train.shape[1], 1))
     print(f"held-out accuracy, encrypted training: {accuracy(model(test), test_labels):.1%}")
