@@ -16,6 +16,7 @@ from mpcpack.errors import (
     PackError,
     PartyError,
     PartyTimeout,
+    RangeError,
 )
 
 if _TYPE_CHECKING:
@@ -58,6 +59,7 @@ __all__ = [
     "Party",
     "PartyError",
     "PartyTimeout",
+    "RangeError",
     "compare",
     "convert",
     "current_party",

@@ -40,6 +40,11 @@ _SHARED_OPTIONS = [
     click.option("--seed", type=int, help="Repeat a run exactly. For tests: it fixes the masks."),
     click.option("--timeout", type=float, metavar="SECONDS", help="End the job after this long."),
     click.option("--checks/--no-checks", default=True, help="Check that the ranks stay in step."),
+    click.option(
+        "--check-overflow/--no-check-overflow",
+        default=True,
+        help="Stop at a result that does not fit the ring.",
+    ),
     click.option("--network", type=click.Choice(["lan", "wan"]), help="Slow the messages down."),
     click.option("--cost", is_flag=True, help="Print rounds and bytes by rank, line and layer."),
     click.option(

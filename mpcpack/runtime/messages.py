@@ -66,6 +66,7 @@ class Job(NamedTuple):
     faults: tuple[Fault, ...]
     record: bool
     timeline: bool
+    check_overflow: bool
 
 
 class Relay(NamedTuple):

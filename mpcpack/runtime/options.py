@@ -31,6 +31,12 @@ class Options:
     faults: tuple[Fault, ...] = ()
     record: bool = False
 
+    @property
+    def is_watched(self) -> bool:
+        """For overflow, which a damaged message would pass for."""
+        is_damaged = any(fault.kind == "corrupt" for fault in self.faults)
+        return self.checks and self.check_overflow and not is_damaged
+
     def crypten_config(self) -> dict[str, Any]:
         """The config of the job's ranks. CrypTen's own says TFP, so that is nobody's choice."""
         config = job_config({**self.config, "mpc.engine": self.engine}, self.provider)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from mpcpack.errors import PartyError
+from mpcpack.errors import PartyError, RangeError
 from mpcpack.runtime import environment
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.messages import Job, Seat
@@ -177,7 +177,7 @@ class Pool:
         around = environment.capture(max(1, len(shipments)))
         wire = options.checks, options.network, options.faults, options.record, timeline
         seed = secrets.randbits(128) if options.seed is None and hosts is None else options.seed
-        job = Job(next(self._jobs), seed, options.engine, config, around, *wire)
+        job = Job(next(self._jobs), seed, options.engine, config, around, *wire, options.is_watched)
         classes = {rank: shipment.classes for rank, shipment in shipments.items()}
         try:
             supervisor.begin(job.number, console or Console(), classes)
@@ -187,7 +187,8 @@ class Pool:
             replies = supervisor.wait(options.timeout, checks=options.checks, hosts=hosts)
         except BaseException as error:
             self.failures = list(supervisor.failures)
-            if not (self.outlive_failures and type(error) is PartyError and supervisor.is_idle()):
+            was_raised = type(error) in (PartyError, RangeError)
+            if not (self.outlive_failures and was_raised and supervisor.is_idle()):
                 self.kill()
             raise
         spoilt = not options.checks and supervisor.left_messages()  # the next job would read them

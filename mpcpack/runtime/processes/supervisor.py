@@ -25,6 +25,7 @@ from mpcpack.runtime.processes import failures
 from mpcpack.runtime.processes.console import Console, Stream
 from mpcpack.runtime.processes.failures import Activity, Failure
 from mpcpack.runtime.processes.worker import Worker
+from mpcpack.runtime.ranges.referee import Referee, Sightings
 from mpcpack.runtime.shipping.calls import unpack_reply
 from mpcpack.wire.checks.diagnosis import explain
 from mpcpack.wire.checks.status import Progress, Report, out_of_step, stuck_ranks
@@ -85,6 +86,7 @@ class Supervisor:
         self._progress: dict[int, Progress] = {}
         self._reports: dict[int, Report | None] = {}
         self._deadline = math.inf
+        self._referee = Referee(self._world_size)
         self.failures: list[Failure] = []
 
     def all_alive(self) -> bool:
@@ -124,6 +126,11 @@ class Supervisor:
             if self.failures:
                 raise self._failure_error(hosts)
             self._check(checks, hosts)
+        except PartyError:
+            self._referee.conclude()  # an overflow is the likely cause of whatever followed
+            raise
+        else:
+            self._referee.conclude()
             return self._replies
         finally:
             self._handle_events(0)
@@ -153,6 +160,8 @@ class Supervisor:
         for key, _ in self._selector.select(timeout):
             if not key.data():
                 self._selector.unregister(key.fileobj)
+        for rank, ruling in self._referee.rulings(self._settled()):
+            self.send(self._workers[rank], ruling)
 
     def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -195,6 +204,8 @@ class Supervisor:
                     self._answer(worker, body)
                 elif isinstance(note, Notice):
                     self._console.notice(worker.rank, self._unpack(worker, body))
+                elif isinstance(note, Sightings):
+                    self._referee.take(worker.rank, note)
                 elif isinstance(note, Prompt):
                     self._debug(worker, note)
                 elif isinstance(note, Failed):

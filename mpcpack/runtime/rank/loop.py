@@ -38,6 +38,7 @@ from mpcpack.runtime.identity import Party, become
 from mpcpack.runtime.messages import Answer, Failed, Job, Ready, Relay, Returned, Seat
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.worker import STACK_SIGNAL
+from mpcpack.runtime.ranges.watcher import watching_job
 from mpcpack.runtime.rank import relay, seeding, uplink
 from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
 from mpcpack.torch_ops.engines import using
@@ -231,6 +232,7 @@ class Rank:
                     registered(entries),
                     engine,
                     providers.in_job(steps),
+                    watching_job(self._channel, steps, job.check_overflow),
                 ):
                     result = fn(*args, **kwargs)
             except Exception:

@@ -88,6 +88,10 @@ def subject() -> tuple[int, int, int]:
     return _state.subject or (0, 0, 0)
 
 
+def print_of(secret: MPCTensor) -> Print:
+    return _print_of(_primitive(secret))
+
+
 def mark_as_new(tensor: Any) -> None:
     """Tells apart a secret that every rank makes at the same point, without a sharing."""
     _state.new_secrets += 1
