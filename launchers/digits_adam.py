@@ -51,7 +51,7 @@ def main():
     start = [weight.detach().clone() for weight in layers.parameters()]
 
     own = mpcpack.per_rank(images, labels)
-    secret = mpcpack.launch(train_in_secret, start, own, engine="native", provider="TTP")[0]
+    secret = mpcpack.launch(train_in_secret, start, own)[0]
     plain = train(list(layers.parameters()), images, labels, torch.optim.Adam)
     for name, weights in {"secret training": secret, "plaintext torch": plain}.items():
         accuracy = (logits(weights, test_images).argmax(1) == test_labels).float().mean()

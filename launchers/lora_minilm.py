@@ -32,8 +32,9 @@ def build(*, pretrained: bool) -> torch.nn.Module:
 
     torch.manual_seed(0)
     kind = transformers.AutoModelForSequenceClassification
-    config = transformers.AutoConfig.from_pretrained(NAME)
-    model = kind.from_pretrained(NAME) if pretrained else kind.from_config(config)
+    # With its other attention, transformers would ask whether the secret mask hides anything.
+    config = transformers.AutoConfig.from_pretrained(NAME, attn_implementation="eager")
+    model = kind.from_pretrained(NAME, config=config) if pretrained else kind.from_config(config)
     adapter = peft.LoraConfig(task_type="SEQ_CLS", r=8, target_modules=["query", "value"])
     return peft.get_peft_model(model, adapter).eval()
 
@@ -50,12 +51,10 @@ def trained_parameters(model: torch.nn.Module) -> list[Any]:
 
 def train(model: torch.nn.Module, ids: Any, mask: Any, labels: Any) -> None:
     """The same loop for plain tensors and for secrets."""
-    # From a mask of two axes, transformers would ask whether anything is padded.
-    hidden = (1.0 - mask[:, None, None, :]) * -1e4
     optimizer = torch.optim.AdamW(trained_parameters(model), lr=1e-3)
     for _ in range(STEPS):
         optimizer.zero_grad()
-        scores = model(input_ids=ids, attention_mask=hidden).logits
+        scores = model(input_ids=ids, attention_mask=mask).logits
         torch.nn.functional.cross_entropy(scores, labels).backward()
         optimizer.step()
 
