@@ -1,0 +1,83 @@
+"""What every protocol here has: the peer, and two sources of randomness."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import accumulate
+
+import crypten.communicator
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from mpcpack.compat.keystreams import KEY_BYTES, Keys, Keystream
+from mpcpack.protocols.two_party.loops import Encrypt, Words
+from mpcpack.wire.steps import setting_up
+
+
+def _words(array: np.ndarray) -> np.ndarray:
+    octets = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    spare = np.zeros(-len(octets) % 8, np.uint8)
+    return (np.append(octets, spare) if len(spare) else octets).view(np.int64)
+
+
+def pack(bits: np.ndarray) -> np.ndarray:
+    return _words(np.packbits(bits, bitorder="little"))
+
+
+def unpack(words: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    bits = np.unpackbits(words.view(np.uint8), count=math.prod(shape), bitorder="little")
+    return bits.reshape(shape)
+
+
+class Link:
+    def __init__(self, keys: Keys) -> None:
+        if keys.world_size != 2:
+            raise ValueError(
+                f'provider="2PC" is for two parties, not for {keys.world_size}. '
+                'Use provider="TTP", which adds a dealer.'
+            )
+        self.is_first = keys.rank == 0
+        self.private = Keystream(keys.pairs[keys.rank], "two parties, private")
+        self.common = Keystream(keys.pairs[1 - keys.rank], "two parties, common")
+
+    def exchange(self, *arrays: np.ndarray, setup: bool = False) -> list[np.ndarray]:
+        """The peer's arrays of the same shapes and types, in one round."""
+        words = [_words(array) for array in arrays]
+        with setting_up() if setup else nullcontext():
+            received = self._swap(words[0] if len(words) == 1 else np.concatenate(words))
+        parts = np.split(received, list(accumulate(map(len, words[:-1]))))
+        return [
+            part.view(array.dtype)[: array.size].reshape(array.shape)
+            for part, array in zip(parts, arrays, strict=True)
+        ]
+
+    def _swap(self, words: np.ndarray) -> np.ndarray:
+        both = crypten.communicator.get().all_gather(torch.from_numpy(words))
+        return both[self.is_first].numpy()
+
+    def exchange_bits(self, bits: np.ndarray) -> np.ndarray:
+        """The same for ones and zeros, which travel 64 to a word."""
+        return unpack(self.exchange(pack(bits))[0], bits.shape)
+
+    def random(self, *shape: int) -> Words:
+        return self.private.draw(shape).view(np.uint64)
+
+    def random_bits(self, *shape: int) -> np.ndarray:
+        return unpack(self.random(-(-math.prod(shape) // 64)), shape)
+
+    def next_tweak(self) -> Encrypt:
+        """AES under a new key that both know. The key is the tweak of the hash built on it."""
+        key = self.common.draw(KEY_BYTES // 8).tobytes()
+        return Cipher(algorithms.AES(key), modes.ECB()).encryptor().update_into
+
+    def halves(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The half of the last axis for which this party chooses, and that for which it offers."""
+        size = -(-values.shape[-1] // 2)
+        front, back = values[..., :size], values[..., values.shape[-1] - size :]
+        return (front, back) if self.is_first else (back, front)
+
+    def joined(self, chosen: np.ndarray, offered: np.ndarray, count: int) -> np.ndarray:
+        """The results for two `halves`, which overlap if `count` is odd, in their first order."""
+        front, back = (chosen, offered) if self.is_first else (offered, chosen)
+        return np.concatenate([front, back[..., count % 2 :]], axis=-1)

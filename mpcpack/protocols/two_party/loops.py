@@ -1,0 +1,168 @@
+"""The inner loops in NumPy. `_loops.c` gives the same bits faster, and replaces them.
+
+Arrays hold 64-bit words, and results go into the last ones. A block is two words.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Words: TypeAlias = np.ndarray
+Wide: TypeAlias = tuple[Words, Words]  # the low and high words of numbers modulo 2^128
+Encrypt: TypeAlias = Callable[[Any, Any], int]  # AES of each block, into a longer buffer
+
+ONE = np.uint64(1)
+DEPTH, TABLE, WEIGHT = 9, 1 << 16, 10
+TREES = 16  # that grow side by side
+CHUNK = TREES << DEPTH  # the transfers that are hashed under one tweak
+PLANES = 7
+
+
+def _hash(encrypt: Encrypt, blocks: Words) -> Words:
+    """AES(x) xor x, which hides x xor Delta from whoever knows x."""
+    encrypted = np.empty(blocks.size + 2, np.uint64)
+    encrypt(np.ascontiguousarray(blocks).reshape(-1).view(np.uint8), encrypted.view(np.uint8))
+    return encrypted[:-2].reshape(blocks.shape) ^ blocks
+
+
+def hash_blocks(encrypt: Encrypt, delta: Words, blocks: Words, pads: Words) -> None:
+    for plane, each in enumerate([blocks[:, :2], blocks[:, :2] ^ delta, blocks[:, 2:]]):
+        pads[2 * plane : 2 * plane + 2] = _hash(encrypt, each).T
+    pads[6] = blocks[:, 2] & ONE
+
+
+def _children(encrypt: Encrypt, nodes: Words) -> tuple[Words, Words]:
+    """All left children and then all right ones, and the sum of the left."""
+    # The mixing keeps the hash safe although it is itself added to Delta.
+    left = _hash(encrypt, np.stack([nodes[..., 1], nodes[..., 0] ^ nodes[..., 1]], axis=-1))
+    return np.concatenate([left, left ^ nodes]), np.bitwise_xor.reduce(left)
+
+
+def grow_trees(encrypt: Encrypt, delta: Words, sums: Words, leaves: Words) -> None:
+    """Each level of a tree adds up to Delta. From the first left child, fills in the left sums."""
+    nodes = np.stack([sums[0], sums[0] ^ delta])
+    for level in range(1, DEPTH):
+        nodes, sums[level] = _children(encrypt, nodes)
+    nodes[..., 0] &= ~ONE
+    leaves[:] = nodes.reshape(-1, 2)
+
+
+def regrow_trees(encrypt: Encrypt, holes: Words, sums: Words, leaves: Words) -> None:
+    """The same leaves from the sums beside a path, but with Delta added to that at its end."""
+    nodes, trees, ends = np.stack([sums[0], sums[0]]), np.arange(TREES), holes.astype(np.intp)
+    for level in range(1, DEPTH):
+        nodes, left_sum = _children(encrypt, nodes)
+        for side in (0, 1 << level):
+            nodes[ends % (1 << level) + side, trees] ^= left_sum ^ sums[level]
+    nodes[..., 0] &= ~ONE
+    nodes[ends, trees, 0] |= ONE
+    leaves[:] = nodes.reshape(-1, 2)
+
+
+def encode(table: Words, columns: np.ndarray, own: Words, theirs: Words, blocks: Words) -> None:
+    np.concatenate([own, theirs], axis=1, out=blocks)
+    for rows in columns.T:
+        blocks ^= table.take(rows, axis=0)
+
+
+def add(a: Wide, b: Wide) -> Wide:
+    low = a[0] + b[0]
+    return low, a[1] + b[1] + (low < a[0])
+
+
+def total(a: Wide) -> Wide:
+    """The sum over the first axis."""
+    half = np.uint64(32)
+    carry = ((a[0] << half >> half).sum(0) >> half) + (a[0] >> half).sum(0) >> half
+    return a[0].sum(0), a[1].sum(0) + carry
+
+
+def _negated(a: Wide) -> Wide:
+    return -a[0], ~a[1] + (a[0] == 0)
+
+
+def widths(terms: np.ndarray, bits: int) -> np.ndarray:
+    """For each term the bits that it sends: of its choice, its low word and its high word."""
+    low = min(bits, 64) - terms[:, 3].clip(0)
+    return np.stack([np.ones_like(low), low, np.full_like(low, max(bits - 64, 0))], axis=1)
+
+
+def _fields(terms: np.ndarray, bits: int) -> tuple[np.ndarray, Words, Words, Words]:
+    """Each field's word and first bit in a message, its place in its number, and its mask."""
+    sizes = widths(terms, bits).reshape(-1, 1).astype(np.uint64)
+    words, offsets = np.divmod(sizes.cumsum(axis=0) - sizes, np.uint64(64))
+    places = (terms[:, 3:].clip(0) * [0, 1, 0]).reshape(-1, 1).astype(np.uint64)
+    return words[:, 0].astype(np.intp), offsets, places, (ONE << sizes) - ONE
+
+
+def _write(terms: np.ndarray, bits: int, flags: Words, numbers: Wide, message: Words) -> None:
+    words, offsets, places, masks = _fields(terms, bits)
+    fields = np.stack([flags, *numbers], axis=1).reshape(len(words), -1) >> places & masks
+    firsts = np.unique(words, return_index=True)[1]
+    padded = np.zeros((len(firsts) + 1, message.shape[1]), np.uint64)
+    padded[:-1] = np.bitwise_or.reduceat(fields << offsets, firsts)
+    padded[1:] |= np.bitwise_or.reduceat(fields >> np.uint64(64) - offsets, firsts)
+    message[:] = padded[: len(message)]
+
+
+def _read(terms: np.ndarray, bits: int, message: Words) -> Words:
+    words, offsets, places, masks = _fields(terms, bits)
+    first, second = (message.take(rows, axis=0, mode="clip") for rows in (words, words + 1))
+    fields = (first >> offsets | second << np.uint64(64) - offsets) & masks
+    return (fields << places).reshape(len(terms), 3, -1).swapaxes(0, 1)
+
+
+def _chosen(terms: np.ndarray, choices: np.ndarray) -> Words:
+    return (choices[terms[:, 0]] >> terms[:, 1:2] & 1).view(np.uint64)
+
+
+def offer(
+    terms: np.ndarray,
+    bits: int,
+    pads: Words,
+    choices: np.ndarray,
+    values: np.ndarray,
+    sent: Words,
+    kept: Words,
+    sums: np.ndarray,
+) -> None:
+    """Makes the message, and the part of each share that does not depend on the peer's."""
+    up, down = terms[:, 3:].clip(0), (-terms[:, 3:]).clip(0)
+    rounded = values[terms[:, 2]] + (1 << down >> 1) >> down
+    value = (rounded << up).view(np.uint64), (rounded >> 64 - up).view(np.uint64)
+    mask = ~np.uint64(0) << up.view(np.uint64)
+    zero, one, own = ((pads[plane] & mask, pads[plane + 1]) for plane in (0, 2, 4))
+    flips = _chosen(terms, choices) ^ pads[6]
+    _write(terms, bits, flips, add(add(value, zero), _negated(one)), sent)
+    _write(terms, bits, flips, add(zero, one), kept)
+    low, high = np.where(flips, _negated(own), own)
+    sums.view(np.uint64)[:] = *total((low, high)), *_negated(total(zero))
+
+
+def collect(
+    terms: np.ndarray,
+    bits: int,
+    choices: np.ndarray,
+    received: Words,
+    kept: Words,
+    sums: np.ndarray,
+) -> None:
+    for start in range(0, sums.shape[1], step := 8 * CHUNK // len(terms)):
+        some = slice(start, start + step)
+        theirs, own = (_read(terms, bits, message[:, some]) for message in (received, kept))
+        parts = theirs[1:] * _chosen(terms, choices[:, some]), own[1:] * theirs[0]
+        for share, part in zip(np.split(sums.view(np.uint64)[:, some], 2), parts, strict=True):
+            share[:] = add((share[0], share[1]), total((part[0], part[1])))
+
+
+IN_NUMPY = {
+    loop.__name__: loop for loop in (hash_blocks, grow_trees, regrow_trees, encode, offer, collect)
+}
+if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
+    with suppress(ImportError):  # built only where there is a compiler
+        from mpcpack.protocols.two_party import _loops  # type: ignore[attr-defined]
+
+        globals().update({name: getattr(_loops, name) for name in IN_NUMPY})

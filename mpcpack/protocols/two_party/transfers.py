@@ -1,0 +1,58 @@
+"""A party's supply of random oblivious transfers. Each is handed out once."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mpcpack.protocols.two_party import ferret, loops
+from mpcpack.protocols.two_party.link import Link
+from mpcpack.protocols.two_party.loops import CHUNK, PLANES, Words
+from mpcpack.protocols.two_party.softspoken import SoftSpoken, new_delta
+
+_FEWEST = 1 << 11
+_MOST_WITHOUT_FERRET = 1 << 17  # about where its start has paid for itself
+
+
+class Transfers:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._delta = new_delta(link)
+        self._chunks: Iterator[Words] = iter(())
+        self._extension: SoftSpoken | None = None
+        self._extended = 0
+        self._pads = np.empty((PLANES, 0), np.uint64)
+
+    def take(self, rows: int, count: int) -> Iterator[tuple[slice, Words]]:
+        """`rows` transfers each way for each of `count` values, as pads [PLANES, rows, some].
+
+        The planes are the low and high words of the two pads that this party offers, those of the
+        pad that it chose, and its choice. It knows nothing of the peer's choice or other pad.
+        """
+        start = 0
+        while start < count:
+            if self._pads.shape[1] < rows:
+                self._pads = self._hashed(self._next_chunk(rows * (count - start)))
+                continue
+            size = min(count - start, self._pads.shape[1] // rows)
+            pads, self._pads = self._pads[:, : rows * size], self._pads[:, rows * size :]
+            yield slice(start, start + size), pads.reshape(PLANES, rows, size)
+            start += size
+
+    def _next_chunk(self, wanted: int) -> Words:
+        if (blocks := next(self._chunks, None)) is not None:
+            return blocks
+        self._extension = self._extension or SoftSpoken(self.link, self._delta)
+        if self._extended + wanted > _MOST_WITHOUT_FERRET:
+            seed = self._extension.extend(ferret.SEED)
+            self._chunks = ferret.chunks(self.link, self._delta, seed)
+        else:
+            blocks = self._extension.extend(max(wanted, self._extended) + _FEWEST)
+            self._extended += len(blocks)
+            self._chunks = iter(np.split(blocks, range(CHUNK, len(blocks), CHUNK)))
+        return next(self._chunks)
+
+    def _hashed(self, blocks: Words) -> Words:
+        """Without this, the two pads of every transfer would differ by the same Delta."""
+        pads = np.empty((PLANES, len(blocks)), np.uint64)
+        loops.hash_blocks(self.link.next_tweak(), self._delta, blocks, pads)
+        return pads
