@@ -26,6 +26,7 @@ LOOPS = [
         "mpcpack.compat.fast._native",
         "mpcpack.protocols.with_dealer._loops",
         "mpcpack.protocols.two_party._lattice",
+        "mpcpack.protocols.two_party._loops",
     )
 ]
 

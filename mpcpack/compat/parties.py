@@ -99,6 +99,13 @@ def registered(entries: list[tuple[int, str, type]]) -> Iterator[None]:
             registries[number].pop(name, None)
 
 
+def add_provider(provider: Any) -> None:
+    """Makes `crypten.mpc.get_default_provider()` give it where the config has its NAME."""
+    import crypten
+
+    vars(crypten.mpc)["__SUPPORTED_PROVIDERS"][provider.NAME] = provider
+
+
 def set_dealer_client(client: object) -> None:
     from crypten.mpc.provider.ttp_provider import TTPClient
 

@@ -9,7 +9,9 @@ from crypten.mpc.provider.ttp_provider import TTPClient
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.keystreams import Keys
 from mpcpack.compat.launching.masks import FixedKeys, current_keys
+from mpcpack.compat.parties import add_provider
 from mpcpack.protocols.operations import Operations
+from mpcpack.protocols.two_party.tuples import TwoPartyTuples
 from mpcpack.protocols.with_dealer.dealer import Dealer
 from mpcpack.protocols.with_dealer.operations import WithDealer
 from mpcpack.protocols.with_dealer.supply import OwnDealer, RemoteDealer, Supply
@@ -64,4 +66,11 @@ def _dealt_by_a_third(keys: Keys) -> Operations:
     return operations
 
 
-_PROVIDERS = {"TTP": _dealt_by_a_third, "TFP": _dealt_by_rank_0}
+def _without_a_dealer(keys: Keys) -> Operations:
+    from mpcpack.protocols.two_party.operations import TwoParty  # only jobs that use it load it
+
+    return TwoParty(keys)
+
+
+_PROVIDERS = {"TTP": _dealt_by_a_third, "2PC": _without_a_dealer, "TFP": _dealt_by_rank_0}
+add_provider(TwoPartyTuples().using(current))

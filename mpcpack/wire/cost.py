@@ -47,6 +47,8 @@ class Ledger:
     dealer_requests: int = 0
     dealer_bytes: int = 0
     dealer_rounds: int = 0  # latencies spent waiting for the dealer alone
+    setup_rounds: int = 0
+    setup_bytes: int = 0
     # (site, layer) -> [rounds, bytes that this rank sent, bytes that all sent in those steps]
     entries: dict[tuple[Site, str | None], list[int]] = field(default_factory=dict)
 
@@ -68,7 +70,7 @@ class Ledger:
 
 @dataclass(frozen=True)
 class Cost:
-    """The communication of one job. Traffic with the dealer is counted apart from the rest."""
+    """The communication of one job. Set-up and traffic with the dealer are counted apart."""
 
     rounds: int
     bytes: int
@@ -81,12 +83,14 @@ class Cost:
     _link_bytes: int = field(repr=False)
     _sites: Mapping[str, Site] = field(repr=False)
     _dealer_rounds: int | None = field(default=None, repr=False)  # the first release stored none
+    setup_rounds: int = 0
+    setup_bytes: int = 0
 
     def estimate(self, network: Network | str) -> float:
         """The seconds that these messages would add to the job on that network."""
         waits = 2 * self.dealer_requests if self._dealer_rounds is None else self._dealer_rounds
-        rounds = self.rounds + waits
-        return as_network(network).seconds(rounds, self._link_bytes + self.dealer_bytes)
+        size = self._link_bytes + self.dealer_bytes + self.setup_bytes // 2  # two send at once
+        return as_network(network).seconds(self.rounds + self.setup_rounds + waits, size)
 
     def to_json(self) -> str:
         record = {
@@ -97,6 +101,8 @@ class Cost:
             "received": self.received,
             "dealer_requests": self.dealer_requests,
             "dealer_bytes": self.dealer_bytes,
+            "setup_rounds": self.setup_rounds,
+            "setup_bytes": self.setup_bytes,
             "estimated_seconds": {name: self.estimate(name) for name in NETWORKS},
             "by_line": {line: spent._asdict() for line, spent in self.by_line.items()},
             "by_layer": {layer: spent._asdict() for layer, spent in self.by_layer.items()},
@@ -108,6 +114,8 @@ class Cost:
         blocks = [f"{self.rounds:,} rounds, {self.bytes:,} bytes; about {estimates}"]
         if self.dealer_requests:
             blocks[0] += f"\ndealer: {self.dealer_requests:,} requests, {self.dealer_bytes:,} bytes"
+        if self.setup_rounds:
+            blocks[0] += f"\nset-up: {self.setup_rounds:,} rounds, {self.setup_bytes:,} bytes"
         ranks = [
             (rank, *pair, "")
             for rank, pair in enumerate(zip(self.sent, self.received, strict=True))
@@ -191,6 +199,8 @@ def add_up(ledgers: Sequence[Ledger]) -> Cost:
         received=tuple(ledger.received for ledger in ledgers),
         dealer_requests=sum(ledger.dealer_requests for ledger in ledgers),
         dealer_bytes=sum(ledger.dealer_bytes for ledger in ledgers),
+        setup_rounds=max(ledger.setup_rounds for ledger in ledgers),
+        setup_bytes=sum(ledger.setup_bytes for ledger in ledgers),
         by_line=_breakdown([[(names[site], r, b) for site, _, r, b in own] for own in rows]),
         by_layer=_breakdown([[(layer, r, b) for _, layer, r, b in own] for own in rows]),
         _link_bytes=max(ledger.link_bytes for ledger in ledgers),

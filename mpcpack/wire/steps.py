@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,7 @@ class Steps:
         self.pending_faults = [fault for fault in settings.faults if fault.rank == rank]
         self.between_hosts = settings.between_hosts
         self.on_the_record = True
+        self.is_setup = False
         self.out_of_step = False
         self.finished = False
         self._checks = settings.checks
@@ -210,7 +211,7 @@ class Steps:
                 "for cfg.load_config must set it to TTP."
             )
         self._site = user_site()
-        self._number = self.ledger.rounds + 1
+        self._number = self.ledger.rounds + self.ledger.setup_rounds + 1
         if not self.on_the_record:
             return
         if self.timeline is not None:
@@ -249,9 +250,14 @@ class Steps:
             self.mailbox.send(peer, header, parts)
 
     def _end(self, label: str, size: int, sent: int, received: int, messages: int) -> None:
-        if self.on_the_record:
+        if not self.on_the_record:
+            return
+        if self.is_setup:
+            self.ledger.setup_rounds += 1
+            self.ledger.setup_bytes += size * sent
+        else:
             self.ledger.add(self._site, current_layer(), size, sent, received, messages)
-            self._note_span(label, size * sent, self._started)
+        self._note_span(label, size * sent, self._started)
 
     def _note_span(self, label: str, size: int, started: float) -> None:
         if self.timeline is not None:
@@ -313,15 +319,25 @@ def make_current(steps: Steps | None) -> None:
     _current = steps
 
 
-@contextmanager
-def off_the_record() -> Iterator[None]:
+def off_the_record() -> AbstractContextManager[None]:
     """Keeps a tool's own messages out of the cost, the transcript and the count of steps."""
+    return _marked("on_the_record", False)
+
+
+def setting_up() -> AbstractContextManager[None]:
+    """For steps that serve the whole job. The cost shows them apart, at no line."""
+    return _marked("is_setup", True)
+
+
+@contextmanager
+def _marked(flag: str, value: bool) -> Iterator[None]:
     steps = _current
     if steps is None:
         yield
         return
-    before, steps.on_the_record = steps.on_the_record, False
+    before = getattr(steps, flag)
+    setattr(steps, flag, value)
     try:
         yield
     finally:
-        steps.on_the_record = before
+        setattr(steps, flag, before)

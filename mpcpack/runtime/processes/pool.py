@@ -249,7 +249,8 @@ def _outcome(replies: dict[int, tuple[Any, Any]], classes: dict[int, list[type]]
         if returned.timeline is not None:
             outcome.timelines[rank] = returned.timeline
         for fault in returned.unused_faults:
-            message = f"{fault} never struck: rank {rank} took {returned.ledger.rounds} steps"
+            steps = returned.ledger.rounds + returned.ledger.setup_rounds
+            message = f"{fault} never struck: rank {rank} took {steps} steps"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         outcome.results.append(result)
         outcome.ledgers.append(returned.ledger)
