@@ -57,6 +57,25 @@ class _Unpickler(dill.Unpickler):
     def persistent_load(self, index: int) -> type:
         return self.classes[index]
 
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("dill._dill", "_create_namedtuple"):
+            return _named_tuple
+        return super().find_class(*_current_name(module, name))
+
+
+def _current_name(module: str, name: str) -> tuple[str, str]:
+    if not module.startswith("mpcpack."):
+        return module, name
+    from mpcpack.compat.files.moved import current_name  # imports CrypTen
+
+    return current_name(module, name)
+
+
+def _named_tuple(name: str, fields: Any, module: str, *defaults: Any) -> Any:
+    """dill looks these classes up itself, and makes a bare copy of one that it does not find."""
+    module, name = _current_name(module, name)
+    return dill._dill._create_namedtuple(name, fields, module, *defaults)
+
 
 class _Encrypted(BaseException):
     """Carries the refusal past dill's handlers for things that it cannot pickle."""
@@ -114,7 +133,7 @@ def loads(data: bytes) -> Any:
         labels, definitions, body = dill.loads(data)
         classes: Any = [_known_class(*label) for label in labels]
         if None in classes:
-            copies = dill.loads(definitions)
+            copies = _Unpickler(io.BytesIO(definitions)).load()
             classes = [
                 known or _classes.setdefault(token, copy)
                 for known, copy, (token, _, _) in zip(classes, copies, labels, strict=True)

@@ -2,8 +2,9 @@
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import wraps
+from numbers import Integral, Number
 from typing import Any
 
 import crypten
@@ -14,6 +15,31 @@ from crypten.common import serial
 from mpcpack.compat.files import unpickling
 
 Function = Callable[..., Any]
+
+
+_MOST_INTEGERS = 64  # more than any list of sizes
+
+
+def _numbers(value: Any) -> Iterator[Any]:
+    if isinstance(value, Sequence | Set | Mapping) and not isinstance(value, str):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _numbers(item)
+    elif isinstance(value, Number):
+        yield value
+
+
+def _refuse_listed_weights(owner: Any) -> None:
+    """A single number is a setting, and so is whatever torch's layers declare as a constant."""
+    for name, value in vars(owner).items():
+        if isinstance(value, Number) or name in getattr(type(owner), "__constants__", ()):
+            continue
+        numbers = list(_numbers(value))
+        if len(numbers) > _MOST_INTEGERS or not all(isinstance(n, Integral) for n in numbers):
+            raise TypeError(
+                f"{type(owner).__name__}.{name} holds numbers in a {type(value).__name__}, which "
+                "every party would get in the clear. Keep them in a tensor, a parameter or a "
+                "buffer. If they are public, set the attribute on each party after loading."
+            )
 
 
 class _OutlinePickler(pickle.Pickler):
@@ -37,10 +63,12 @@ class _OutlinePickler(pickle.Pickler):
             return "class", value.__module__, value.__qualname__
         if torch.is_storage(value):
             raise TypeError("A model that holds a bare torch storage cannot be sent without it.")
+        if hasattr(value, "__dict__") and not isinstance(value, type):
+            _refuse_listed_weights(value)
         return None
 
 
-class _OutlineUnpickler(serial.RestrictedUnpickler):
+class _OutlineUnpickler(unpickling.PeerUnpickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self._tensors: dict[int, torch.Tensor] = {}
@@ -62,12 +90,6 @@ class _OutlineUnpickler(serial.RestrictedUnpickler):
         raise pickle.UnpicklingError("The source party did not send a tensor or a model.")
 
 
-def _outline(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    _OutlinePickler(buffer).dump(value)
-    return buffer.getvalue()
-
-
 def _restricted(load_closure: Function) -> Function:
     return unpickling.load if load_closure is torch.load else load_closure
 
@@ -81,16 +103,24 @@ def load(original: Function) -> Function:
 
 
 def _announce(value: Any, src: int) -> None:
-    is_loadable = isinstance(value, torch.Tensor | torch.nn.Module)
-    crypten.communicator.get().broadcast_obj(_outline(value) if is_loadable else b"", src)
-    if not is_loadable:
-        raise TypeError(f"load_from_party takes a tensor or a torch.nn.Module, not {type(value)}")
+    outline = b""  # tells the others that nothing follows
+    try:
+        if not isinstance(value, torch.Tensor | torch.nn.Module):
+            raise TypeError(
+                f"load_from_party takes a tensor or a torch.nn.Module, not {type(value)}"
+            )
+        _OutlinePickler(buffer := io.BytesIO()).dump(value)
+        outline = buffer.getvalue()
+    finally:
+        crypten.communicator.get().broadcast_obj(outline, src)
 
 
 def _receive(src: int) -> Any:
     outline = crypten.communicator.get().broadcast_obj(None, src)
     if not outline:
-        raise TypeError(f"Rank {src} loaded something that is not a tensor or a torch.nn.Module")
+        raise TypeError(
+            f"Rank {src} loaded something that it cannot share. Its own error says why."
+        )
     value = _OutlineUnpickler(io.BytesIO(outline)).load()
     if isinstance(value, torch.nn.Module) and any(part._backward_hooks for part in value.modules()):
         raise ValueError(f"The model from rank {src} has backward hooks; remove them there first")

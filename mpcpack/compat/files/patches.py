@@ -7,19 +7,20 @@ from mpcpack.compat.patching import repair, replace
 
 @repair
 def restricted_unpickler() -> None:
-    """Parties could not send each other dtypes, devices or most of torch's layers."""
-    from crypten.common.serial import RestrictedUnpickler
+    """It refused dtypes, devices and most layers, and did not check what a pickle calls."""
+    from crypten.common import serial
 
-    from mpcpack.compat.files import unpickling
+    from mpcpack.compat.files import old_checkpoints, unpickling
 
-    replace(RestrictedUnpickler, "find_class", unpickling.find_class)
+    load_storage = partial(old_checkpoints.load, kind=unpickling.PeerUnpickler)
+    replace(serial, "_safe_legacy_load", lambda _: load_storage)
+    replace(serial, "restricted_loads", lambda _: unpickling.loads_from_peer)
 
 
 @repair
 def load() -> None:
     """torch.load refuses what crypten.save wrote, unless the file may run any code."""
     import crypten
-    from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals  # noqa: F401
 
     from mpcpack.compat.files import loading
 

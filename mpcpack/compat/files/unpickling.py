@@ -1,25 +1,28 @@
 """Which names a pickle from a file or from another party may refer to."""
 
+import _compat_pickle
 import dataclasses
 import importlib
+import io
 import os
 import pickle
+import struct
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import wraps
-from typing import Any
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
+from typing import IO, Any
 
 import crypten
 import torch
-from crypten.common.serial import RestrictedUnpickler
+from crypten.common import serial
 from crypten.encoder import FixedPointEncoder
 from crypten.gradients import AutogradContext, AutogradFunction
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
-from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch._weights_only_unpickler import _get_allowed_globals, _get_user_allowed_globals
 
-from mpcpack._moved import current_name
 from mpcpack.compat.files import old_checkpoints
+from mpcpack.compat.files.checking import CheckedUnpickler, RefusedPickle
+from mpcpack.compat.files.moved import current_name
 
 
 def full_name(value: Any) -> str:
@@ -34,7 +37,8 @@ _SHARE_CLASSES = (
     AutogradContext,
     crypten.mpc.ptype,
 )
-_VALUE_CLASSES = (complex, frozenset, range, slice, torch.device)
+_RESULTS = torch.return_types.all_return_types
+_VALUE_CLASSES = (complex, frozenset, range, slice, tuple, torch.device, *_RESULTS)
 _KNOWN: dict[str, Any] = {full_name(kind): kind for kind in (*_SHARE_CLASSES, *_VALUE_CLASSES)}
 # Every module that torch saved before 1.3 calls this, which has since returned nothing.
 _KNOWN["torch.nn.backends.thnn._get_thnn_function_backend"] = lambda: None
@@ -44,7 +48,7 @@ _KNOWN_FUNCTIONS = {"torch._C._nn.gelu", "torch.nn.functional.gelu", "torch.nn.f
 
 def registered_classes() -> dict[str, Any]:
     """CrypTen's own list, with what the program has given to `register_safe_class`."""
-    return vars(RestrictedUnpickler)["_RestrictedUnpickler__SAFE_CLASSES"]
+    return vars(serial.RestrictedUnpickler)["_RestrictedUnpickler__SAFE_CLASSES"]
 
 
 def _already_loaded(name: str) -> Any:
@@ -76,21 +80,23 @@ def harmless(name: str) -> Any:
     return value if is_harmless or _is_stock_class(value) else None
 
 
-def find_class(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def find(self: Any, module: str, name: str) -> Any:
-        try:
-            return original(self, module, name)
-        except ValueError as refusal:
-            if (value := harmless(f"{module}.{name}")) is not None:
-                return value
-            raise ValueError(
-                f"{refusal}. If it is a class that you trust, call "
-                f"crypten.common.serial.register_safe_class({name}) on the receiving party, or "
-                "pass it to load_from_party as model_class."
-            ) from None
+class PeerUnpickler(CheckedUnpickler):
+    def admit(self, module: str, name: str) -> Any:
+        dotted = f"{module}.{name}"
+        if (value := registered_classes().get(dotted) or harmless(dotted)) is None:
+            raise RefusedPickle(
+                f"Deserialization is restricted for pickled module {dotted}. If it is a class that "
+                f"you trust, call crypten.common.serial.register_safe_class({name}) on the "
+                "receiving party, or pass it to load_from_party as model_class."
+            )
+        return value
 
-    return find
+
+def loads_from_peer(s: bytes) -> Any:
+    value = PeerUnpickler(io.BytesIO(s)).load()
+    if isinstance(value, torch.Tensor | torch.nn.Module):
+        serial._check_hooks_are_valid(value, "_backward_hooks")
+    return value
 
 
 def _own_model_class(name: str) -> type | None:
@@ -109,61 +115,75 @@ def _without_constructor(kind: type) -> type:
     return type(kind.__name__, (), {"__new__": lambda *_: object.__new__(kind)})
 
 
-def _name_of(file: Any) -> str:
-    return str(file if isinstance(file, str | os.PathLike) else getattr(file, "name", "The file"))
-
-
-def _not_torchs(name: str) -> pickle.UnpicklingError:
-    return pickle.UnpicklingError(
-        f"{name} is not a torch file: neither torch.save nor crypten.save wrote it, or it is "
-        "damaged. To read another format, pass a function that makes a tensor of it, as in\n"
-        '    load_closure=lambda file: torch.from_numpy(numpy.loadtxt(file, delimiter=","))'
-    )
-
-
-def _allowing(names: Iterable[str], source: str) -> AbstractContextManager[Any]:
-    allowed: list[Any] = []
-    refused = []
-    for name in names:
-        if (value := registered_classes().get(current_name(name)) or harmless(name)) is not None:
-            allowed.append((value, name))
-        elif kind := _own_model_class(name):
-            # torch fills in only instances of listed classes; no pickle can spell a newline.
-            allowed += [(_without_constructor(kind), name), (kind, f"{name}\n")]
-        else:
-            refused.append(name)
-    if refused:
-        raise pickle.UnpicklingError(
-            f"{source} was not loaded, because it refers to "
-            f"{', '.join(sorted(refused))}. Define or import the model's classes first, and give "
-            "any other class that you trust to crypten.common.serial.register_safe_class. "
-            "allow_pickle=True loads anything, and lets the file run any code."
+class _FileUnpickler(CheckedUnpickler):
+    def admit(self, module: str, name: str) -> Any:
+        in_python_3 = _compat_pickle.IMPORT_MAPPING.get(module, module), name
+        in_python_3 = _compat_pickle.NAME_MAPPING.get((module, name), in_python_3)
+        dotted = ".".join(current_name(*in_python_3))
+        for known in _get_allowed_globals(), _get_user_allowed_globals(), registered_classes():
+            if dotted in known:
+                return known[dotted]
+        if (value := harmless(dotted)) is not None:
+            return value
+        if kind := _own_model_class(dotted):
+            return _without_constructor(self.named(kind))
+        raise RefusedPickle(
+            f"It refers to {dotted}. Define or import the model's classes first, and give any "
+            "other class that you trust to crypten.common.serial.register_safe_class"
         )
-    return torch.serialization.safe_globals(allowed)
+
+
+class _TrustingUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*current_name(module, name))
+
+
+def _as_module(unpickler: type) -> SimpleNamespace:
+    """What torch takes for its `pickle_module`."""
+
+    def load(file: IO[bytes], **options: Any) -> Any:
+        return unpickler(file, **options).load()
+
+    return SimpleNamespace(__name__="pickle", Unpickler=unpickler, load=load)
+
+
+def _is_checkpoint(stream: IO[bytes]) -> bool:
+    """Whether torch reads it with a pickle module. It runs a TorchScript archive instead."""
+    start = stream.tell()
+    try:
+        with torch.serialization._open_zipfile_reader(stream) as archive:
+            return not torch.serialization._is_torchscript_zip(archive)
+    except RuntimeError:
+        return False
+    finally:
+        stream.seek(start)
 
 
 def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
-    """`torch.load` for tensors, shares and models, under torch's `weights_only` unpickler."""
-    if allow_pickle or options.get("weights_only") is False:
-        return torch.load(file, **{**options, "weights_only": False})
-    source, is_path = _name_of(file), isinstance(file, str | os.PathLike)
+    """`torch.load` for tensors, shares and models, which runs no code that the file names."""
+    if options.pop("weights_only", None) is False or allow_pickle:
+        options = {"pickle_module": _as_module(_TrustingUnpickler), **options}
+        return torch.load(file, weights_only=False, **options)
+    is_path = isinstance(file, str | os.PathLike)
+    source = str(file if is_path else getattr(file, "name", "The file"))
+    if is_path and source.endswith(".safetensors"):  # a recent torch reads these
+        return torch.load(file, weights_only=True, **options)
+    checked = _as_module(_FileUnpickler)
     with open(file, "rb") if is_path else nullcontext(file) as stream:
-        start = stream.tell()
         try:
-            old = old_checkpoints.Checkpoint(stream) if old_checkpoints.is_old(stream) else None
-            names = old.names if old else get_unsafe_globals_in_checkpoint(stream)
-        except pickle.UnpicklingError as error:
-            raise pickle.UnpicklingError(
-                f"{source} cannot be read safely ({error}). It is damaged, or was saved with a "
-                "pickle_protocol other than torch's default. allow_pickle=True reads any protocol, "
-                "and lets the file run any code."
-            ) from error
-        except (ValueError, RuntimeError, EOFError) as error:
-            if not (is_path and source.endswith(".safetensors")):  # a recent torch reads these
-                raise _not_torchs(source) from error
-            old, names = None, []
-        with _allowing(names, source):
-            if old:
-                return old.load(**options)
-            stream.seek(start)
-            return torch.load(file, **{**options, "weights_only": True})
+            if old_checkpoints.is_old(stream):
+                return old_checkpoints.load(stream, _FileUnpickler, **options)
+            if torch.serialization._is_zipfile(stream) and _is_checkpoint(stream):
+                return torch.load(file, pickle_module=checked, weights_only=False, **options)
+        except RefusedPickle as refusal:
+            raise RefusedPickle(
+                f"{source} was not loaded. {refusal}. allow_pickle=True loads anything, and lets "
+                "the file run any code."
+            ) from None
+        except (pickle.UnpicklingError, EOFError, struct.error):
+            pass
+    raise pickle.UnpicklingError(
+        f"{source} is not a torch file: neither torch.save nor crypten.save wrote it, or it is "
+        "damaged. To read another format, pass a function that makes a tensor of it, as in\n"
+        '    load_closure=lambda file: torch.from_numpy(numpy.loadtxt(file, delimiter=","))'
+    )

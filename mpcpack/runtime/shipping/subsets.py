@@ -4,23 +4,22 @@ Inside `per_rank`, the other ranks' rows stay behind.
 """
 
 import copy
-import logging
 import operator
 import pickle
+import random
 import sys
 from itertools import pairwise
 from typing import Any
 
 
 class _Rows:
-    """Some rows of a tensor, array or list, under the numbers that they have in the whole."""
+    """Some rows of a tensor, array, list or dataset, under the numbers that they have in it."""
 
-    def __init__(self, whole: Any, numbers: list[int]) -> None:
+    def __init__(self, whole: Any, numbers: list[int], is_array: bool) -> None:
         numbers = sorted({range(len(whole))[number] for number in numbers})
         self._places = {number: place for place, number in enumerate(numbers)}
-        self._is_list = isinstance(whole, list | tuple)
-        self._rows: Any = [whole[number] for number in numbers] if self._is_list else whole[numbers]
-        self.shape = (len(whole),) if self._is_list else whole.shape
+        self._rows: Any = whole[numbers] if is_array else [whole[number] for number in numbers]
+        self.shape = whole.shape if is_array else (len(whole),)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -81,8 +80,8 @@ def _only(whole: Any, indices: Any) -> Any:
     from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
     numbers = [operator.index(index) for index in indices]
-    if type(whole) in (list, tuple) or isinstance(whole, torch.Tensor | numpy.ndarray):
-        return _Rows(whole, numbers)
+    if isinstance(whole, torch.Tensor | numpy.ndarray):
+        return _Rows(whole, numbers, is_array=True)
     part: Any = copy.copy(whole)
     if type(whole) is TensorDataset:
         part.tensors = tuple(_only(tensor, numbers) for tensor in whole.tensors)
@@ -101,10 +100,20 @@ def _only(whole: Any, indices: Any) -> Any:
         part.dataset = _only(whole.dataset, [whole.indices[number] for number in numbers])
         part._narrowed = True
     else:
-        logging.getLogger("mpcpack").warning(
-            "per_rank got a Subset of a %s, and the rank receives all that this dataset holds, "
-            "other ranks' rows included. To send only its own, pass list(subset).",
-            type(whole).__name__,
-        )
-        return whole
+        before = _generator_states()
+        part = _Rows(whole, numbers, is_array=False)
+        if _generator_states() != before:
+            raise TypeError(
+                f"per_rank reads a Subset's rows once, and a {type(whole).__name__} draws them at "
+                "random. Pass it without its random transforms, and apply those on the rank"
+            )
     return part
+
+
+def _generator_states() -> bytes:
+    import numpy
+    import torch
+
+    return pickle.dumps(
+        [torch.get_rng_state().numpy(), numpy.random.get_state(), random.getstate()]
+    )

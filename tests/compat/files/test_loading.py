@@ -218,3 +218,53 @@ def test_a_peer_cannot_name_a_function_or_an_unregistered_class(users_module):
     for value in Calls(os.getcwd), users_module.Plain(), Path("."), Calls(torch.load, "x.pt"):
         with pytest.raises(ValueError, match=r"restricted.*register_safe_class"):
             serial.restricted_loads(pickle.dumps(value))
+
+
+LAYER = b"ctorch.nn.modules.linear\nIdentity\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        LAYER + b")RK\x01\x85R",
+        LAYER + b"N}X\x04\x00\x00\x00markK\x01s\x86b",
+        LAYER + b")RK\x01K\x01s",
+        LAYER + b")R}X\x0c\x00\x00\x00__setstate__" + LAYER + b")Rsb}b",
+        b"(" + LAYER + b"o",
+    ],
+    ids=["calls a layer", "alters a class", "sets an item", "plants a method", "old opcode"],
+)
+def test_a_file_and_a_peer_are_refused_the_same_calls(body):
+    header, tail = torch.serialization.MAGIC_NUMBER, pickle.dumps([], 2)
+    header = b"".join(pickle.dumps(part, 2) for part in (header, 1001, {}))
+    pickled = b"\x80\x02" + body + b"."
+    with pytest.raises(pickle.UnpicklingError, match="The pickle"):
+        serial.restricted_loads(pickled)
+    with pytest.raises(pickle.UnpicklingError, match="The pickle"):
+        crypten.load(io.BytesIO(header + pickled + tail))
+    assert not hasattr(nn.Identity, "mark")
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [[SECRET, 2.0], {"age": [(SECRET,)]}, [np.float32(SECRET)], list(range(100))],
+    ids=["list", "nested", "numpy", "quantized"],
+)
+def test_weights_in_python_containers_are_refused_before_anything_is_sent(warm, weights):
+    def party(weights):
+        model = nn.Sequential(nn.Upsample(scale_factor=(2.0, 1.5)), nn.Dropout(0.25))
+        model.sizes = [784, 10]
+        assert crypten.load_from_party(preloaded=model).sizes == [784, 10]
+        model[1].weights = weights
+        with pytest.raises(TypeError) as caught:
+            crypten.load_from_party(preloaded=model)
+        return str(caught.value)
+
+    parties = warm(2, record=True)
+    at_source, elsewhere = parties.run(party, per_rank(weights, None))
+    assert "Dropout.weights" in at_source and "Keep them in a tensor" in at_source
+    assert "Rank 0 loaded something" in elsewhere
+    values = [event.value for event in parties.transcript[1]]
+    assert b"weights" not in b"".join(
+        v.numpy().tobytes() if torch.is_tensor(v) else v for v in values
+    )

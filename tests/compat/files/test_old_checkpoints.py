@@ -55,14 +55,11 @@ def test_another_class_is_refused_by_name():
         crypten.load(saved(Settings()))
 
 
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 @pytest.mark.parametrize("is_zip", [False, True])
-def test_another_pickle_protocol_is_named_as_the_cause(tmp_path, is_zip):
+def test_another_pickle_protocol_loads(tmp_path, is_zip):
     file = tmp_path / "a.pt"
     torch.save(torch.ones(2), file, pickle_protocol=4, _use_new_zipfile_serialization=is_zip)
-    with pytest.raises(pickle.UnpicklingError, match=r"a.pt .*pickle_protocol.*allow_pickle"):
-        crypten.load(file)
-    assert crypten.load(file, allow_pickle=True).tolist() == [1, 1]
+    assert crypten.load(file).tolist() == [1, 1]
 
 
 def test_a_tensor_whose_data_is_left_out_is_refused():
@@ -81,9 +78,11 @@ def test_a_tensor_whose_data_is_left_out_is_refused():
         lambda file: np.savez(file, np.ones(3)),
         lambda file: pickle.dump([1, 2], file),
         lambda file: file.write(saved(torch.ones(2)).read(150)),
+        lambda file: torch.jit.save(torch.jit.trace(nn.ReLU(), torch.ones(1)), file),
     ],
-    ids=["csv", "empty", "npy", "npz", "pickle", "truncated"],
+    ids=["csv", "empty", "npy", "npz", "pickle", "truncated", "torchscript"],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_file_of_another_format_is_told_to_use_load_closure(tmp_path, write):
     with open(tmp_path / "a.data", "wb") as file:
         write(file)

@@ -38,7 +38,9 @@ def test_a_saved_cache_is_used_once_and_then_fresh_tuples_are(warm, tmp_path, wo
         from_cache = program()
         return (filled, saved, loaded, in_stock(provider)), [from_cache, program()]
 
-    for (filled, saved, loaded, left), results in warm(world_size).run(with_empty_cache, job):
+    for (filled, saved, loaded, left), results in warm(world_size, engine="crypten").run(
+        with_empty_cache, job
+    ):
         assert filled == loaded > 0 == saved == left
         torch.testing.assert_close(results, [EXPECTED, EXPECTED], atol=1e-2, rtol=0)
     assert list(tmp_path.iterdir()) == []

@@ -177,7 +177,19 @@ class Part(Subset):
     pass
 
 
+class Scans(Dataset):
+    def __init__(self, noise=lambda: 0):
+        self.columns, self.noise = {"scan": ROWS}, noise
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return self.columns["scan"][index] + self.noise(), "label"
+
+
 WHOLES = [
+    Scans(),
     TensorDataset(ROWS),
     ROWS,
     ROWS.numpy(),
@@ -214,12 +226,10 @@ def test_a_subset_keeps_its_row_numbers_and_refuses_other_rows(warm):
     assert results == [([20, 0], 4, 30), ([10], 4, 30)]
 
 
-def test_a_subset_that_cannot_be_narrowed_is_named(caplog):
-    class Scans(Dataset):
-        pass
-
-    ship_call(print, (per_rank(Subset(Scans(), [0]), None),), {}, range(2), 2)
-    assert "Subset of a Scans" in caplog.text
+def test_a_subset_of_rows_that_change_at_random_is_refused():
+    augmented = Subset(Scans(lambda: torch.rand(())), [0])
+    with pytest.raises(TypeError, match="a Scans draws them at random"):
+        ship_call(print, (per_rank(augmented, None),), {}, range(2), 2)
 
 
 def test_any_objection_to_pickling_names_the_argument(warm):

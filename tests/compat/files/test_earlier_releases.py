@@ -1,4 +1,4 @@
-"""The golden files were pickled by the first release, whose modules had other paths."""
+"""The golden files were pickled by releases whose modules had other paths."""
 
 import pkgutil
 from pathlib import Path
@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import mpcpack
-from mpcpack._moved import _MOVED
+from mpcpack.compat.files.moved import _MOVED
 from mpcpack.compat.files.unpickling import full_name, registered_classes
 from mpcpack.numerics import DualArray, Quantizer
 
-GOLDEN = Path(__file__).parent / "golden"
+GOLDEN = Path(__file__).parents[2] / "golden"
 INPUT = torch.tensor([[1.0, -2.0, 0.5]])
 OUTPUT = torch.tensor([[-0.263770, 0.765723]])  # torch's, for the model that was converted
 
@@ -54,11 +54,42 @@ def test_a_moved_class_loads_once_it_is_registered_or_pickles_are_allowed(monkey
     assert load()["quantizer"].n_bits == 4
 
 
-@pytest.mark.parametrize(("old", "new"), _MOVED.items())
-def test_an_old_name_leads_to_the_new_one(old, new):
-    before, now = (pkgutil.resolve_name(f"mpcpack.{name}") for name in (old, new))
-    if ":" in old:
-        assert before is now
-    else:
-        name = next(name for name in vars(now) if not name.startswith("_"))
-        assert getattr(before, name) is getattr(now, name)
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_a_model_with_running_statistics_and_other_secrets_load(warm, release):
+    def job(golden, x):
+        saved = crypten.load(golden / f"secrets-{release}-rank-{mpcpack.current_party().rank}.pt")
+        results = saved["model"](crypten.cryptensor(x)), saved["mask"] * 2, saved["max"][0]
+        return [result.get_plain_text().flatten().tolist() for result in results]
+
+    output, doubled, largest = warm().run(job, GOLDEN, INPUT)[0]
+    assert output == pytest.approx([-0.4899, 0.4554], abs=2e-3)
+    assert (doubled, largest) == ([2, 0, 2], [1])
+
+
+def test_adam_and_its_state_take_another_step(warm):
+    def job(golden, x):
+        rank = mpcpack.current_party().rank
+        whole = crypten.load(golden / f"adam-v2-rank-{rank}.pt", allow_pickle=True)
+        weights = [crypten.cryptensor(torch.zeros(shape)) for shape in ((1, 3), (1,))]
+        restored = crypten.optim.Adam(weights)
+        restored.load_state_dict(crypten.load(golden / f"secrets-v2-rank-{rank}.pt")["adam_state"])
+        moves = []
+        for optimizer in whole, restored:
+            weight, bias = optimizer.param_groups[0]["params"]
+            before = weight.get_plain_text()
+            weight.grad, bias.grad = crypten.cryptensor(-x), crypten.cryptensor([1.0])
+            optimizer.step()
+            moves.append(weight.get_plain_text() - before)
+        return moves
+
+    expected = torch.zeros(1, 3)  # the saved step had the opposite gradient
+    reference = torch.optim.Adam([expected], lr=0.1)
+    for expected.grad in INPUT, -INPUT:
+        expected.zero_()
+        reference.step()
+    torch.testing.assert_close(warm().run(job, GOLDEN, INPUT)[0], [expected] * 2, rtol=0, atol=5e-4)
+
+
+def test_every_new_name_exists():
+    for name in _MOVED.values():
+        assert pkgutil.resolve_name(f"mpcpack.{name}")
