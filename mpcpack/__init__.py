@@ -7,7 +7,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 import _mpcpack_hook
-from mpcpack import _moved  # noqa: F401
 from mpcpack._lazy import lazy_names as _lazy_names
 from mpcpack.errors import (
     ConversionError,

@@ -3,7 +3,6 @@
 from itertools import combinations
 from typing import Any
 
-from mpcpack._moved import moved_names
 from mpcpack.weights.chain import MAX_STAGES, encode_stages
 from mpcpack.weights.codec import Codec, stages_of
 
@@ -49,6 +48,3 @@ class Pipeline(Codec):
 def encode_to_values(codec: Any, data: Any) -> dict[str, Any]:
     """Plain values that hold the encoded data and its chain, for another document to embed."""
     return encode_stages(Pipeline(codec)._stages(), data)
-
-
-__getattr__ = moved_names(__name__)
