@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from mpcpack.compat import starting
-from mpcpack.compat.patching import intercept
+from mpcpack.compat.patching import Wrap, intercept
 
 
 def config_snapshot() -> dict[str, Any]:
@@ -144,15 +144,24 @@ def communicating_through(communicator: Any) -> Iterator[None]:
             if os.getpid() != pid and place() != own_place:
                 refuse_fork()  # a launcher's child, which would talk on this rank's connections
             if config_file is not None:
-                had_dealer = crypten.mpc.ttp_required()
                 crypten.cfg.load_config(config_file)
-                if had_dealer:  # a script's stock config must not make rank 0 the dealer unasked
-                    crypten.cfg.mpc.provider = "TTP"
             crypten.communicator._init(use_threads=False)
             if party_name is not None:
                 communicator.set_name(party_name)
 
         return init_again
+
+    def keeping_the_jobs_choices(load_config: Callable[..., None]) -> Callable[..., None]:
+        @wraps(load_config)
+        def load(config: Any, config_file: Any) -> None:
+            before = config_snapshot()["mpc"]
+            load_config(config, config_file)
+            if config is crypten.cfg:
+                config.mpc.engine = before["engine"]
+                if config.mpc.provider == "TFP":  # as CrypTen's stock file says, or by default
+                    config.mpc.provider = before["provider"]
+
+        return load
 
     def refuse_fork(*args: Any, **kwargs: Any) -> None:
         starting.refuse_parties_in_script()
@@ -170,5 +179,22 @@ def communicating_through(communicator: Any) -> Iterator[None]:
         )
         crypten.init()
         stack.enter_context(intercept(crypten, "init", repeatable))
+        stack.enter_context(intercept(type(crypten.cfg), "load_config", keeping_the_jobs_choices))
         stack.enter_context(intercept(forked_parties, "run_forks", lambda _: refuse_fork))
+        yield
+
+
+@contextmanager
+def without_debugging_aids(refuse: Callable[[str, str], None]) -> Iterator[None]:
+    """Calls `refuse(what, why)` in their place. Validation hides its setting while it opens."""
+    import crypten
+
+    def refusing(what: str, why: str) -> Wrap:
+        return lambda original: lambda *args, **kwargs: refuse(what, why)
+
+    validation = refusing("cfg.debug.validation_mode", "it opens secrets to every party")
+    with (
+        intercept(crypten, "manual_seed", refusing("crypten.manual_seed", "it fixes the masks")),
+        intercept(crypten.debug, "validate_correctness", validation),
+    ):
         yield

@@ -58,7 +58,6 @@ class Job(NamedTuple):
 
     number: int
     seed: int | None
-    engine: str
     config: dict[str, Any]
     environment: Environment
     checks: bool
@@ -75,6 +74,10 @@ class Relay(NamedTuple):
 
 class Ready(NamedTuple):
     """The process has joined the others."""
+
+
+class DealerNeeded(NamedTuple):
+    """Rank 0 has a first request. On one machine, only then does the dealer get the job."""
 
 
 class Returned(NamedTuple):

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import reduce
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from crypten.communicator.communicator import _logging as crypten_statistics
 from torch.distributed import ReduceOp
 
 from mpcpack.compat import tensor_pickling
+from mpcpack.compat.fast.config import setting
 from mpcpack.compat.stubs import observable
 from mpcpack.wire.steps import Steps, off_the_record
 from mpcpack.wire.tensors import describe, describe_one, from_bytes, on_cpu, placed_like, to_bytes
@@ -84,6 +86,26 @@ class PartyCommunicator(DistributedCommunicator):
         self._name = f"rank{self.rank}"
         self._open_receives: defaultdict[int | None, deque[torch.Tensor]] = defaultdict(deque)
         self.reset_communication_stats()
+
+    def _spent(self) -> dict[str, float]:
+        ledger, seconds = self._steps.ledger, self._steps.seconds
+        return {"rounds": ledger.rounds, "bytes": ledger.sent + ledger.received, "time": seconds}
+
+    def reset_communication_stats(self) -> None:
+        super().reset_communication_stats()
+        self._spent_before = self._spent()
+
+    def get_communication_stats(self) -> dict[str, float]:
+        """CrypTen counts only with cfg.communicator.verbose, and only its own protocols' calls."""
+        if setting("communicator", "verbose") and setting("mpc", "engine") == "crypten":
+            return dict(super().get_communication_stats())
+        return {name: count - self._spent_before[name] for name, count in self._spent().items()}
+
+    def print_communication_stats(self) -> None:
+        stats = self.get_communication_stats()
+        DistributedCommunicator.print_communication_stats(
+            SimpleNamespace(**{f"comm_{name}": count for name, count in stats.items()})
+        )
 
     def get_rank(self) -> int:
         return self.rank

@@ -47,20 +47,29 @@ def refusing_raw_calls(reason: str) -> AbstractContextManager[None]:
     return wrapping_distributed(dict.fromkeys(_WITHOUT_A_GROUP, refusing))
 
 
-def routing_raw_calls(communicator: PartyCommunicator) -> AbstractContextManager[None]:
+def routing_raw_calls(
+    communicator: PartyCommunicator, *, as_default_group: bool = False
+) -> AbstractContextManager[None]:
+    """`as_default_group` is for a job where torch has none, and takes calls that name no group."""
+    groups = [communicator.main_group, *([None] if as_default_group else [])]
+
     def recv(tensor: Any, src: int | None = None) -> int:
         communicator.irecv(tensor, src).wait()
         return communicator.last_sender
 
-    def broadcast(tensor: Any, src: int, async_op: bool = False) -> Request | None:
+    def broadcast(tensor: Any, src: int) -> None:
         communicator.broadcast(tensor, src)
-        return Request(None) if async_op else None
 
-    def all_reduce(
-        tensor: Any, op: Any = dist.ReduceOp.SUM, async_op: bool = False
-    ) -> Request | None:
+    def all_reduce(tensor: Any, op: Any = dist.ReduceOp.SUM) -> None:
         tensor.data.copy_(communicator.all_reduce(tensor, op))
-        return Request(None) if async_op else None
+
+    def reduce(tensor: Any, dst: int, op: Any = dist.ReduceOp.SUM) -> None:
+        if (total := communicator.reduce(tensor, dst, op)) is not None:
+            tensor.data.copy_(total)
+
+    def all_gather(tensor: Any, tensor_list: list[Any]) -> None:
+        for target, gathered in zip(tensor_list, communicator.all_gather(tensor), strict=True):
+            target.data.copy_(gathered)
 
     def route(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
         signature, understood = inspect.signature(original), inspect.signature(ours).parameters
@@ -68,17 +77,18 @@ def routing_raw_calls(communicator: PartyCommunicator) -> AbstractContextManager
         @wraps(original)
         def routed(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
-            on_our_group = given.pop("group", None) is communicator.main_group
-            if on_our_group and given.keys() <= understood.keys():
-                return ours(given.pop("tensor"), **given)
-            return original(*args, **kwargs)
+            group, is_async = given.pop("group", None), given.pop("async_op", False)
+            if group not in groups or not given.keys() <= understood.keys():
+                return original(*args, **kwargs)
+            result = ours(*[given.pop("tensor")] if "tensor" in given else [], **given)
+            return Request(None) if is_async else result
 
         return routed
 
-    calls: dict[str, Callable[..., Any]] = {
-        "recv": recv,
-        "broadcast": broadcast,
-        "all_reduce": all_reduce,
-    }
-    calls.update({name: getattr(communicator, name) for name in ("send", "isend", "irecv")})
+    calls: dict[str, Any] = {call.__name__: call for call in (recv, broadcast, all_reduce)}
+    names = ["send", "isend", "irecv"]
+    if as_default_group:
+        calls |= {"reduce": reduce, "all_gather": all_gather, "is_initialized": lambda: True}
+        names += ["barrier", "get_rank", "get_world_size"]
+    calls |= {name: getattr(communicator, name) for name in names}
     return wrapping_distributed({name: partial(route, ours) for name, ours in calls.items()})

@@ -9,18 +9,19 @@ import struct
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from crypten.config import cfg
-from xxhash import xxh64_intdigest
+from xxhash import xxh64_intdigest, xxh128_digest
 
+from mpcpack.compat.fast.config import setting
 from mpcpack.wire.allowance import Oversize
-from mpcpack.wire.checks import fingerprints
+from mpcpack.wire.checks import equality, fingerprints
 from mpcpack.wire.checks.status import Progress, Report, Step, Subject
 from mpcpack.wire.conditions import Fault, Network
 from mpcpack.wire.cost import Ledger
@@ -49,7 +50,7 @@ class StepOptions:
     record: bool = False
     timeline: bool = False
     between_hosts: bool = False
-    keep_dealer: bool = False  # the parties agreed on one, so the program may not do without
+    provider: str = ""  # the one that the hosts agreed on
 
 
 class Steps:
@@ -69,8 +70,10 @@ class Steps:
         self.is_setup = False
         self.out_of_step = False
         self.finished = False
+        self.seconds = 0.0
+        self.wake_dealer: Callable[[], None] | None = None  # until the first request
         self._checks = settings.checks
-        self._keep_dealer = settings.keep_dealer
+        self._provider = settings.provider
         self._network = settings.network
         self._overslept = 0.0
         self._ordered_at: int | None = None
@@ -81,6 +84,8 @@ class Steps:
         self._recent: deque[tuple[Any, ...]] = deque(maxlen=_KEPT_STEPS)
         self._mismatch: tuple[int, int] | None = None
         self._dropped: int | None = None
+        self._untested = b""  # between hosts: a digest of the fingerprints not yet compared
+        self._unequal = False
         self._site = UNKNOWN_SITE
         self._started = 0.0
 
@@ -97,32 +102,22 @@ class Steps:
         A rank that sends nothing gives the `size` that it expects.
         """
         size = sum(map(len, outgoing[0][1])) if outgoing else size
-        header = COLLECTIVE
         self._begin()
-        if self._checks:
-            subject, provider = fingerprints.subject(), cfg.mpc.provider
-            count, history = self._history
-            described = _SUBJECT.pack(*subject) + (provider + label).encode()
-            self._history = count, history = count + 1, xxh64_intdigest(described, history)
-            self._recent.append((self._number, count, label, self._site, subject, provider))
-            header += history.to_bytes(8, "little")
+        header = self._checked_header(label) if self._checks else COLLECTIVE
         self._send(header, outgoing)
-        bodies = []
-        for peer in sources:
-            try:
-                theirs, body = self.mailbox.receive(peer, COLLECTIVE, size)
-            except Oversize as refused:
-                if refused.header.startswith(COLLECTIVE) and refused.header != header:
-                    self._stop()
-                raise
-            if theirs != header:
-                self._stop()
-            bodies.append(body)
+        bodies = [self._take(peer, header, size) for peer in sources]
         for peer, _ in outgoing:
             self.mailbox.settle(peer)
         size = len(bodies[0]) if size is None else size
         self._end(label, size, len(outgoing), len(sources), messages)
         return bodies
+
+    def finish(self) -> None:
+        """Between hosts, fingerprints that no opening has compared are compared at the end."""
+        if self.between_hosts and self._checks:
+            self._begin()
+            self._untested += b"end"
+            self._checked_header("returned")
 
     def send(self, label: str, content: str, peer: int, part: Bytes, *, wait: bool) -> None:
         self._begin_direct(label)
@@ -150,6 +145,9 @@ class Steps:
 
     def order_from_dealer(self, request: Bytes, kind: bytes = b"") -> None:
         """Rank 0 asks for correlated randomness. It may take other steps before it collects."""
+        if self.wake_dealer is not None:
+            self.wake_dealer()
+            self.wake_dealer = None
         self.mailbox.settle(self.world_size)
         self.mailbox.send(self.world_size, SERVICE + kind, [request])
         if self.on_the_record:
@@ -197,25 +195,69 @@ class Steps:
             Step(number, place, label, site, Subject(*subject), provider)
             for number, place, label, site, subject, provider in self._recent.copy()
         )
-        return Report(
-            self.progress(), steps, fingerprints.recent_operands(), self._mismatch, self._dropped
-        )
+        failure = self._mismatch, self._dropped, self._unequal
+        return Report(self.progress(), steps, fingerprints.recent_operands(), *failure)
+
+    def _checked_header(self, label: str) -> bytes:
+        """A peer could try values against a fingerprint, so between hosts no header holds one.
+
+        There they are put to an equality test, before the first message that has no mask.
+        """
+        given, provider = fingerprints.subject(), setting("mpc", "provider")
+        subject = given or _NO_SUBJECT
+        if self.between_hosts and given:
+            self._untested = xxh128_digest(self._untested + _SUBJECT.pack(*given))
+            subject = 0, 0, given[2]
+        count, history = self._history
+        described = _SUBJECT.pack(*subject) + (provider + label).encode()
+        self._history = count, history = count + 1, xxh64_intdigest(described, history)
+        self._recent.append((self._number, count, label, self._site, subject, provider))
+        header = COLLECTIVE + history.to_bytes(8, "little")
+        if self._untested and not fingerprints.is_masked():
+            peers = [peer for peer in range(self.world_size) if peer != self.rank]
+            swap = partial(self._swap, header + b"?")
+            self._unequal = not equality.all_equal(self._untested, self.rank, peers, swap)
+            self._untested = b""
+            if self._unequal:
+                self._stop()
+        return header
+
+    def _swap(self, header: bytes, notes: dict[int, bytes]) -> dict[int, bytes]:
+        for peer, note in notes.items():
+            self.mailbox.send(peer, header, [np.frombuffer(bytearray(note), np.uint8)])
+        return {peer: self._take(peer, header, len(note)).tobytes() for peer, note in notes.items()}
+
+    def _take(self, peer: int, header: bytes, size: int | None) -> Bytes:
+        try:
+            theirs, body = self.mailbox.receive(peer, COLLECTIVE, size)
+        except Oversize as refused:
+            if refused.header.startswith(COLLECTIVE) and refused.header != header:
+                self._stop()
+            raise
+        if theirs != header:
+            self._stop()
+        return body
+
+    def _refuse_unsafe_settings(self) -> None:
+        if setting("debug", "debug_mode"):
+            refuse_between_hosts("cfg.debug.debug_mode", "it opens secrets to every party")
+        if self._provider and (provider := setting("mpc", "provider")) != self._provider:
+            raise RuntimeError(
+                f"The program changed the provider to {provider!r}, but the hosts agreed on "
+                f"{self._provider!r}. Under TFP rank 0 can learn every secret. Leave "
+                "cfg.mpc.provider alone, and choose with --provider on every host."
+            )
 
     def _begin(self) -> None:
         if self.out_of_step:
             self._stop()
-        if self._keep_dealer and (provider := cfg.mpc.provider) != "TTP":
-            raise RuntimeError(
-                f"The program changed the provider to {provider!r}, but the roster has a dealer. "
-                "Under TFP rank 0 can learn every secret. Leave cfg.mpc.provider alone; a file "
-                "for cfg.load_config must set it to TTP."
-            )
+        if self.between_hosts:
+            self._refuse_unsafe_settings()
         self._site = user_site()
         self._number = self.ledger.rounds + self.ledger.setup_rounds + 1
         if not self.on_the_record:
             return
-        if self.timeline is not None:
-            self._started = time.perf_counter()
+        self._started = time.perf_counter()
         if self.pending_faults:
             if self._due("kill"):
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -257,6 +299,7 @@ class Steps:
             self.ledger.setup_bytes += size * sent
         else:
             self.ledger.add(self._site, current_layer(), size, sent, received, messages)
+        self.seconds += time.perf_counter() - self._started
         self._note_span(label, size * sent, self._started)
 
     def _note_span(self, label: str, size: int, started: float) -> None:

@@ -79,7 +79,7 @@ def parse_membership(
     for rank, member in enumerate(roster.members):
         if problem := keys.unfit(member.certificate):
             raise ValueError(f"The certificate of {roster.title(rank)} {problem}.")
-    options = parse_options(roster.world_size, given)
+    options = _parse_options(roster.world_size, given)
     if options.provider and (options.provider == "TTP") != roster.has_dealer:
         raise ValueError(
             f"The roster has a dealer, {roster.members[-1].name}, and the {options.provider} "
@@ -100,7 +100,7 @@ def parse_cluster(
     interface, seconds, secret = (
         given.pop(n, None) for n in ("interface", "join_timeout", "secret")
     )
-    options = parse_options(world_size, given)
+    options = _parse_options(world_size, given)
     if options.transport != "gloo":
         raise ValueError('Parties that start apart talk over TLS; transport="shm" needs launch().')
     # Only on one machine does the native engine get a dealer unasked.
@@ -127,19 +127,26 @@ def parse_cluster(
     return Cluster(rank, options.world_size, has_dealer, master, common, local, seconds), options
 
 
+def _parse_options(world_size: int, given: Mapping[str, Any]) -> Options:
+    options = parse_options(world_size, given)
+    for mode in ("debug_mode", "validation_mode"):
+        if options.crypten_config()["debug"][mode]:
+            raise ValueError(f"debug.{mode} is refused between hosts: it opens secrets to all.")
+    return options
+
+
 def _with_provider(options: Options, has_dealer: bool, how_to_get_one: str) -> Options:
     """A config cannot make rank 0 the dealer: CrypTen's own file says TFP."""
     if has_dealer or options.provider:
         return replace(options, provider="TTP" if has_dealer else options.provider)
-    engine = options.crypten_config()["mpc"]["engine"]
     if options.world_size == 1:
         return replace(options, provider="TFP")
-    if (options.world_size, engine) == (2, "native"):
+    if (options.world_size, options.engine) == (2, "native"):
         return replace(options, provider="2PC")
     raise ValueError(
-        f"This job has no dealer, and only two parties on the native engine can do without (2PC), "
-        f"not {options.world_size} on {engine!r}. Either {how_to_get_one}; or, if rank 0 may learn "
-        'every secret, pass --provider TFP (provider="TFP") on every host.'
+        "This job has no dealer, and only two parties on the native engine can do without (2PC), "
+        f"not {options.world_size} on {options.engine!r}. Either {how_to_get_one}; or, if rank 0 "
+        'may learn every secret, pass --provider TFP (provider="TFP") on every host.'
     )
 
 

@@ -187,9 +187,10 @@ class Hosts:
             subject = Subject(precision=index(precision))
             return Step(index(number), index(place), printable(label), site, subject, printable(by))
 
-        progress, steps, mismatch, dropped = data
+        progress, steps, mismatch, dropped, unequal = data
         unfit = (self._rank(mismatch[0]), index(mismatch[1])) if mismatch and steps else None
-        return Report(self._progress(progress), tuple(step(*s) for s in steps), (), unfit, dropped)
+        read = tuple(step(*one) for one in steps)
+        return Report(self._progress(progress), read, (), unfit, dropped, bool(unequal))
 
 
 def _timed_out(data: Any) -> tuple[float, Activity]:
@@ -202,12 +203,12 @@ def _ledger(data: Any) -> Ledger:
 
 
 def _for_peers(report: Report) -> list[object]:
-    """No path, and no fingerprint: a peer could try values against one."""
+    """No path, and no operand's digest: a peer could try values against one."""
     steps = [
         (number, place, label, (os.path.basename(site.file), site.line), subject.precision, by)
         for number, place, label, site, subject, by in report.steps
     ]
-    return [report.progress, steps, report.mismatch, report.dropped]
+    return [report.progress, steps, report.mismatch, report.dropped, report.unequal]
 
 
 def _for_the_dealer(state: State) -> State:

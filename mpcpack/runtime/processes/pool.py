@@ -177,13 +177,17 @@ class Pool:
         around = environment.capture(max(1, len(shipments)))
         wire = options.checks, options.network, options.faults, options.record, timeline
         seed = secrets.randbits(128) if options.seed is None and hosts is None else options.seed
-        job = Job(next(self._jobs), seed, options.engine, config, around, *wire, options.is_watched)
+        job = Job(next(self._jobs), seed, config, around, *wire, options.is_watched)
         classes = {rank: shipment.classes for rank, shipment in shipments.items()}
         try:
             supervisor.begin(job.number, console or Console(), classes)
             for worker in self._workers:
-                shipment = shipments.get(worker.rank)
-                supervisor.send(worker, job, [shipment.pickled] if shipment else [])
+                if shipment := shipments.get(worker.rank):
+                    supervisor.send(worker, job, [shipment.pickled])
+                elif hosts is None:
+                    supervisor.idle_dealer = worker, job
+                else:
+                    supervisor.send(worker, job)
             replies = supervisor.wait(options.timeout, checks=options.checks, hosts=hosts)
         except BaseException as error:
             self.failures = list(supervisor.failures)

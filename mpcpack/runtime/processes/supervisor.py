@@ -20,7 +20,7 @@ from typing import Any, Protocol
 
 from mpcpack.errors import PartyError
 from mpcpack.runtime.identity import party_name
-from mpcpack.runtime.messages import Failed, Notice, Probe, Prompt, Returned
+from mpcpack.runtime.messages import DealerNeeded, Failed, Job, Notice, Probe, Prompt, Returned
 from mpcpack.runtime.processes import failures
 from mpcpack.runtime.processes.console import Console, Stream
 from mpcpack.runtime.processes.failures import Activity, Failure
@@ -88,6 +88,7 @@ class Supervisor:
         self._deadline = math.inf
         self._referee = Referee(self._world_size)
         self.failures: list[Failure] = []
+        self.idle_dealer: tuple[Worker, Job] | None = None  # gets the job once it is needed
 
     def all_alive(self) -> bool:
         self._handle_events(0)
@@ -97,7 +98,7 @@ class Supervisor:
         """After a failure: whether every process is through with the job, and could run another."""
         if any(failure.report.kind != "raised" for failure in self.failures):
             return False
-        everyone = {worker.rank for worker in self._workers}
+        everyone = set(range(len(self._workers) - bool(self.idle_dealer)))
         if everyone - self._settled() == {self._world_size}:  # the dealer has just been dismissed
             self._wait_until(lambda: everyone <= self._settled(), _SETTLE_SECONDS)
         return everyone <= self._settled() and self.all_alive() and not self.left_messages()
@@ -114,7 +115,7 @@ class Supervisor:
         self._deadline = time.monotonic() + (timeout or math.inf)
         next_probe = time.monotonic() + _PROBE_SECONDS
         try:
-            while len(self._replies) < len(self._workers) and not self.failures:
+            while self._unfinished() and not self.failures:
                 now = time.monotonic()
                 if timeout and now >= self._deadline:
                     raise self._timeout_error(timeout, hosts)
@@ -152,6 +153,9 @@ class Supervisor:
 
     def left_messages(self) -> bool:
         return out_of_step(self._progress)
+
+    def _unfinished(self) -> int:
+        return len(self._workers) - len(self._replies) - bool(self.idle_dealer)
 
     def _watch(self, source: Any, handle: Callable[[], bool]) -> None:
         self._selector.register(source, selectors.EVENT_READ, handle)
@@ -206,6 +210,9 @@ class Supervisor:
                     self._console.notice(worker.rank, self._unpack(worker, body))
                 elif isinstance(note, Sightings):
                     self._referee.take(worker.rank, note)
+                elif isinstance(note, DealerNeeded) and self.idle_dealer:
+                    self.send(*self.idle_dealer)
+                    self.idle_dealer = None
                 elif isinstance(note, Prompt):
                     self._debug(worker, note)
                 elif isinstance(note, Failed):
@@ -309,7 +316,8 @@ class Supervisor:
 
     def _desync_error(self, hosts: OtherHosts | None) -> PartyError:
         reports = self._gather_reports()
-        return explain({**(hosts.compare(reports) if hosts else {}), **reports})
+        elsewhere = hosts.compare(reports) if hosts else {}
+        return explain({**elsewhere, **reports}, between_hosts=hosts is not None)
 
     def _has_cause(self) -> bool:
         """False while there are only broken connections, to a rank here that has yet to report."""

@@ -29,13 +29,14 @@ from mpcpack.compat.parties import (
     registered,
     reset_crypten,
     set_dealer_client,
+    without_debugging_aids,
 )
 from mpcpack.protocols import providers
 from mpcpack.protocols.with_dealer import service as dealer
 from mpcpack.runtime import environment
 from mpcpack.runtime.hosts.tls.data_links import RosterSeat, open_mailbox
 from mpcpack.runtime.identity import Party, become
-from mpcpack.runtime.messages import Answer, Failed, Job, Ready, Relay, Returned, Seat
+from mpcpack.runtime.messages import Answer, DealerNeeded, Failed, Job, Ready, Relay, Returned, Seat
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.worker import STACK_SIGNAL
 from mpcpack.runtime.ranges.watcher import watching_job
@@ -49,7 +50,7 @@ from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import Mailbox
 from mpcpack.wire.raw_calls import NoGroup, refusing_raw_calls, routing_raw_calls
 from mpcpack.wire.sites import tracking_layers
-from mpcpack.wire.steps import OutOfStep, StepOptions, Steps
+from mpcpack.wire.steps import OutOfStep, StepOptions, Steps, refuse_between_hosts
 from mpcpack.wire.transports.gloo import GlooTransport
 from mpcpack.wire.transports.interface import LinkLost, Transport
 from mpcpack.wire.transports.shm import ShmTransport
@@ -189,11 +190,12 @@ class Rank:
         else:
             self._take_seat(seat, *_link_by_gloo(seat, shared))
         self._patches.enter_context(self._communicating())
-        self._patches.enter_context(
-            refusing_raw_calls(_ONLY_TLS)
-            if seat.transport == "tls"
-            else routing_raw_calls(self._communicator)
-        )
+        if isinstance(seat, RosterSeat):
+            self._patches.enter_context(without_debugging_aids(refuse_between_hosts))
+            self._patches.enter_context(refusing_raw_calls(_ONLY_TLS))
+        if not isinstance(seat, RosterSeat) or seat.roster.secret_file:
+            routing = routing_raw_calls(self._communicator, as_default_group=not seat.all_local)
+            self._patches.enter_context(routing)
         become(Party(seat.rank, seat.world_size))
 
     def _take_seat(self, seat: Seat, mailbox: Mailbox, whole: Any, parties: Any) -> None:
@@ -209,8 +211,7 @@ class Rank:
     def _run(self, job: Job, call: Any) -> tuple[Returned, list[Any]]:
         seat, mailbox = self._seat, self._mailbox
         wire = job.checks, job.network, job.faults, job.record, job.timeline
-        keep_dealer = seat.has_dealer and seat.transport == "tls"
-        settings = StepOptions(*wire, not seat.all_local, keep_dealer)
+        settings = StepOptions(*wire, not seat.all_local, job.config["mpc"]["provider"])
         steps = Steps(mailbox, seat.rank, seat.world_size, settings)
         self._running = job.number, steps
         self._stage, uplink.callers_classes = "could not start the job: ", []
@@ -225,7 +226,11 @@ class Rank:
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
             self._seed(job, steps)  # after the imports that loading did, which may draw numbers
             self._stage = ""
-            engine = using(NativeEngine() if job.engine == "native" else CrypTenEngine())
+            engine = using(
+                NativeEngine() if job.config["mpc"]["engine"] == "native" else CrypTenEngine()
+            )
+            if seat.has_dealer and seat.all_local:
+                steps.wake_dealer = partial(uplink.send, DealerNeeded())
             try:
                 with (
                     known_by_name(uplink.callers_classes),
@@ -236,14 +241,14 @@ class Rank:
                 ):
                     result = fn(*args, **kwargs)
             except Exception:
-                if seat.has_dealer and seat.rank == 0 and seat.all_local:  # it may serve again
+                if seat.all_local:  # it may serve again
                     with suppress(LinkLost):
-                        dealer.dismiss_dealer(mailbox, seat.world_size)
+                        self._dismiss_dealer(steps)
                 raise
             if steps.out_of_step:
                 raise OutOfStep
-            if seat.has_dealer and seat.rank == 0:
-                dealer.dismiss_dealer(mailbox, seat.world_size)
+            steps.finish()
+            self._dismiss_dealer(steps)
 
         self._stage = "could not send its result: "
         events, values = None, None
@@ -258,6 +263,10 @@ class Rank:
         return Returned(
             steps.progress(), steps.ledger, events, steps.timeline, faults, reusable
         ), body
+
+    def _dismiss_dealer(self, steps: Steps) -> None:
+        if self._seat.has_dealer and steps.rank == 0 and steps.wake_dealer is None:
+            dealer.dismiss_dealer(self._mailbox, steps.world_size)
 
     def _reset(self, job: Job, steps: Steps) -> None:
         environment.adopt(job.environment, self._seat)
@@ -281,7 +290,7 @@ class Rank:
 
     def _seed(self, job: Job, steps: Steps) -> None:
         keys, common = seeding.agree_keys(self._mailbox, self._seat, job.seed)
-        seeding.seed_party(keys, common)
+        seeding.seed_party(keys, common, alike=job.seed is not None)
         with_dealer = keys.pairs.get(keys.world_size)
         if with_dealer is None:
             set_dealer_client(dealer.MissingDealer(self._communicator))

@@ -1,10 +1,11 @@
-"""Agrees the keys of a job, and seeds its public generators.
+"""Agrees the keys of a job, and seeds the generators that programs draw from.
 
 Of each two processes, the lower rank derives their key from a root of its own, which comes from the
 OS or from its seed option, and sends it over their link. The ranks of one caller all get one seed,
 and work out what they would have been sent.
 """
 
+import os
 import random
 import struct
 
@@ -15,6 +16,9 @@ import torch
 from mpcpack.compat.keystreams import KEY_BYTES, Keys, derive, key_from_seed, new_key
 from mpcpack.runtime.messages import Seat
 from mpcpack.wire.mailbox import SERVICE, Mailbox
+
+_TWISTER_WORDS = 624
+_TORCH_HEADER_BYTES = 24  # the seed and two positions come before the words
 
 
 def agree_keys(mailbox: Mailbox, seat: Seat, seed: int | None) -> tuple[Keys, bytes]:
@@ -41,8 +45,8 @@ def _seed(key: bytes, purpose: str) -> int:
     return int(struct.unpack_from("<Q", derive(key, purpose))[0])
 
 
-def seed_party(keys: Keys, common: bytes) -> None:
-    """No mask comes from these generators, but programs draw from them."""
+def seed_party(keys: Keys, common: bytes, *, alike: bool) -> None:
+    """No mask comes from these. Unless they are `alike`, no peer knows what the libraries draw."""
     Keys.current = keys
     rank, before = keys.rank, (keys.rank - 1) % keys.world_size
     seeds = {
@@ -54,10 +58,22 @@ def seed_party(keys: Keys, common: bytes) -> None:
     for name, generators in crypten.generators.items():
         for generator in generators.values():
             generator.manual_seed(seeds[name])
-    seed = _seed(common, "libraries")
+    seed = _seed(common if alike else keys.pairs[rank], "libraries")
     if torch.cuda.is_available():
         torch.cuda.manual_seed_all(seed)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed formats a whole stack
     # torch keeps the low 32 bits and NumPy has the same generator, so NumPy gets the high ones.
     numpy.random.seed(seed >> 32)
     random.seed(seed)
+    if not alike:
+        _seed_in_full()
+
+
+def _seed_in_full() -> None:
+    """A seed of 32 bits can be searched, so each twister's whole state comes from the OS."""
+    random.seed()
+    numpy.random.seed()
+    state = torch.get_rng_state()
+    words = numpy.frombuffer(os.urandom(4 * _TWISTER_WORDS), numpy.uint32)
+    state.numpy()[_TORCH_HEADER_BYTES:].view(numpy.uint64)[:_TWISTER_WORDS] = words
+    torch.set_rng_state(state)

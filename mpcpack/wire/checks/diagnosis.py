@@ -27,14 +27,36 @@ _OPERANDS_HINT = (
     "The parties applied different public values to a shared tensor. A value that only one party "
     "knows must be encrypted first: crypten.cryptensor(value, src=owner)."
 )
+_UNEQUAL_HINT = (
+    "The parties applied different public values or indices, or hold shares of different secrets. "
+    "Nothing was opened, and they learnt only that they differ. A value that only one party knows "
+    "must be encrypted first: crypten.cryptensor(value, src=owner). `mpcpack run` shows the line."
+)
+_SEED_HINT = (
+    "Each host draws its own random numbers. If all must draw the same, as for a shuffle, seed the "
+    "generator alike on all: torch.manual_seed(0), numpy.random.seed(0) or random.seed(0)."
+)
 
 Row = tuple[str, ...]
 
 
-def explain(reports: Mapping[int, Report]) -> DesyncError:
+def explain(reports: Mapping[int, Report], *, between_hosts: bool = False) -> DesyncError:
     reports = dict(sorted(reports.items()))
     found = _lost_message(reports) or _different_collectives(reports) or _unfit_message(reports)
-    return found or _standstill(reports)
+    found = found or _unequal_fingerprints(reports) or _standstill(reports)
+    return DesyncError(f"{found}\n{_SEED_HINT}", found.rank) if between_hosts else found
+
+
+def _unequal_fingerprints(reports: Mapping[int, Report]) -> DesyncError | None:
+    steps = {rank: own.steps[-1] for rank, own in reports.items() if own.unequal and own.steps}
+    if not steps:
+        return None
+    rows, hint = [_step_row(*pair) for pair in steps.items()], [_UNEQUAL_HINT]
+    # Only this host's report has operands.
+    if sites := {one.site: None for own in reports.values() for one in reversed(own.operands)}:
+        latest = [(str(site), site.source) for site in sites][:5]
+        hint += ["The last lines with public values here:", *_aligned(latest[::-1])]
+    return _separate_ways(steps[min(steps)].number, rows, "\n".join(hint), min(steps))
 
 
 def _lost_message(reports: Mapping[int, Report]) -> DesyncError | None:

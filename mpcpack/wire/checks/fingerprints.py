@@ -68,6 +68,7 @@ class _State:
     def __init__(self, start: int = 0) -> None:
         self.communicator = DistributedCommunicator.instance
         self.subject: tuple[int, int, int] | None = None  # set during an outermost call
+        self.opens = False  # whether that call's messages have no mask
         self.zero_sharings = start  # elements drawn, which all ranks must draw alike
         self.new_secrets = start
         self.operand_count = 0
@@ -83,9 +84,14 @@ def begin_job(number: int) -> None:
     _state = _State(number << 40)
 
 
-def subject() -> tuple[int, int, int]:
+def subject() -> tuple[int, int, int] | None:
     """The secrets, operands and precision behind the message that is being sent."""
-    return _state.subject or (0, 0, 0)
+    return _state.subject
+
+
+def is_masked() -> bool:
+    """Whether that message belongs to a protocol, and so shows nothing whatever went in."""
+    return _state.subject is not None and not _state.opens
 
 
 def print_of(secret: MPCTensor) -> Print:
@@ -112,11 +118,12 @@ def mark_as_made_from(values: list[Any], publics: list[Any]) -> None:
 def as_if_opening(tensors: list[Any]) -> Iterator[None]:
     """The steps inside the block make the ranks compare the fingerprints of these tensors."""
     state = _state
-    before, state.subject = state.subject, _general("open", (tensors,), {})
+    before = state.subject, state.opens
+    state.subject, state.opens = _general("open", (tensors,), {}), True
     try:
         yield
     finally:
-        state.subject = before
+        state.subject, state.opens = before
 
 
 def recent_operands() -> tuple[Operand, ...]:
@@ -246,11 +253,11 @@ def _operation(method: Method, op: str, derive: Callable[..., tuple[int, int, in
         secrets, operands, precision = derive(op, args, kwargs)
         # Masks come from the zero sharings, so a protocol needs those in step. Opening does not.
         drift = 0 if opens else state.zero_sharings
-        state.subject = ((secrets + drift) & MASK, operands, precision)
+        state.subject, state.opens = ((secrets + drift) & MASK, operands, precision), opens
         try:
             result = method(*args, **kwargs)
         finally:
-            state.subject = None
+            state.subject, state.opens = None, False
         if not opens:
             _mark(args[0] if op == "setitem" else result, (secrets, operands), *args[:1])
         return result

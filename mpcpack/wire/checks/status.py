@@ -44,7 +44,7 @@ class Progress(NamedTuple):
     received: tuple[int, ...]
     unread: tuple[int, ...]
     collectives: int
-    history: int  # a digest of the collective steps so far
+    history: int  # a digest of the collective steps so far; between hosts, without fingerprints
 
 
 class Report(NamedTuple):
@@ -55,6 +55,7 @@ class Report(NamedTuple):
     operands: tuple[Operand, ...]
     mismatch: tuple[int, int] | None  # the sender and step of a direct message that did not fit
     dropped: int | None  # the step whose messages a fault made this rank lose
+    unequal: bool = False  # between hosts: the fingerprints differed at the last step
 
 
 def stuck_ranks(progress: Mapping[int, Progress]) -> set[int]:

@@ -3,6 +3,10 @@
 A frame is the header's length in two bytes, the body's in eight, the header and the body. Small
 frames go straight to the socket. Each link has a thread for large ones and for what the socket
 will not take, so sending never waits, and two ends that both send cannot block each other.
+
+A key may seal only so many records (RFC 8446, 5.5), and the ssl module cannot update one. So in
+good time a sender makes a new session for its direction, with the handshake in frames of the old
+one, and then moves over.
 """
 
 import socket
@@ -10,7 +14,7 @@ import ssl
 import struct
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,17 +33,26 @@ _CHUNK_BYTES = 1 << 18  # fits the processor's cache
 _FILLER = PREFIX.pack(0, 0) * 1700
 _IDLE_SECONDS = 1.0
 
+_TO_SERVER, _TO_CLIENT, _MOVE_OVER = range(2**64 - 3, 2**64)  # in place of a body's length
+RENEWAL_RECORDS = 1 << 20  # AES-GCM's limit is 2^24.5
+
+NewSession = Callable[[int, bool], Session]  # for this peer, and as the server or not
+
 
 class TlsTransport:
-    def __init__(self, sessions: Mapping[int, Session], allowance: Allowance) -> None:
-        for session in sessions.values():
+    def __init__(
+        self, sessions: Mapping[int, Session], allowance: Allowance, renew: NewSession
+    ) -> None:
+        self._writers: dict[int, _Writer] = {}
+        self._readers: dict[int, FrameReader] = {}
+        for peer, session in sessions.items():
             session.socket.settimeout(None)
-        self._writers = {peer: _Writer(session, peer) for peer, session in sessions.items()}
-        self._readers = {
-            peer: FrameReader(session, peer, allowance) for peer, session in sessions.items()
-        }
+            self._writers[peer] = _Writer(session, peer, renew)
+            self._readers[peer] = FrameReader(session, peer, allowance, self._writers[peer])
 
     def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
+        if self._writers[peer].is_overdue():  # this end has not read for long
+            self._readers[peer].read_ahead()
         self._writers[peer].send(header, parts)
 
     def receive(self, peer: int) -> tuple[bytes, Bytes]:
@@ -53,13 +66,34 @@ class TlsTransport:
 
 
 class FrameReader:
-    def __init__(self, session: Session, peer: int, allowance: Allowance) -> None:
-        self._session, self._peer, self._allowance = session, peer, allowance
+    def __init__(
+        self, session: Session, peer: int, allowance: Allowance, writer: "_Writer"
+    ) -> None:
+        self._session = self._successor = session
+        self._peer, self._allowance, self._writer = peer, allowance, writer
         self._received = memoryview(bytearray(_CHUNK_BYTES))
         self._prefix = memoryview(bytearray(PREFIX.size))
+        self._frames: deque[tuple[bytes, Bytes]] = deque()
+        self._reading = threading.Lock()
         self._failure: Exception | None = None
 
     def receive(self) -> tuple[bytes, Bytes]:
+        with self._reading:
+            while not self._frames:
+                self._read()
+            return self._frames.popleft()
+
+    def read_ahead(self) -> None:
+        """Finds the peer's half of the handshake, unless a thread that is reading will."""
+        if self._reading.acquire(blocking=False):
+            try:
+                while self._writer.is_overdue():
+                    self._allowance.check(self._peer, b"", sum(len(b) for _, b in self._frames))
+                    self._read()
+            finally:
+                self._reading.release()
+
+    def _read(self) -> None:
         """After one error the place in the stream is lost, so every later call repeats it."""
         if self._failure is None:
             try:
@@ -72,15 +106,24 @@ class FrameReader:
                 self._failure = error
         raise self._failure
 
-    def _next_frame(self) -> tuple[bytes, Bytes]:
-        header_size = size = 0
-        while not (header_size or size):
-            header_size, size = PREFIX.unpack(self._fill(self._prefix))
+    def _next_frame(self) -> None:
+        header_size, size = PREFIX.unpack(self._fill(self._prefix))
         header = bytes(self._fill(memoryview(bytearray(header_size))))
-        self._allowance.check(self._peer, header, size)
-        body = np.empty(size, dtype=np.uint8)
-        self._fill(body.data)
-        return header, body
+        if size == _TO_SERVER:
+            if self._successor is self._session:
+                self._successor = self._writer.renew(self._peer, True)
+            self._successor.feed(header)
+            self._writer.shake_hands(self._successor, _TO_CLIENT)
+        elif size == _TO_CLIENT:
+            self._writer.take_answer(header)
+        elif size == _MOVE_OVER:
+            self._session.hand_over(self._successor)
+            self._session = self._successor
+        elif header_size or size:
+            self._allowance.check(self._peer, header, size)
+            body = np.empty(size, dtype=np.uint8)
+            self._fill(body.data)
+            self._frames.append((header, body))
 
     def _fill(self, target: memoryview) -> memoryview:
         session, received = self._session, self._received
@@ -92,8 +135,10 @@ class FrameReader:
 
 
 class _Writer:
-    def __init__(self, session: Session, peer: int) -> None:
-        self._session, self._peer = session, peer
+    def __init__(self, session: Session, peer: int, renew: NewSession) -> None:
+        self._session, self._peer, self.renew = session, peer, renew
+        self._successor: Session | None = None
+        self._awaited_since: int | None = None  # the count of records when its handshake began
         self._changed = threading.Condition()
         # Each unsent frame's number and encrypted pieces. The thread leaves a frame here until it
         # is out, so whoever finds this empty may use the socket.
@@ -109,6 +154,10 @@ class _Writer:
         with self._changed:
             if self._broken:
                 raise LinkLost(self._peer)
+            if self._session.records > RENEWAL_RECORDS and self._successor is None:
+                self._successor = self.renew(self._peer, False)
+                self._awaited_since = self._session.records
+                self.shake_hands(self._successor, _TO_SERVER)
             self._sent += 1
             if len(pieces[0]) + size > _SMALL_BYTES:
                 self._lent_until = self._sent
@@ -119,7 +168,36 @@ class _Writer:
                 rest = iter([left])
             else:
                 return
-            self._unsent.append((self._sent, rest))
+            self._queue(rest)
+
+    def is_overdue(self) -> bool:
+        return self._awaited_since is not None and (
+            self._session.records > self._awaited_since + RENEWAL_RECORDS
+        )
+
+    def shake_hands(self, successor: Session, kind: int) -> None:
+        successor.shake_hands()
+        note = successor.encrypt()
+        self._queue(self._encrypted([PREFIX.pack(len(note), kind) + note]))
+
+    def take_answer(self, note: bytes) -> None:
+        if (successor := self._successor) is None or self._awaited_since is None:
+            raise ssl.SSLError("an answer to no handshake")
+        successor.feed(note)
+        if successor.shake_hands() is None:
+            self.shake_hands(successor, _TO_SERVER)
+        else:
+            self._awaited_since = None
+            self._queue(self._moving_over(successor))
+
+    def _moving_over(self, successor: Session) -> Iterator[bytes]:
+        """The end of the handshake goes out with the new session's first frame."""
+        yield self._session.encrypt(PREFIX.pack(0, _MOVE_OVER))
+        self._session, self._successor = successor, None
+
+    def _queue(self, pieces: Iterator[bytes]) -> None:
+        with self._changed:
+            self._unsent.append((self._sent, pieces))
             self._changed.notify_all()
 
     def backlog(self) -> int:
@@ -160,7 +238,7 @@ class _Writer:
                             return
                         if filled < seen == self._sent:
                             filled = seen
-                            self._unsent.append((seen, self._encrypted([_FILLER])))
+                            self._queue(self._encrypted([_FILLER]))
                         seen = self._sent
                 for data in self._unsent[0][1]:
                     self._session.socket.sendall(data)

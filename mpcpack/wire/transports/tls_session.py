@@ -9,6 +9,8 @@ import ssl
 import threading
 from typing import Any
 
+_RECORD_BYTES = 1 << 14
+
 
 class LinkDamaged(ConnectionError):
     """Bytes from or to a peer failed TLS's integrity check."""
@@ -30,6 +32,7 @@ class Session:
         is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
         self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
         self._lock = threading.Lock()
+        self.records = 0  # sent under this session's key
 
     def shake_hands(self) -> bytes | None:
         """Goes as far as what was fed allows. At the end it returns the peer's certificate."""
@@ -44,6 +47,7 @@ class Session:
         with self._lock:
             if len(data):
                 self._tls.write(data)
+                self.records += -(-len(data) // _RECORD_BYTES)
             return self._outgoing.read()
 
     def feed(self, received: Any) -> None:
@@ -52,6 +56,11 @@ class Session:
         with self._lock:
             self._incoming.write(received)
 
+    def hand_over(self, successor: "Session") -> None:
+        """Passes on what was fed beyond the last record that was read."""
+        with self._lock:
+            successor._incoming.write(self._incoming.read())
+
     def decrypt_into(self, target: memoryview) -> int:
         """Fills `target` as far as what was fed allows, and returns how far that is."""
         filled, size = 0, len(target)
@@ -59,7 +68,7 @@ class Session:
         with self._lock:
             try:
                 while filled < size:
-                    count = read(min(size - filled, 1 << 14), target[filled:])
+                    count = read(min(size - filled, _RECORD_BYTES), target[filled:])
                     if not count:
                         raise EOFError
                     filled += count

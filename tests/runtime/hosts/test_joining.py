@@ -71,6 +71,23 @@ def test_a_seed_gives_the_shares_of_a_local_run(hosts):
     assert apart == launch(shares, world_size=3, **options)
 
 
+def test_torchs_common_collectives_go_through_the_links(hosts):
+    def job():
+        dist = torch.distributed
+        x, gathered = torch.tensor([dist.get_rank() + 1.0]), [torch.zeros(1), torch.zeros(1)]
+        dist.all_gather(gathered, x)
+        dist.all_reduce(x, async_op=True).wait()
+        dist.reduce(x, 1)
+        dist.broadcast(x, src=1)
+        dist.barrier()
+        with pytest.raises(RuntimeError, match="refused between hosts"):
+            dist.all_gather_object([None, None], 1)
+        return dist.is_initialized(), dist.get_world_size(), torch.cat([*gathered, x]).tolist()
+
+    everyone = [(rank, 2, {"provider": "TTP"}) for rank in range(3)]
+    assert hosts(job, *everyone) == [(True, 2, [1, 2, 6])] * 2 + [None]
+
+
 def test_the_dealer_is_one_more_rank(hosts):
     results = hosts(product, *((rank, 2, {"provider": "TTP"}) for rank in (2, 1, 0)), args=(3.0,))
     assert results == [None, pytest.approx(9, abs=0.01), pytest.approx(9, abs=0.01)]

@@ -32,24 +32,31 @@ def sessions(tmp_path):
         context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
         context.load_cert_chain(certificate, key)
         context.load_verify_locations(certificate)
-    server.num_tickets = 0
+    server.num_tickets, own_sockets = 0, {}
 
     def connect(cleanup=None):
         ends = map((cleanup or at_the_end).enter_context, socket.socketpair())
         one, other = map(Session, ends, (client, server))
+        own_sockets.update({1: one.socket, 0: other.socket})
         for speaker, listener in ((one, other), (other, one), (one, other)):
             speaker.shake_hands()
             listener.feed(speaker.encrypt())
         assert other.shake_hands()
+        one.renew = other.renew = renew
         return one, other
 
+    def renew(peer, as_server):
+        connect.made.append(Session(own_sockets[peer], server if as_server else client))
+        return connect.made[-1]
+
+    connect.made = []
     with ExitStack() as at_the_end:
         yield connect
 
 
 def mailbox(session, peer):
     limits = Allowance()
-    return Mailbox(TlsTransport({peer: session}, limits), 2, limits)
+    return Mailbox(TlsTransport({peer: session}, limits, session.renew), 2, limits)
 
 
 def noise(size, seed=0):
@@ -73,9 +80,35 @@ def test_both_ends_send_far_more_than_the_socket_holds_before_either_reads(sessi
         list(pool.map(talk, (0, 1), sessions(), timeout=120))
 
 
+@pytest.mark.parametrize("senders", [(0, 1), (0,)], ids=["both ways", "one way"])
+def test_no_key_seals_more_records_than_it_may(sessions, monkeypatch, senders):
+    monkeypatch.setattr(tls, "RENEWAL_RECORDS", 20)
+    sizes = [9, 100_000, 20_000, 0] * 50
+
+    def talk(rank, session):
+        own = mailbox(session, 1 - rank)
+        for number, size in enumerate(sizes):
+            if rank in senders:
+                own.send(1 - rank, DIRECT, [noise(size, number)])
+            if 1 - rank in senders:
+                assert np.array_equal(own.receive(1 - rank, DIRECT)[1], noise(size, number))
+            own.settle(1 - rank)
+
+    first = sessions()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(talk, (0, 1), first, timeout=120))
+    records = [session.records for session in (*first, *sessions.made)]
+    assert sum(records) > 500
+    assert max(records) < 70
+
+
 def test_a_small_message_is_copied_and_a_large_one_is_lent_until_it_settles(sessions):
     one, other = sessions()
-    sender, large, small = TlsTransport({1: one}, Allowance()), noise(5_000_000), noise(9)
+    sender, large, small = (
+        TlsTransport({1: one}, Allowance(), one.renew),
+        noise(5_000_000),
+        noise(9),
+    )
     sender.send(1, DIRECT, [small])
     assert sender.backlog(1) == 0
     sender.send(1, DIRECT, [large])
@@ -84,7 +117,7 @@ def test_a_small_message_is_copied_and_a_large_one_is_lent_until_it_settles(sess
     assert sender.backlog(1) == 2
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: (sender.settle(1), large.fill(0)))
-        reader = FrameReader(other, 0, Allowance())
+        reader = FrameReader(other, 0, Allowance(), None)
         for size in (9, 5_000_000, 9):
             assert np.array_equal(reader.receive()[1], noise(size))
 
@@ -106,7 +139,7 @@ def test_a_peer_that_goes_ends_a_wait_to_send_and_a_wait_to_receive(sessions):
         (COLLECTIVE, 17, "17 bytes where at most 16 were expected"),
         (COLLECTIVE, 1 << 30, "where at most 16"),
         (DIRECT, allowance.EARLY_BYTES + 1, "nothing here waits for"),
-        (b"?", 2**64 - 1, "nothing here waits for"),
+        (b"?", 2**63, "nothing here waits for"),
     ],
 )
 def test_a_message_that_is_too_large_gets_no_memory(sessions, lane, size, message):
@@ -146,12 +179,12 @@ def test_every_altered_byte_is_found_although_the_link_then_falls_idle(sessions,
     for place, bit in [(place, bit) for place in range(record_size) for bit in (0x01, 0x20)]:
         with ExitStack() as cleanup:
             one, other = sessions(cleanup)
-            TlsTransport({1: one}, Allowance()).send(1, DIRECT, [noise(4)])
+            TlsTransport({1: one}, Allowance(), one.renew).send(1, DIRECT, [noise(4)])
             record = bytearray(other.socket.recv(record_size, socket.MSG_WAITALL))
             record[place] ^= bit
             other.feed(record)
             other.socket.settimeout(30)
-            reader = FrameReader(other, 0, Allowance())
+            reader = FrameReader(other, 0, Allowance(), None)
             for _ in range(2):
                 with pytest.raises(LinkDamaged, match="link with rank 0"):
                     reader.receive()
@@ -196,7 +229,7 @@ def test_fuzzed_frames_are_read_exactly_or_refused(sessions, monkeypatch):
             cut = chance.randrange(len(stream) + 1)
             one.socket.sendall(one.encrypt(stream[:cut]) + one.encrypt(stream[cut:]))
             one.socket.close()
-            reader = FrameReader(other, 0, Allowance())
+            reader = FrameReader(other, 0, Allowance(), None)
             read = [reader.receive() for _ in expected]
             assert [(header, body.tobytes()) for header, body in read] == expected
             with pytest.raises(ending):

@@ -5,6 +5,7 @@ import socket
 from dataclasses import dataclass
 
 from mpcpack.runtime.hosts.tls.gate import DATA, Gate
+from mpcpack.runtime.hosts.tls.links import tls_context
 from mpcpack.runtime.hosts.tls.roster import Roster
 from mpcpack.runtime.messages import Seat
 from mpcpack.wire.allowance import Allowance
@@ -24,8 +25,12 @@ def open_mailbox(seat: RosterSeat, descriptor: int) -> Mailbox:
     with socket.socket(fileno=descriptor) as listener:
         listener.setblocking(False)
         sessions = asyncio.run(_open(seat, listener))
-    allowance = Allowance()
-    return Mailbox(TlsTransport(sessions, allowance), seat.processes, allowance)
+    allowance, sockets = Allowance(), {peer: one.socket for peer, one in sessions.items()}
+
+    def renew(peer: int, as_server: bool) -> Session:
+        return Session(sockets[peer], tls_context(seat.roster, [peer], as_server=as_server))
+
+    return Mailbox(TlsTransport(sessions, allowance, renew), seat.processes, allowance)
 
 
 async def _open(seat: RosterSeat, listener: socket.socket) -> dict[int, Session]:

@@ -219,7 +219,7 @@ def test_a_members_malformed_hello_is_turned_away(sides, alice, caplog, wait_unt
 def test_fuzzed_states_are_read_or_blamed_on_their_sender(alice):
     progress = [False, [[0, "sent", 1]], [0, 0, 0], [0, 0, 0], [0], 3, 77]
     step = [1, 1, "barrier", ["a.py", 3], 16, "TTP"]
-    report = [progress, [step], [0, 1], None]
+    report = [progress, [step], [0, 1], None, False]
     sound = {"progress": progress, "ledger": {"rounds": 3}, "failure": [0, "x"], "report": report}
     sound["timed out"] = [3, "was running"]
     junk = [None, -1, 9, 1.5, float("inf"), "\x1b[2J", "__class__", [], [[]], {}, {"a": 1}]

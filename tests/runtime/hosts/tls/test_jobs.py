@@ -18,6 +18,7 @@ from mpcpack import DesyncError, PartyError, PartyTimeout, current_party
 from mpcpack.runtime.hosts import meeting
 from mpcpack.runtime.hosts.tls import mesh
 from mpcpack.wire import allowance
+from mpcpack.wire.transports import tls
 
 PAIR = ("alice", "bob")
 
@@ -51,18 +52,20 @@ def test_a_program_cannot_make_rank_0_the_dealer(sides):
 
     def job():
         crypten.init(config)
-        kept = product()
-        crypten.cfg.load_config(config)  # all that it leaves out is reset, the provider too
+        crypten.cfg.load_config(config)
+        kept = product(), crypten.cfg.mpc.provider
+        crypten.cfg.mpc.provider = "TFP"
         with pytest.raises(RuntimeError, match="changed the provider to 'TFP'"):
             product()
         return kept
 
-    assert sides.run(job, checks=False) == [42, 42, None]
+    assert sides.run(job, checks=False) == [(42, "TTP"), (42, "TTP"), None]
 
 
 def test_large_messages_objects_and_overtaking_work_as_on_gloo(pair):
     def job():
         own, rank = comm.get(), current_party().rank
+        tls.RENEWAL_RECORDS = 100
         allowance.EARLY_BYTES = 1000  # so that only what a step expects gets through
         mine, theirs = torch.full((300_000,), rank), torch.zeros(300_000, dtype=torch.long)
         requests = [own.irecv(theirs, 1 - rank), own.isend(mine, 1 - rank)]
@@ -145,6 +148,18 @@ def test_all_name_the_rank_that_was_killed(sides):
         comm.get().barrier()
 
     assert [error.rank for error in sides.run(job)] == [1, 1, 1]
+
+
+def test_all_name_the_rank_that_is_frozen_while_its_launcher_lives(sides):
+    def job():
+        if current_party().rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        comm.get().barrier()
+
+    for error in sides.run(job, join_timeout=120, alice={"timeout": 1}):
+        assert (type(error), error.rank) == (PartyTimeout, 1)
+        assert "rank 1 (bob) does not answer" in str(error)
+        assert "rank 0 (alice) was waiting" in str(error)
 
 
 @pytest.mark.parametrize(
