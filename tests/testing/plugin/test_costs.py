@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 GOLDEN = Path(__file__).parent / "golden" / "costs-v1.json"
+CRYPTENS = "--mpc-engine=crypten"
 SUITE = """
     def reveal(size):
         crypten.cryptensor(torch.ones(size)).get_plain_text()
@@ -47,7 +48,7 @@ def test_the_marker_limits_the_body_but_not_the_fixtures(write, run):
 
 def test_costs_are_listed_and_saved_in_the_golden_format(pytester, write, run):
     write(SUITE)
-    result = run("--mpc-cost", "--mpc-cost-save=new/costs.json")
+    result = run(CRYPTENS, "--mpc-cost", "--mpc-cost-save=new/costs.json")
     rows = ["* 1 * 48  test_it.py::test_opens", "* 2 * 32  *test_two_jobs", "* 3 * 80  total"]
     result.stdout.fnmatch_lines(["*MPC cost*", *rows, "mpc: saved the cost of 2 tests*"])
     assert (pytester.path / "new/costs.json").read_text() == GOLDEN.read_text()
@@ -56,17 +57,13 @@ def test_costs_are_listed_and_saved_in_the_golden_format(pytester, write, run):
 def test_a_later_run_fails_where_the_cost_grew_until_it_is_saved(pytester, monkeypatch, write, run):
     write(SUITE)
     record = Path(shutil.copy(GOLDEN, pytester.path / "costs.json"))
-    pytester.makeini("[pytest]\nmpc_cost_compare = costs.json")
+    pytester.makeini("[pytest]\nmpc_cost_compare = costs.json\nmpc_engine = CrypTen")
     run().assert_outcomes(passed=2)
 
     monkeypatch.setenv("SIZE", "4")
     result = run()
     assert result.outcomes == {"test_opens": "failed", "test_two_jobs": "passed"}
     result.stdout.fnmatch_lines(["*the cost grew: 64 bytes where it took 48"])
-    other = run("--mpc-world-size=3")
-    other.stdout.fnmatch_lines(
-        ["mpc: compared the cost of 0 tests*no record of 2 tests", "*2 passed*"]
-    )
 
     run("--mpc-cost-save=costs.json", "-k", "opens").assert_outcomes(passed=1, deselected=1)
     saved = json.loads(record.read_text())["tests"]
@@ -95,16 +92,25 @@ def test_comparing_with_a_missing_file_says_how_to_make_it(run):
     run("--mpc-cost-compare=nowhere").stderr.fnmatch_lines(["*Make it with --mpc-cost-save*"])
 
 
+@pytest.mark.parametrize("other", ["engine=native", "provider=ttp", "world-size=1"])
+def test_a_record_of_another_set_up_fails_the_test(write, run, other):
+    write(SUITE)
+    result = run(CRYPTENS, f"--mpc-{other}", f"--mpc-cost-compare={GOLDEN}", "-k", "opens")
+    result.stdout.fnmatch_lines(
+        ["*recorded with 2 parties, engine crypten, provider TFP*", "*--mpc-cost-save=*"]
+    )
+    result.assert_outcomes(failed=1, deselected=1)
+
+
 def test_each_engine_is_compared_with_its_own_record(pytester, monkeypatch, write, run):
     write(SUITE)
     record = Path(shutil.copy(GOLDEN, pytester.path / "costs.json"))
     monkeypatch.setenv("SIZE", "4")
-    native = "--mpc-engine=native", "-k", "opens"
-    result = run(*native, "--mpc-cost-compare=costs.json")
-    result.stdout.fnmatch_lines(["*no record of 1 test", "*1 passed*"])
-
+    native = "--mpc-provider=tfp", "-k", "opens"
     run(*native, "--mpc-cost-save=costs.json").assert_outcomes(passed=1, deselected=1)
     assert record.read_text() == GOLDEN.with_name("costs-v1-engines.json").read_text()
+
     monkeypatch.setenv("SIZE", "5")
+    record.write_text(record.read_text().replace("TFP", "tfp"))
     result = run(*native, "--mpc-cost-compare=costs.json")
     result.stdout.fnmatch_lines(["*the cost grew: 80 bytes where it took 64"])

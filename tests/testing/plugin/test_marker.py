@@ -78,7 +78,8 @@ def test_the_marker_configures_parties_and_the_body_stays_here(write, run):
         ("worldsize=2", "Unknown option 'worldsize'. Did you mean 'world_size'?"),
         ("world_size=[2, 17]", "world_size must be from 1 to 16"),
         ("world_size=[]", "world_size is an empty list"),
-        ("provider='ttp'", "provider must be 'TFP' or 'TTP'"),
+        ("provider='3PC'", "provider must be 'TTP' or '2PC' or 'TFP'"),
+        ("provider='2PC', world_size=3", "is for two parties"),
         ("config={'precision_bits': 20}", "Did you mean 'encoder.precision_bits'?"),
         ("max_rounds=-1", "max_rounds must be a number, 0 or more"),
         ("fresh='yes'", "fresh must be True or False"),
@@ -203,7 +204,7 @@ def test_the_ranks_idle_longest_end_when_too_many_are_idle(write, run):
     def test_who_is_left():
         assert [len(alive(size)) for size in (2, 1, 3)] == [0, 1, 3]
     """)
-    run("--mpc-max-idle=4").assert_outcomes(passed=4)
+    run("--mpc-max-idle=5").assert_outcomes(passed=4)
 
 
 @pytest.mark.parametrize("mode", ["prepend", "append", "importlib"])
