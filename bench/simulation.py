@@ -12,7 +12,6 @@ import time
 import plain_crypten
 import torch
 
-TARGET = 10
 REPEATS = 5
 
 
@@ -77,14 +76,14 @@ def main():
 
     peer_results = plain_crypten.call(peer)
     torch.set_num_threads(1)
-    print(f"{'work':<20}{'CrypTen ms':>12}{'simulate ms':>13}{'ratio':>8}{'target':>8}")
+    print(f"{'work':<20}{'CrypTen ms':>12}{'simulate ms':>13}{'ratio':>8}")
     for name, (fn, shape) in WORK.items():
         x = sample(shape)
         ours, checksum = timed(lambda fn=fn, x=x: mpcpack.simulate(fn, x))
         theirs, peer_checksum = peer_results[name]
         if checksum != peer_checksum:
             raise SystemExit(f"{name}: the simulation and CrypTen give different results")
-        print(f"{name:<20}{theirs * 1e3:>12.1f}{ours * 1e3:>13.2f}{theirs / ours:>8.1f}{TARGET:>8}")
+        print(f"{name:<20}{theirs * 1e3:>12.1f}{ours * 1e3:>13.2f}{theirs / ours:>8.1f}")
 
 
 if __name__ == "__main__":

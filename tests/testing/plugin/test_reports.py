@@ -230,7 +230,7 @@ def test_a_test_that_returns_a_share_is_warned_about_as_any_other(write, run):
 
 def test_range_checks_apply_to_an_unchanged_suite(write, run):
     write("""
-        @pytest.mark.mpc
+        @pytest.mark.mpc(engine="crypten")
         @pytest.mark.parametrize("value", [2.0, 500.0])
         def test_it(value):
             crypten.cryptensor(torch.tensor([value])).reciprocal()
