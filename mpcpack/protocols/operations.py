@@ -9,6 +9,10 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
+from mpcpack.compat.fast.config import setting
+from mpcpack.protocols.ring import shifted
+from mpcpack.protocols.wide_ring import Wide
+
 Share: TypeAlias = np.ndarray
 """One party's int64 addends modulo 2^64, with at least one axis."""
 
@@ -16,6 +20,9 @@ Result = TypeVar("Result")
 
 # A value that is truncated must be smaller than this.
 LIMIT = 1 << 62
+# With no more fractional bits than this, a narrow product still holds results up to 2^30.
+NARROW_BITS = 16
+_SUM_BITS = 7  # room in a word for one number from each party
 
 
 class Below(NamedTuple):
@@ -29,7 +36,18 @@ class Operations(ABC):
     """One party's side. None of these writes to its operands."""
 
     is_first: bool
-    in_model = False  # inside a call of a model, whose layers may use narrow products
+    is_pair = False  # there are exactly two shares
+    frugal = False  # each bound of `below` costs a whole comparison, and a product several
+    in_model = False  # inside a call of a model
+
+    @property
+    def narrow_layers(self) -> bool:
+        """Whether a layer may give up range for speed."""
+        return self.in_model and setting("encoder", "precision_bits") <= NARROW_BITS
+
+    def is_narrow(self, op: str, shift: int) -> bool:
+        """Whether such a `product` must be under LIMIT before its shift."""
+        return op != "mul" and shift <= NARROW_BITS and self.narrow_layers
 
     def open(self, *shares: Share, xor: bool = False) -> list[np.ndarray]:
         """The values behind these shares, for all parties, in one round."""
@@ -83,6 +101,24 @@ class Operations(ABC):
         """x / 2^shift, which takes no message unless the shift is positive."""
         return self.truncate(x, shift)[0] if shift > 0 else x << -shift
 
+    def widen(self, x: Share) -> Wide:
+        """A share of x modulo 2^128. Here it is made of truncations; a provider may do better.
+
+        The shares' upper parts add up to x's, and to how often their sum wrapped. The rounding
+        miscounts that less than once in 2^53 times.
+        """
+        excess = shifted(x, _SUM_BITS) - self.shift(x, _SUM_BITS)
+        return Wide(x, -self.shift(excess, 64 - _SUM_BITS))
+
+    def round(self, x: Wide) -> Share:
+        """A wide share over 2^64, without bias. A pair rounds opposite ways, with no message."""
+        if self.is_pair:
+            return x.high if self.is_first else x.high + (x.low != 0)
+        return x.high + self.shift(shifted(x.low, _SUM_BITS), 64 - _SUM_BITS)
+
+    def pretend(self, protocol: Callable[..., Any], *operands: Any) -> None:  # noqa: B027
+        """Makes a shortcut that the parties took look, to a helper of theirs, like the protocol."""
+
     def as_one(self, protocol: Callable[..., Result], *operands: Any) -> Result:
         """Runs a protocol whose steps follow from its arrays' shapes and its other operands."""
         return protocol(self, *operands)
@@ -90,15 +126,15 @@ class Operations(ABC):
     def product(
         self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: dict[str, Any]
     ) -> Share:
-        """A wide `multiply` of a program's own secrets, whose memory shows which recur."""
-        left = as_array(x)
-        return self.multiply(left, left if x is y else as_array(y), shift, op, options, wide=True)
+        """`multiply` for a program's own secrets, whose memory shows which recur."""
+        left, wide = as_array(x), not self.is_narrow(op, shift)
+        return self.multiply(left, left if x is y else as_array(y), shift, op, options, wide=wide)
 
     def keep(self, share: torch.Tensor) -> None:  # noqa: B027
         """A hint that `product` will meet this share again and again, as it does a weight."""
 
     def is_kept(self, share: torch.Tensor) -> bool:
-        """Whether the share lies in one that was so marked, and a copy of it would cost more."""
+        """Whether the share is a view of all of one so marked, and a copy of it would cost more."""
         return False
 
 

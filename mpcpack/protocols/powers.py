@@ -1,25 +1,29 @@
 """Exponentials, logarithms, roots and quotients over the whole range of the ring.
 
-Each takes a share with `bits` fractional bits, and gives one with as many unless it says otherwise.
+Each takes a share with `bits` fractional bits, and gives one with as many or with `result_bits`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpcpack.protocols.curves import curves
-from mpcpack.protocols.operations import Operations
+from mpcpack.protocols.curves import curve_for, curves
+from mpcpack.protocols.operations import LIMIT, Below, Operations, Share
+from mpcpack.protocols.public_factors import scale
 
-# A positive ring element under 4^30 is m * 4^(6 k + j), with m from 1 to 4, k under 5, j under 6.
-_COARSE, _FINE = range(0, 30, 6), range(6)
-MANTISSA_BITS = 58
+# A positive ring element under LIMIT, times 4^n for some n from 0 to _TOP, is a mantissa in [1, 4).
+_TOP = 30
+MANTISSA_BITS = 2 * _TOP
+CURVE_BITS = 30  # all that a series is good for
 _EXP_FLOOR = -20
+_LOG_2 = 0.6931471805599453  # written out, since hosts must agree on every bit of it
+_ONE = np.ones(1)
 
 
-def look_up(rows: np.ndarray, whole: Any, table: Sequence[Any]) -> np.ndarray:
+def look_up(rows: np.ndarray, whole: Any, table: Sequence[Any]) -> Share:
     """`whole` times table[0] under the first bound, and so on. `rows` are from `below`."""
     result = whole * table[-1]
     for row, (lower, upper) in zip(rows, pairwise(table), strict=True):
@@ -27,145 +31,197 @@ def look_up(rows: np.ndarray, whole: Any, table: Sequence[Any]) -> np.ndarray:
     return result
 
 
-class Scientific(NamedTuple):
-    mantissa: np.ndarray
-    coarse: np.ndarray  # whether it is under 1, and under each further power of 4^6
-    fine: np.ndarray
-    factor: Any
+class _Stage(NamedTuple):
+    """One comparison in the search for n."""
+
+    found: Below
+    parts: Sequence[int]  # of n: under the first bound, and so on
+
+    def choose(self, ops: Operations, entry: Callable[[int], Any]) -> Share:
+        return look_up(self.found.bits, int(ops.is_first), list(map(entry, self.parts)))
 
 
-def scientific(
-    ops: Operations, x: np.ndarray, coarse: Sequence[int] = (), fine: Sequence[int] = ()
-) -> Scientific:
-    """Finds the exponent in two comparisons. Zero and less have a mantissa of 1.
-
-    The factor is coarse[1 + k] * fine[j], with coarse[0] for zero and less.
-    """
-    one = int(ops.is_first)
-    first = ops.below(x, [4**exponent for exponent in _COARSE], times_x=True)
-    lifted = look_up(first.products[0], x, [0, *(4 ** (24 - k) for k in _COARSE)])
-    lifted += first.bits[0] * 4**24
-    carried = [look_up(first.bits, one, coarse)] if coarse else []
-    second = ops.below(lifted, [4 ** (24 + j) for j in _FINE[1:]], *carried, times_x=True)
-    mantissa = look_up(second.products[0], lifted, [4 ** (5 - j) for j in _FINE])
-    factor = look_up(second.products[1], carried[0], fine) if coarse else None
-    return Scientific(mantissa, first.bits, second.bits, factor)
+def _steps(ops: Operations) -> tuple[int, ...]:
+    """What each stage leaves of the 32 exponents to choose from."""
+    return (8, 4, 2, 1) if ops.frugal else (4, 1)
 
 
-def _even(x: np.ndarray, bits: int) -> tuple[np.ndarray, int]:
-    return (x * 2, bits + 1) if bits % 2 else (x, bits)
+def _start_search(ops: Operations, x: Share, *others: Share) -> tuple[Share, _Stage]:
+    """x times the first power of 4. Zero and less count as one unit, and alone get all of _TOP."""
+    parts = range(0, 32, _steps(ops)[0])[::-1]
+    found = ops.below(x, [1, *(4 ** (_TOP + 1 - n) for n in parts[:-1])], *others, times_x=True)
+    lifted = look_up(found.products[0], x, [0, *(4**n for n in parts)]) + found.bits[0] * 4**_TOP
+    return lifted, _Stage(found, [_TOP, *parts])
 
 
-def log(ops: Operations, x: np.ndarray, bits: int, result_bits: int) -> np.ndarray:
-    number, one, unit = scientific(ops, x), int(ops.is_first), math.log(2) * 2**result_bits
-    result = ops.series("log", number.mantissa, MANTISSA_BITS, result_bits)
-    result += look_up(number.coarse, one, [round((2 * k - bits) * unit) for k in (0, *_COARSE)])
-    return result + look_up(number.fine, one, [round(2 * j * unit) for j in _FINE])
+def _finish_search(
+    ops: Operations, x: Share, carried: Share | None = None, base: float = 1
+) -> tuple[Share, Any, list[_Stage]]:
+    """The mantissa, and `carried` times base^(the rest of n), scaled up so as to be whole."""
+    stages = []
+    for before, step in pairwise(_steps(ops)):
+        parts = range(0, before, step)[::-1]
+        bounds = [4 ** (_TOP + 1 - n) for n in parts[:-1]]
+        found = ops.below(x, bounds, *([] if carried is None else [carried]), times_x=True)
+        x = look_up(found.products[0], x, [4**n for n in parts])
+        if carried is not None:
+            table = [int(base ** (n if base > 1 else n - parts[0])) for n in parts]
+            carried = look_up(found.products[1], carried, table)
+        stages.append(_Stage(found, parts))
+    return x, carried, stages
 
 
-def sqrt(ops: Operations, x: np.ndarray, bits: int) -> np.ndarray:
-    x, even = _even(x, bits)
-    number = scientific(ops, x, [0, *(2**k for k in _COARSE)], [2**j for j in _FINE])
-    root = ops.series("sqrt", number.mantissa, MANTISSA_BITS, 30)
-    return ops.multiply(root, number.factor, 30 + even // 2 - bits)
+def log(ops: Operations, x: Share, bits: int, result_bits: int) -> Share:
+    if result_bits < 12:  # each stage's rounding would show
+        return ops.shift(log(ops, x, bits, 16), 16 - result_bits)
+    lifted, first = _start_search(ops, x)
+    mantissa, _, stages = _finish_search(ops, lifted)
+    unit = _LOG_2 * 2**result_bits
+    result = ops.series("log", mantissa, MANTISSA_BITS, result_bits)
+    result += first.choose(ops, lambda n: round((MANTISSA_BITS - bits - 2 * n) * unit))
+    return result - sum(stage.choose(ops, lambda n: round(2 * n * unit)) for stage in stages)
 
 
-def inverse_root(
-    ops: Operations, x: np.ndarray, factor: float
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Two shares whose product is factor / sqrt(x) for a whole x, and its fractional bits."""
-    coarse, fine = [2 ** (24 - k) for k in (0, *_COARSE)], [2 ** (5 - j) for j in _FINE]
-    number, bits = scientific(ops, x, coarse, fine), 31 - math.frexp(factor)[1]
-    root = ops.series("rsqrt", number.mantissa, MANTISSA_BITS, bits, factor)
-    return root, number.factor, bits + 29
+def root(ops: Operations, x: Share) -> Share:
+    """The square root of a whole x, with CURVE_BITS fractional bits. Zero for zero and less."""
+    lifted, first = _start_search(ops, x)
+    power = first.choose(ops, lambda n: 0 if n == _TOP else 1 << first.parts[1] - n)
+    mantissa, power, _ = _finish_search(ops, lifted, power, 1 / 2)  # 2^(_TOP + 1 - n)
+    return ops.multiply(ops.series("sqrt", mantissa, MANTISSA_BITS, CURVE_BITS - 1), power)
 
 
-def rsqrt(ops: Operations, x: np.ndarray, bits: int, factor: float) -> np.ndarray:
-    x, even = _even(x, bits)
-    root, scale, product_bits = inverse_root(ops, x, factor)
-    return ops.multiply(root, scale, product_bits - even // 2 - bits)
+def inverse_root(ops: Operations, x: Share, factor: float = 1) -> tuple[Share, int]:
+    """factor / sqrt(x) for a whole x, and its fractional bits. The factor must be no secret."""
+    lifted, first = _start_search(ops, x)
+    mantissa, power, _ = _finish_search(ops, lifted, first.choose(ops, lambda n: 1 << n), 2)
+    bits = CURVE_BITS + 1 - math.frexp(factor)[1]
+    inverse = ops.series("rsqrt", mantissa, MANTISSA_BITS, bits, factor)
+    return ops.multiply(inverse, power), bits + _TOP
 
 
-def divide(
-    ops: Operations, a: np.ndarray, b: np.ndarray, a_bits: int, b_bits: int, bits: int
-) -> np.ndarray:
+def _times(ops: Operations, x: Share, factor: float) -> Share:
+    return scale(ops, x, np.array([factor]), _ONE)
+
+
+def sqrt(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
+    places = 2 * (bits if result_bits is None else result_bits) - bits - 2 * CURVE_BITS
+    return _times(ops, root(ops, x), math.sqrt(2.0**places))
+
+
+def rsqrt(
+    ops: Operations, x: Share, bits: int, factor: float = 1, result_bits: int | None = None
+) -> Share:
+    """factor / sqrt(x)."""
+    inverse, inverse_bits = inverse_root(ops, x)
+    places = 2 * (bits if result_bits is None else result_bits) + bits - 2 * inverse_bits
+    return _times(ops, inverse, factor * math.sqrt(2.0**places))
+
+
+def divide(ops: Operations, a: np.ndarray, b: Share, a_bits: int, b_bits: int, bits: int) -> Share:
     """a / b, or zero where b is. `a` may be a public float64, which then has no fractional bits.
 
-    Both are first scaled by b's coarse exponent, so that nothing is much larger than the quotient.
+    The first stage of the search leaves 1 / b open by a factor of 2^spread. `a` is scaled by the
+    least that 1 / b can be, with guard bits where those fit, and then meets the rest of 1 / b.
     """
     signs = ops.below(b, times_x=True)
     sign = ops.plus(-2 * signs.bits[0], 1)
-    number = scientific(ops, b - 2 * signs.products[0][0])
-    fine = look_up(number.fine, int(ops.is_first), [4 ** (5 - j) for j in _FINE])
-    inverse = ops.series("reciprocal", number.mantissa, MANTISSA_BITS, 24)
-    inverse = ops.multiply(inverse, ops.multiply(fine, sign))  # it has 34 fractional bits
+    lifted, first = _start_search(ops, b - 2 * signs.products[0][0], sign)
+    spread = 2 * _steps(ops)[0]
+    most = spread + (2 if ops.frugal else 4)
+    least = [2 * n - 62 + bits + b_bits - a_bits for n in first.parts[1:]]
 
-    guarded = bits + 2
-    shifts = [2 * k - guarded + a_bits - b_bits for k in _COARSE]
-    chosen = np.diff(number.coarse, axis=0, append=np.full_like(b[None], ops.is_first))
-    scaled: Any
     if a.dtype == np.float64:
-        limbs = [np.round(a * 2.0**-shift).clip(-(2.0**62), 2.0**62) for shift in shifts]
-        scaled = sum(one * limb.astype(np.int64) for one, limb in zip(chosen, limbs, strict=True))
-    else:
-        down = [min(shift, 62) for shift in shifts if shift > 0]
-        ups = len(shifts) - len(down)
-        up = sum((one << -shift for one, shift in zip(chosen[:ups], shifts, strict=False)), 0 * b)
-        left = np.stack([a, *(ops.truncate(a, *down) if down else ())], -1)
-        right = np.stack([up, *chosen[ups:]], -1)
-        scaled = ops.multiply(left[..., None, :], right[..., None, :], op="gram")[..., 0, 0]
+        guards = [np.clip(61 - np.frexp(a)[1].astype(np.int64) - e, 0, most) for e in least]
+        table = [np.rint(np.ldexp(a, e + guard)) for e, guard in zip(least, guards, strict=True)]
+        table = [each.clip(-LIMIT, LIMIT).astype(np.int64) for each in table]
+        scaled = look_up(first.found.products[1], sign, [0, *table])
+    else:  # `a` itself is exact, so it needs no guard bits unless it is scaled down
+        guards = [min(max(-e, 0), most) for e in least]
+        shift = min(-least[-1] - guards[-1], 62)
+        table = [int(2.0 ** min(e + g + shift, 61)) for e, g in zip(least, guards, strict=True)]
+        power = look_up(first.found.products[1], sign, [0, *table])
+        scaled = ops.multiply(a, power, shift, wide=True)
+    unguarded = look_up(first.found.bits, int(ops.is_first), [0, *(1 << most - g for g in guards)])
 
-    high = ops.shift(scaled, 27)
-    parts = ops.multiply(np.stack([high, scaled - (high << 27)], -1), inverse[..., None])
-    return ops.shift(parts[..., 0] + ops.shift(parts[..., 1], 27), 34 - 27 + 2)
-
-
-def _exponential(
-    ops: Operations, x: np.ndarray, bits: int, top: int, squarings: int, result_bits: int
-) -> np.ndarray:
-    """e^x up to `top`, as a power of a root. Noise above it, and far below."""
-
-    def room(stage: int) -> int:  # the fractional bits of a root whose square must fit
-        if stage == squarings:
-            return result_bits
-        return min(int(61.9 - top * 2.0 ** (stage + 1 - squarings) / math.log(2)) // 2, 30)
-
-    lowered, factor = ops.plus(x, -top << bits), math.exp(top / 2**squarings)
-    root = ops.series("exp", lowered, bits + squarings, room(0), factor)
-    for stage in range(squarings):
-        root = ops.multiply(root, root, 2 * room(stage) - room(stage + 1))
-    return root
+    fits = unguarded.shape == b.shape  # or else a public `a` has broadcast it
+    carried = unguarded if fits else np.full(b.shape, ops.is_first, np.int64)
+    mantissa, carried, _ = _finish_search(ops, lifted, carried, 4)
+    rest = _over_mantissa(ops, carried, mantissa, 63 - most - spread)
+    rest = rest if fits else ops.multiply(rest, unguarded)
+    return ops.multiply(scaled, rest, 61 - spread, wide=True)
 
 
-def decay(ops: Operations, x: np.ndarray, bits: int, result_bits: int) -> np.ndarray:
+def _over_mantissa(ops: Operations, whole: Share, mantissa: Share, bits: int) -> Share:
+    """whole / mantissa. One step of Newton's doubles the series' digits, where that is cheap."""
+    if ops.frugal:
+        return ops.multiply(whole, ops.series("reciprocal", mantissa, MANTISSA_BITS, bits))
+    guess = ops.series("reciprocal_fine", mantissa, MANTISSA_BITS, CURVE_BITS)
+    both = ops.multiply(np.stack([mantissa, whole << bits]), guess, CURVE_BITS, wide=True)
+    return ops.multiply(both[1], ops.plus(-both[0], 2 << MANTISSA_BITS), MANTISSA_BITS, wide=True)
+
+
+def _square_root_of_exp(ops: Operations, x: Share, bits: int) -> Share:
+    """e^(x / 2) with CURVE_BITS fractional bits, for x from _EXP_FLOOR to 0. Noise elsewhere."""
+    fourth_root = ops.series("exp", x, bits + 2, CURVE_BITS)
+    return ops.multiply(fourth_root, fourth_root, CURVE_BITS)
+
+
+def decay(ops: Operations, x: Share, bits: int, result_bits: int) -> Share:
     """e^x for x <= 0, and exactly zero far out, where masked scores lie."""
-    power = _exponential(ops, x, bits, 0, 2, result_bits)
+    half = _square_root_of_exp(ops, x, bits)
+    power = ops.multiply(half, half, 2 * CURVE_BITS - result_bits)
     return power - ops.below(x, [_EXP_FLOOR << bits], power).products[0][0]
 
 
-def exp(ops: Operations, x: np.ndarray, bits: int) -> np.ndarray:
-    """It saturates at e^20, or where a product would overflow."""
-    top = max(min(int((62 - 2 * bits) * math.log(2)), 20), 0)
-    power = _exponential(ops, x, bits, top, 3, bits)
-    found = ops.below(x, [_EXP_FLOOR << bits, (top << bits) + 1], power)
-    beyond = ops.plus(-found.bits[1], 1)
-    return found.products[0][1] - found.products[0][0] + beyond * round(math.exp(top) * 2**bits)
+def exp(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
+    """e^x = 2^k e^(x - k log 2), with k one of four that divide the ring's range among them.
+
+    What does not fit becomes LIMIT, which is out of range and so is noticed.
+    """
+    result_bits = bits if result_bits is None else result_bits
+    tops, fine = [min(62 - result_bits, 61) * third // 3 for third in range(4)], max(bits, 32)
+    bounds = [_EXP_FLOOR << bits, *(math.floor(k * _LOG_2 * 2**bits) + 1 for k in tops)]
+    found, one = ops.below(x, bounds, times_x=True), int(ops.is_first)
+    inside = found.products[0][-1] - found.products[0][0]
+    offsets = look_up(found.bits, one, [0, *(round(k * _LOG_2 * 2**fine) for k in tops), 0])
+    half = _square_root_of_exp(ops, (inside << fine - bits) - offsets, fine)
+    power = look_up(found.bits, one, [0, *(1 << k for k in tops), 0])
+    result = ops.multiply(ops.multiply(half, half), power, 2 * CURVE_BITS - result_bits, wide=True)
+    return result + ops.plus(-found.bits[-1], 1) * LIMIT
+
+
+def wave(ops: Operations, x: Share, bits: int, name: str, result_bits: int | None = None) -> Share:
+    """The "sin" or "cos" of x."""
+    result_bits = bits if result_bits is None else result_bits
+    if (fine := curve_for(name, bits)) == name:
+        return ops.series(name, x, bits, result_bits)
+    # A series takes its angle by a whole multiplier, which has too few digits here.
+    return ops.series(fine, _times(ops, x, 2.0 ** (32 - bits) / math.tau), 32, result_bits)
 
 
 def piecewise(
-    ops: Operations, x: np.ndarray, bits: int, name: str, left: int, right: int | None, speed: int
-) -> np.ndarray:
+    ops: Operations,
+    x: Share,
+    bits: int,
+    name: str,
+    left: int,
+    right: int | None,
+    speed: int,
+    result_bits: int | None = None,
+) -> Share:
     """A curve at 2^speed x, and a constant on each side of its interval. A `right` of None is x.
 
-    A `speed` of 1 also doubles the curve, which makes tanh + 1 of the sigmoid.
+    A `speed` of 1 also doubles the curve, which makes tanh + 1 of the sigmoid. `result_bits` may
+    only be more than `bits`.
     """
+    name, result_bits = curve_for(name, bits), bits if result_bits is None else result_bits
     curve, unit = curves()[name], 2 ** (bits - speed)
-    inner = ops.series(name, x, bits - speed, bits + speed)
-    bounds = [math.ceil(curve.low * unit), math.floor(curve.high * unit)]
+    inner = ops.series(name, x, bits - speed, result_bits + speed)
+    bounds = [math.ceil(curve.low * unit), math.floor(curve.high * unit) + 1]
     found = ops.below(x, bounds, inner, times_x=right is None)
     result = found.products[-1][1] - found.products[-1][0]
     if right is None:
-        result += x - found.products[0][1]
+        result += x - found.products[0][1] << result_bits - bits
     elif right:
-        result += ops.plus(-found.bits[1], 1) * (right << bits)
-    return result + found.bits[0] * (left << bits) if left else result
+        result += ops.plus(-found.bits[1], 1) * (right << result_bits)
+    return result + found.bits[0] * (left << result_bits) if left else result

@@ -1,18 +1,20 @@
 """Maxima, softmax and sums of squares, over the last axis."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from mpcpack.protocols import powers
-from mpcpack.protocols.operations import Operations
-from mpcpack.protocols.public_factors import scale
+from mpcpack.protocols.operations import LIMIT, Operations, Share
+from mpcpack.protocols.public_factors import multiply_public, scale
 
 _TERM_BITS = 30  # of a softmax's exponentials
-_GUARD_BITS = 4
+_LEVELS = (0, 32, 62)  # over 2 to one of these, a sum of squares fits and keeps 28 bits or all
 
 
-def _tournament(ops: Operations, *rows: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _tournament(ops: Operations, *rows: Share) -> tuple[list[Share], list[Share]]:
     """Each array where the first has its first maximum, and each round's "the right one won"."""
     # With the contested axis first, neighbours are long runs of memory.
     alive, wins = [np.ascontiguousarray(np.moveaxis(row, -1, 0)) for row in rows], []
@@ -26,17 +28,17 @@ def _tournament(ops: Operations, *rows: np.ndarray) -> tuple[list[np.ndarray], l
     return [row[0] for row in alive], wins
 
 
-def tournament(ops: Operations, x: np.ndarray) -> list[np.ndarray]:
+def tournament(ops: Operations, x: Share) -> list[Share]:
     """The maximum, and then each round's wins."""
     [peak], wins = _tournament(ops, x)
     return [peak, *wins]
 
 
-def largest_and_label(ops: Operations, x: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+def largest_and_label(ops: Operations, x: Share, labels: Share) -> list[Share]:
     return _tournament(ops, x, labels)[0]
 
 
-def place_of(ops: Operations, rows: int, *wins: np.ndarray) -> np.ndarray:
+def place_of(ops: Operations, rows: int, *wins: Share) -> Share:
     """The winner's one-hot code, from following the wins back down the tree."""
     place = np.full((1, rows), ops.is_first, np.int64)
     for won in reversed(wins):
@@ -49,17 +51,18 @@ def place_of(ops: Operations, rows: int, *wins: np.ndarray) -> np.ndarray:
     return place.T
 
 
-def largest_and_place(ops: Operations, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def largest_and_place(ops: Operations, x: Share) -> tuple[Share, Share]:
     peak, *wins = tournament(ops, x)
     return peak, place_of(ops, len(x), *wins)
 
 
-def _exponentials(ops: Operations, x: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+def _exponentials(ops: Operations, x: Share, bits: int) -> tuple[Share, Share]:
     peak = tournament(ops, x)[0][..., None]
     return peak, powers.decay(ops, x - peak, bits, _TERM_BITS)
 
 
-def softmax(ops: Operations, x: np.ndarray, bits: int) -> np.ndarray:
+def softmax(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
+    result_bits = bits if result_bits is None else result_bits
     _, terms = _exponentials(ops, x, bits)
     sums = terms.sum(-1, keepdims=True)
     # A sum lies between 1 and the row's length, so one comparison finds its exponent.
@@ -70,48 +73,77 @@ def softmax(ops: Operations, x: np.ndarray, bits: int) -> np.ndarray:
     mantissa = powers.look_up(found.products[0], sums, table)
     inverse = ops.series("reciprocal", mantissa, _TERM_BITS + 2 * most, _TERM_BITS)
     inverse = ops.multiply(inverse, powers.look_up(found.bits, ops.is_first, table), 2 * most)
-    return ops.multiply(terms, inverse, 2 * _TERM_BITS - bits)
+    return ops.multiply(terms, inverse, 2 * _TERM_BITS - result_bits)
 
 
-def log_sum_exp(ops: Operations, x: np.ndarray, bits: int) -> np.ndarray:
+def log_sum_exp(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
+    result_bits = bits if result_bits is None else result_bits
     peak, terms = _exponentials(ops, x, bits)
-    return peak + powers.log(ops, terms.sum(-1, keepdims=True), _TERM_BITS, bits)
+    logarithm = powers.log(ops, terms.sum(-1, keepdims=True), _TERM_BITS, result_bits)
+    return ops.shift(peak, bits - result_bits) + logarithm
 
 
-def _squares(ops: Operations, x: np.ndarray) -> tuple[np.ndarray, int]:
-    """With x = h 2^cut + l, the exact sums of h h, h l and l l in a new first axis, and the cut."""
-    cut = min(20, (61 - x.shape[-1].bit_length()) // 2)
-    high = ops.shift(x, cut)
-    limbs = np.stack([high, x - (high << cut)], -2)
-    sums = ops.multiply(limbs, limbs, op="gram")
-    return np.stack([sums[..., 0, :1], sums[..., 0, 1:], sums[..., 1, 1:]]), cut
+def _squares(ops: Operations, x: Share, shift: int) -> tuple[Share, Share]:
+    """The exact sum of squares as high 2^shift + low, where low is smaller than 2^shift."""
+    rows = x[..., None, :]
+    high = ops.multiply(rows, rows, shift, "gram", wide=True)[..., 0]
+    return high, ops.multiply(rows, rows, op="gram")[..., 0] - (high << shift)
 
 
-def mean_square(ops: Operations, x: np.ndarray, bits: int, divisor: float) -> np.ndarray:
-    sums, cut = _squares(ops, x)
-    places = np.array([2 * cut, cut + 1, 0]).reshape(3, *[1] * x.ndim) + _GUARD_BITS - bits
-    parts = scale(ops, sums, 2.0**places, np.array([divisor], np.float64))
-    return ops.shift(parts.sum(0), _GUARD_BITS)
+def mean_square(
+    ops: Operations, x: Share, bits: int, divisor: float, result_bits: int | None = None
+) -> Share:
+    """The sum of squares over a divisor that is at most twice their number."""
+    places = (bits if result_bits is None else result_bits) - 2 * bits
+    shift = min(max(x.shape[-1].bit_length() + 1 - places, 1), 62)
+    weights = np.array([[2.0 ** (shift + places)], [2.0**places]]) / divisor
+    return multiply_public(ops, np.concatenate(_squares(ops, x, shift), -1), weights, "matmul", {})
+
+
+def _leading_digits(
+    ops: Operations, x: Share, padding: int, levels: Sequence[int]
+) -> tuple[Share, Share]:
+    """The sum of squares and the padding, over 2^level, for the lowest level at which that fits.
+
+    Also returns, for each level but the last, whether no higher one was needed.
+    """
+    *lower, top = levels
+    high, low = _squares(ops, x, top)
+    lows = [low, *(ops.truncate(low, *lower[1:]) if lower[1:] else ())]
+    total, fits = ops.plus(high, (padding >> top) % LIMIT), []
+    for (level, above), part in reversed(list(zip(pairwise(levels), lows, strict=True))):
+        finer = ops.plus((high << top - level) + part, (padding >> level) % LIMIT)
+        found = ops.below(total, [1 << 61 - (above - level)], finer - total)
+        total = total + found.products[0][0]
+        fits.insert(0, found.bits[0])
+    return total, np.stack(fits)
+
+
+def root_mean_square(
+    ops: Operations, x: Share, bits: int, divisor: float, result_bits: int | None = None
+) -> Share:
+    """The root of `mean_square`, which itself need not fit. The divisor is at least 1."""
+    total, fits = _leading_digits(ops, x, 0, _LEVELS)
+    root = scale(ops, powers.root(ops, total), np.ones(1), np.sqrt([divisor]))
+    power = powers.look_up(fits, int(ops.is_first), [1 << level // 2 for level in _LEVELS])
+    shift = powers.CURVE_BITS + (0 if result_bits is None else bits - result_bits)
+    return ops.multiply(root, power, shift, wide=True)
 
 
 def unit_rms(
-    ops: Operations, x: np.ndarray, bits: int, epsilon: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """x / sqrt(mean(x^2) + epsilon), and what x was multiplied by.
-
-    The sum of squares is exact if it fits the ring, and otherwise loses the low limb's bits.
-    """
-    count = x.shape[-1]
-    (high, cross, low), cut = _squares(ops, x)
-    padding = round(count * epsilon * 4**bits)
-    exact = ops.plus((high << 2 * cut) + (cross << cut + 1) + low, padding % (1 << 62))
-    carries = ops.truncate(np.stack([cross, low]), cut - 1, 2 * cut)
-    rough = ops.plus(high + carries[0][0] + carries[1][1], padding >> 2 * cut)
-    found = ops.below(rough, [1 << 59 - 2 * cut], exact - rough)
-    fits, squares = found.bits[0], rough + found.products[0][0]
-
-    root, factor, gain_bits = powers.inverse_root(ops, squares, math.sqrt(count))
-    gain = ops.multiply(root, factor)
-    lowered = ops.shift(gain, cut)
-    gain = lowered + ops.multiply(fits, gain - lowered)
-    return ops.multiply(x, gain, gain_bits - bits), ops.shift(gain, gain_bits - 2 * bits)
+    ops: Operations, x: Share, bits: int, epsilon: float, gain_bits: int | None = None
+) -> tuple[Share, Share]:
+    """x / sqrt(mean(x^2) + epsilon), and what x was multiplied by."""
+    count, levels = x.shape[-1], _LEVELS[:2] if ops.narrow_layers else _LEVELS
+    total, fits = _leading_digits(ops, x, round(count * epsilon * 4**bits), levels)
+    inverse, places = powers.inverse_root(ops, total, math.sqrt(count))
+    half = levels[-1] // 2
+    power = powers.look_up(fits, int(ops.is_first), [1 << half - level // 2 for level in levels])
+    gain = ops.multiply(inverse, power, half, wide=True)
+    if ops.narrow_layers:
+        values = ops.multiply(x, gain, places - bits)
+    else:  # the gain of a large x has too few digits, so its fraction follows
+        fraction = ops.multiply(inverse, power) - (gain << half)
+        values = ops.multiply(x, gain) + ops.multiply(x, fraction, half, wide=True)
+        values = ops.shift(values, places - bits)
+    return values, ops.shift(gain, places - bits - (bits if gain_bits is None else gain_bits))

@@ -32,7 +32,7 @@ class Table:
 
 class Seated(WithDealer):
     def __init__(self, rank, keys, table):
-        super().__init__(keys[rank], OwnDealer(Dealer(keys)) if rank == 0 else None)
+        super().__init__(keys[rank], OwnDealer(Dealer(keys)) if rank == 0 else None, len(keys) == 2)
         self.rank, self.table, self.masks = rank, table, 0
 
     def random(self, shape):
@@ -63,7 +63,7 @@ def add_up(parts):
     return reduce(np.add, parts)
 
 
-def run_among(parties, protocol, *secrets, seed=0, unmasked=None):
+def run_among(parties, protocol, *secrets, seed=0, unmasked=None, **flags):
     """Shares the int64 arrays and runs `protocol(party, *shares)`. Mask `unmasked` is zero."""
     keys = [key_from_seed(100 * seed + rank) for rank in range(parties)]
     table, stream = Table(parties, unmasked), Keystream(key_from_seed(seed), "inputs")
@@ -72,6 +72,7 @@ def run_among(parties, protocol, *secrets, seed=0, unmasked=None):
     shares.append([secret - sum(own[i] for own in shares) for i, secret in enumerate(secrets)])
 
     def play(seat):
+        vars(seat).update(flags)
         try:
             return protocol(seat, *shares[seat.rank])
         except threading.BrokenBarrierError:

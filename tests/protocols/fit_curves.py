@@ -36,6 +36,17 @@ CURVES = {
     "sqrt": (torch.sqrt, 0.999, 4, 8, 5e-7),
     "sin": (torch.sin, -math.pi, math.pi, math.tau, 1e-8),
     "cos": (torch.cos, -math.pi, math.pi, math.tau, 1e-8),
+    "sigmoid_fine": (torch.sigmoid, -15.5, 15.5, 40, 2e-7),
+    "softplus_fine": (functional.softplus, -15.5, 15.5, 40, 2e-7),
+    "erf_fine": (torch.erf, -3.75, 3.75, 12, 2e-7),
+    "erf_slope_fine": (slope_of(torch.erf), -4, 4, 8, 2e-7),
+    "gelu_fine": (functional.gelu, -5.5, 5.5, 16, 2e-7),
+    "gelu_slope_fine": (slope_of(functional.gelu), -5.75, 5.75, 16, 2e-7),
+    "gelu_tanh_fine": (gelu_tanh, -5.25, 5.25, 16, 2e-7),
+    "gelu_tanh_slope_fine": (slope_of(gelu_tanh), -5.5, 5.5, 16, 2e-7),
+    "reciprocal_fine": (torch.reciprocal, 0.999, 4, 8, 5e-8),
+    "sin_fine": (lambda turns: torch.sin(math.tau * turns), -0.5, 0.5, 1, 1e-8),
+    "cos_fine": (lambda turns: torch.cos(math.tau * turns), -0.5, 0.5, 1, 1e-8),
 }
 
 
@@ -49,7 +60,7 @@ def fit(function, low, high, period, error):
     """The shortest series within the error whose weights are small enough to be multiplied."""
     points = low + (high - low) * (1 - np.cos(np.linspace(0, math.pi, 2000))) / 2
     values = function(torch.from_numpy(points)).numpy()
-    for terms in range(1, 33):
+    for terms in range(1, 49):
         basis = waves(points, period, terms)
         for damping in (1e-5, 1e-6, 1e-7, 1e-8):
             damped = np.vstack([basis, damping * np.eye(basis.shape[1])])

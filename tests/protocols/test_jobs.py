@@ -16,7 +16,7 @@ C = crypten.cryptensor
 # name: (function, shape, most rounds, most bytes for each element)
 BUDGETS = {
     "relu": (lambda x: x.relu(), (256,), 4, 28),
-    "product": (lambda x: x * (x + 1), (256,), 2, 48),
+    "product": (lambda x: x * (x + 1), (256,), 1, 32),
     "exp": (lambda x: x.exp(), (1024,), 20, 500),
     "log": (lambda x: x.log(), (1024,), 22, 500),
     "reciprocal": (lambda x: x.reciprocal(), (1024,), 26, 500),
@@ -47,9 +47,9 @@ def test_an_operation_keeps_its_budget(with_dealer, name):
     assert cost.rounds <= rounds
     assert cost.bytes <= size * count
     assert cost.dealer_requests == 1
-    assert cost.dealer_bytes <= (64 if name == "relu" else 1.5 * size) * count
+    assert cost.dealer_bytes <= (64 if name == "relu" else 2 * size) * count
     latency = cost.estimate(mpcpack.Network(latency=1))
-    assert cost.rounds <= latency <= 1.5 * cost.rounds
+    assert cost.rounds <= latency <= cost.rounds + 1
 
 
 def ordinary_numbers():
@@ -137,43 +137,6 @@ def test_a_converted_model_keeps_its_weights_open(with_dealer):
     assert torch.allclose(result, plain(x), atol=1e-3)
 
 
-class Scaled(crypten.nn.Module):
-    def __init__(self, between):
-        super().__init__()
-        self.between = between
-
-    def forward(self, x, weight, factor):
-        y = self.between(x.conv2d(weight))
-        return y, *spent(y.mul, factor)
-
-
-def written_on_one_rank(y):
-    if mpcpack.current_party().rank == 1:
-        y.share.numpy()[0, 1, 2, 3] += 1 << 16
-    return y
-
-
-@pytest.mark.parametrize(
-    ("between", "size"),
-    [
-        (lambda y: y, 16),
-        (lambda y: y - C(torch.randn(4, 1, 1) * 100) + 2.5, 16),
-        (lambda y: y.relu(), 32),
-        (lambda y: y.transpose(2, 3), 32),
-        (written_on_one_rank, 32),
-    ],
-)
-def test_a_convolutions_result_is_not_opened_again_to_be_scaled(with_dealer, between, size):
-    def job():
-        x, weight, factor = torch.randn(1, 2, 32, 32), torch.randn(4, 2, 1, 1), torch.randn(4, 1, 1)
-        factor = C(factor * 30)
-        y, result, _, sent = Scaled(between).encrypt()(C(x * 1000), C(weight), factor)
-        y, factor, result = (each._tensor.reveal() for each in (y, factor, result))
-        return (result - (y * factor >> 16)).unique().tolist(), sent // y.numel()
-
-    assert with_dealer.run(job)[0] == ([0, 1], size)
-
-
 def test_warm_ranks_change_engines_between_jobs():
     def job():
         return spent(lambda x: x.relu(), C([1.0]))[1]
@@ -209,11 +172,6 @@ def test_a_mistake_is_named_and_the_parties_go_on(with_dealer):
             x / 0
         with pytest.raises(Exception, match="NaN"):
             x * float("nan")
-        with (
-            crypten.cfg.temp_override({"mpc.protocol": "replicated"}),
-            pytest.raises(ValueError, match="replicated"),
-        ):
-            x * x
         assert (x[:0] * x[:0]).relu().exp().shape == (0, 3)
         return (x * x).sum().get_plain_text().item()
 

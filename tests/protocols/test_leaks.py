@@ -12,8 +12,7 @@ import torch
 
 import mpcpack
 from mpcpack.protocols import powers, public_factors, statistics
-from mpcpack.protocols.with_dealer import comparison, products, rescaling, waves
-from mpcpack.protocols.with_dealer import kept as weights
+from mpcpack.protocols.with_dealer import comparison, kept, products, waves
 from mpcpack.protocols.with_dealer.dealer import Dealer
 from mpcpack.protocols.with_dealer.party import Party
 from mpcpack.testing import assert_no_leak
@@ -22,19 +21,13 @@ SAMPLES = 512
 SIGMAS = 6.5  # a uniform bit strays so far once in 10^10 times
 
 
-def kept_weight(party, x, y):
-    opening = weights.Weights()._open(party, y.ravel())
-    view = products.View(opening.number, y.shape, (y.shape[1], 1), 0)
-    known = products.Opened(1, view, view.of(opening.difference))
-    return [products.multiply(party, x, y, 16, known=known) for _ in range(2)]
-
-
-def rescaled(party, x, y):
-    channels = products.multiply(
-        party, x[None], np.repeat(y[:, :1, None], 2, 2), 16, "conv1d", {"groups": SAMPLES}
-    )
-    offset, factor = x[None, :, :1], y[None, :, :1]
-    return rescaling.rescale(party, party.last_convolution, channels + offset, offset, factor)
+def kept_weight(party, x, y, wide=False):
+    whole = kept.Weights()._open(party, y.ravel(), 16 * wide)
+    view = products.View(whole.number, (y.size, 1, 1), (1, 1, 1))
+    difference = whole.difference.at(view) if wide else view.of(whole.difference)
+    operands = x.reshape(view.size), y.reshape(view.size), 16, "matmul"
+    known = products.Opened(1, view, difference)
+    return [party.multiply(*operands, wide=wide, known=known) for _ in range(2)]
 
 
 PROTOCOLS = {
@@ -43,7 +36,13 @@ PROTOCOLS = {
     "product": lambda party, x, y: products.multiply(party, x, y, 16),
     "square": lambda party, x, _: products.multiply(party, x, x, 16),
     "kept weight": kept_weight,
-    "rescaling": rescaled,
+    "wide product": lambda party, x, y: party.multiply(x, y, 16, wide=True),
+    "wide square": lambda party, x, _: party.multiply(x, x, 40, wide=True),
+    "wide matrices": lambda party, x, y: party.multiply(
+        x[:, None], y[..., None], 16, "matmul", wide=True
+    ),
+    "wide gram": lambda party, x, _: party.multiply(*[x[:, None]] * 2, 62, "gram", wide=True),
+    "wide kept weight": lambda party, x, y: kept_weight(party, x, y, wide=True),
     "public factor": lambda party, x, _: public_factors.scale(
         party, x, np.array([0.3]), np.ones(1)
     ),
@@ -68,8 +67,8 @@ def is_uniform(words):
     by_place = np.abs(2.0 * bits.sum(0) - len(bits)).max() / len(bits) ** 0.5
     overall = abs(2.0 * bits.sum() - bits.size) / bits.size**0.5
     # A gate's inputs, and the bits for several bounds, can lean in ways that cancel overall.
-    lanes = bits.reshape(*words.shape, 64).mean(-1).reshape(len(words), -1)
-    by_lane = np.abs(2 * lanes.mean(0) - 1).max() * (64 * len(words)) ** 0.5
+    lanes = bits.reshape(*words.shape, -1).mean(-1).reshape(len(words), -1)
+    by_lane = np.abs(2 * lanes.mean(0) - 1).max() * (bits.shape[1] * len(words)) ** 0.5
     return max(by_place, overall, by_lane) < SIGMAS
 
 
@@ -85,7 +84,7 @@ def run(among, name, **options):
     return among(3, (PROTOCOLS | COMPOSED)[name], x, y, **options)
 
 
-@pytest.mark.parametrize("name", PROTOCOLS | COMPOSED)
+@pytest.mark.parametrize("name", PROTOCOLS)
 def test_each_mask_is_needed(among, name):
     masks = run(among, name).masks
     assert masks

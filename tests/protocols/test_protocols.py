@@ -4,11 +4,12 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpcpack.protocols import public_factors, statistics
-from mpcpack.protocols.with_dealer import loops, products, rescaling
+from mpcpack.protocols import Operations, public_factors, statistics, wide_ring
+from mpcpack.protocols.with_dealer import loops, products
 from mpcpack.protocols.with_dealer.comparison import below
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -28,8 +29,20 @@ def ring(bits, size=None):
     return lists.map(lambda values: np.array(values, np.int64))
 
 
-def assert_within_a_unit(got, exact):
-    assert all(abs(int(one) - other) < 1 + 1e-5 for one, other in zip(got, exact, strict=True))
+def assert_within_a_unit(got, exact, slack=0):
+    pairs = zip(np.ravel(got), np.ravel(exact), strict=True)
+    assert all(abs(int(one) - other) < 1 + slack for one, other in pairs)
+
+
+def exactly(op, x, y, **options):
+    """By limbs that are too short to overflow torch's product, joined as Python's integers."""
+    limbs = [[each >> 48, *((each >> i) & 0xFFFF for i in (32, 16, 0))] for each in (x, y)]
+    return sum(
+        getattr(torch, op)(torch.tensor(a), torch.tensor(b), **options).numpy().astype(object)
+        << 16 * (6 - i - j)
+        for i, a in enumerate(limbs[0])
+        for j, b in enumerate(limbs[1])
+    )
 
 
 @quick
@@ -43,19 +56,6 @@ def test_truncation_has_no_bias(among):
     x = np.full(100_000, -(2**14) - 2**16)
     got = among(3, lambda party, x: party.shift(x, 16), x).result
     assert got.mean() == pytest.approx(-1.25, abs=0.007)
-
-
-@quick
-@given(party_counts, ring(45, 12), ring(45, 3), ring(15, 3))
-def test_rescaling_rounds_to_a_neighbour(among, parties, x, offset, y):
-    def protocol(party, x, one, offset, y):
-        x = products.multiply(party, x, one, 16, "conv1d", {"groups": 3})
-        return rescaling.rescale(party, party.last_convolution, x + offset, offset, y)
-
-    x, offset, y = (each.reshape(1, 3, -1) for each in (x, offset, y))
-    got = among(parties, protocol, x, np.full((3, 1, 1), 1 << 16), offset, y).result
-    exact = (x + offset) * y
-    assert ((got == exact >> 16) | (got == -(-exact >> 16))).all()
 
 
 @quick
@@ -94,7 +94,102 @@ def test_public_factors_and_divisors_keep_their_digits(among, parties, x, number
     x = x >> max(int(abs(ratio)).bit_length() - 1, 0)
     public = np.array([[number], [1.0]])[:: -1 if divides else 1]
     got = among(parties, lambda party, x: public_factors.scale(party, x, *public), x).result
-    assert_within_a_unit(got, [int(each) * ratio for each in x])
+    # The ratio keeps 64 fractional bits, or the 53 of a float if its whole part is longer.
+    error = Fraction(1, 2**65) + (abs(ratio) / 2**52 if abs(ratio) > 2**50 else 0)
+    assert_within_a_unit(got, x.astype(object) * ratio, int(abs(x).max()) * error * 1.0001)
+
+
+shifts = st.sampled_from([16, 24, 32]) | st.integers(0, 62)
+
+
+@quick
+@given(party_counts, ring(62, 9), ring(62, 9), shifts, st.booleans())
+def test_a_wide_product_holds_wherever_its_result_fits(among, parties, x, y, shift, broadcast):
+    spare = [62 + shift - int(a).bit_length() for a in x]
+    y = y >> np.array(
+        [max(int(b).bit_length() - room, 0) for b, room in zip(y, spare, strict=True)]
+    )
+    if broadcast:
+        x, y = x[:, None], y[np.argsort(abs(y))[:1]].repeat(3)
+    got = among(parties, lambda ops, x, y: ops.multiply(x, y, shift, wide=True), x, y).result
+    assert_within_a_unit(got, x.astype(object) * y.astype(object) * Fraction(1, 2**shift))
+
+
+@quick
+@given(party_counts, ring(62, 6), shifts)
+def test_a_wide_square_and_a_gram_matrix_hold_likewise(among, parties, x, shift):
+    x, unit = x.reshape(2, 3) >> 32 - shift // 2, Fraction(1, 2**shift)
+
+    def protocol(ops, x):
+        return [ops.multiply(x, x, shift, op, wide=True) for op in ("mul", "gram")]
+
+    squares, gram = among(parties, protocol, x).result
+    assert_within_a_unit(squares, exactly("mul", x, x) * unit)
+    assert_within_a_unit(gram, exactly("matmul", x, x.T) * unit)
+
+
+LAYERS = [
+    ("matmul", (2, 2, 6), (6, 4), {}),
+    ("matmul", (24,), (24,), {}),
+    ("conv1d", (1, 4, 6), (4, 2, 3), {"groups": 2, "padding": 1}),
+    ("conv2d", (1, 2, 3, 4), (3, 2, 2, 2), {"stride": 2}),
+    ("conv_transpose1d", (2, 2, 6), (2, 4, 3), {"stride": 2}),
+    ("conv_transpose2d", (1, 2, 3, 4), (2, 3, 2, 2), {}),
+]
+
+
+@quick
+@given(party_counts, ring(62, 24), ring(62, 24), shifts, st.sampled_from(LAYERS), st.booleans())
+def test_wide_matrices_and_convolutions_hold_likewise(among, parties, x, y, shift, layer, swap):
+    op, left, right, options = layer
+    x, y = (x, y >> min(67 - shift, 63))[:: -1 if swap else 1]
+    x, y = x.reshape(left), y.reshape(right)
+    run = among(parties, lambda ops, x, y: ops.multiply(x, y, shift, op, options, wide=True), x, y)
+    exact = np.ravel(exactly(op, x, y, **options)) * Fraction(1, 2**shift)
+    fits = abs(exact) < 2**62
+    assert_within_a_unit(run.result.ravel()[fits], exact[fits])
+    assert fits.all() or shift < 4
+
+
+def test_huge_terms_may_cancel_in_a_long_wide_sum(among):
+    x, y = np.random.default_rng(0).integers(-(2**62), 2**62, (2, 20_001))
+    x, y = np.r_[x, -x, 3 << 40], np.r_[y, y, 5 << 40]
+    got = among(2, lambda ops, x, y: ops.multiply(x, y, 32, "matmul", wide=True), x, y).result
+    assert got == 15 << 48
+
+
+@pytest.mark.parametrize("parties", [1, 2, 3])
+def test_wide_rounding_has_no_bias(among, parties):
+    def protocol(ops, x, y):
+        thirds = public_factors.scale(ops, y, np.ones(1), np.array([3.0]))
+        rows = ops.multiply(x[:, None], y[:1], 16, "matmul", wide=True)
+        return ops.multiply(x, y, 16, wide=True), rows, thirds
+
+    got = among(parties, protocol, np.full(100_000, 2**14), np.full(100_000, -5)).result
+    assert [each.mean() for each in got] == pytest.approx([-1.25, -1.25, -5 / 3], abs=0.007)
+
+
+@quick
+@given(party_counts, ring(62), st.booleans())
+def test_widening_gives_shares_of_the_same_integer(among, parties, x, by_truncations):
+    def protocol(ops, x):
+        low, high = Operations.widen(ops, x) if by_truncations else ops.widen(x)
+        return low.view(np.uint64).astype(object) + (high.astype(object) << 64)
+
+    assert not ((among(parties, protocol, x).result - x.astype(object)) % 2**128).any()
+
+
+@quick
+@given(party_counts, ring(62, 24), ring(52, 24), st.integers(57, 100), st.sampled_from(LAYERS))
+def test_public_matrices_keep_their_digits(among, parties, x, digits, places, layer):
+    op, left, right, options = layer
+    x, digits = x.reshape(left), digits.reshape(right)
+    weights = digits * 2.0**-places
+    run = among(
+        parties, lambda ops, x: public_factors.multiply_public(ops, x, weights, op, options), x
+    )
+    exact = exactly(op, x, digits, **options) * Fraction(1, 2**places)
+    assert_within_a_unit(run.result, exact, (places > 64) * abs(x / 2**65).sum() + 1e-9)
 
 
 @quick
@@ -109,13 +204,20 @@ def test_numpy_gives_the_bits_of_the_c_loops(among, monkeypatch):
     assert loops.add_tables is not loops.IN_NUMPY["add_tables"], "the C module is not built"
     x = np.random.default_rng(0).integers(-(2**20), 2**20, (7, 67))
 
+    def protocol(ops, x):
+        wide = [ops.multiply(x, y, shift, wide=True) for y in (x, x[0]) for shift in (9, 32, 62)]
+        scaled = [public_factors.scale(ops, x, np.ones(1), d) for d in (np.r_[3.0], np.r_[1.0:68])]
+        return statistics.softmax(ops, x, 16), *wide, *scaled
+
     def view():
-        run = among(2, lambda party, x: statistics.softmax(party, x, 16), x)
-        return np.concatenate([each.ravel() for each in (run.result, *run.received, *run.dealt)])
+        run = among(2, protocol, x)
+        return np.concatenate([each.ravel() for each in (*run.result, *run.received, *run.dealt)])
 
     in_c = view()
     for name, loop in loops.IN_NUMPY.items():
         monkeypatch.setattr(loops, name, loop)
+    assert wide_ring.multiply_wide is not wide_ring.IN_NUMPY
+    monkeypatch.setattr(wide_ring, "multiply_wide", wide_ring.IN_NUMPY)
     assert (view() == in_c).all()
 
 

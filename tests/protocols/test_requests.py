@@ -15,9 +15,12 @@ SOUND = [
     ["product", "matmul", [2, 3], [3, 4], {}, 16],
     ["product", "gram", [4, 2, 3], None, {}, 0],
     ["product", "conv2d", [1, 2, 5, 5], [3, 2, 3, 3], {"stride": [2, 1]}, 16],
-    ["product", "matmul", [2, 3], [3, 4], {}, 16, 1, [1, [3, 4], [1, 3], 0]],
-    ["rescaling", [1, 3, 2, 3], [1, 3, 1, 1], 16],
-    ["keep", 2, 12],
+    ["product", "matmul", [2, 3], [3, 4], {}, 16, 1, [1, [3, 4], [1, 3]]],
+    ["widening", 5],
+    ["wide_triples", [2, 1], [3], 16],
+    ["wide_product", "matmul", [[2, 3], [3, 4]], {}, 28],
+    ["wide_product", "matmul", [[2, 3]], {}, 16, 1, [3, [3, 4], [1, 3]]],
+    ["keep", 2, 12, 32],
     ["forget", 1],
 ]
 JUNK = [None, True, -1, 0, 1, 7, 64, 2**31, 2**70, 0.5, "", "matmul", "load", "forget", [], {}]
@@ -26,7 +29,10 @@ JUNK += [[2**20, 2**20], [1] * 100, [[[[[1]]]]], {"out": 1}, [3], ["a"]]
 
 def answer(*requests):
     server = dealer.Dealer([bytes(16), bytes([1] * 16)])
-    for request in ["keep", 1, 12], SOUND[5]:  # what later requests refer to
+    for request in (
+        ["keep", 1, 12, 0],
+        ["keep", 3, 12, 16],
+    ):  # what later requests refer to
         list(server.deal(request))
     read = dealer.read_requests(json.dumps(requests).encode())
     return sum(part.nbytes for request in read for part in server.deal(request))
@@ -39,14 +45,14 @@ def mutated(value, chance):
 
 
 def test_sound_requests_are_answered():
-    assert [answer(request) > 0 for request in SOUND] == [True] * 8 + [False] * 2
+    assert [answer(request) > 0 for request in SOUND] == [True] * 12 + [False]
 
 
 def test_a_damaged_request_is_answered_briefly_or_refused_by_name():
     chance, refused = random.Random(0), 0
     for _ in range(1500):
         try:
-            assert answer(mutated(chance.choice(SOUND), chance)) < 2**24
+            assert answer(mutated(chance.choice(SOUND), chance)) < 2**25
         except ValueError as error:
             refused += 1
             assert "dealer" in str(error)

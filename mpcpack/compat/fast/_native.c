@@ -181,10 +181,45 @@ static PyObject *add_matmul(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* ---- Elementwise products modulo 2^128: see protocols/wide_ring.py ---- */
+
+INLINE void multiply_words(uint64_t *const *words, size_t count, size_t step) {
+    const uint64_t *x_low = words[0], *x_high = words[1], *y_low = words[2], *y_high = words[3];
+    uint64_t *low = words[4], *high = words[5];
+#pragma GCC ivdep
+    for (size_t i = 0; i < count; i++) {
+        uint64_t x = x_low[i], y = y_low[i * step];
+        high[i] = high_product(x, y) + x * y_high[i * step] + x_high[i] * y;
+        low[i] = x * y;
+    }
+}
+
+WIDEST static void multiply_pairs(uint64_t *const *words, size_t count, int by_one_number) {
+    if (by_one_number) multiply_words(words, count, 0);
+    else multiply_words(words, count, 1);
+}
+
+static PyObject *multiply_wide(PyObject *module, PyObject *args) {
+    Py_buffer all[6];
+    uint64_t *words[6];
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*w*", all, all + 1, all + 2, all + 3, all + 4, all + 5))
+        return NULL;
+    int fits = 1, by_one_number = all[2].len == 8;
+    for (int i = 0; i < 6; i++) {
+        words[i] = all[i].buf;
+        fits &= is_aligned(all + i) && all[i].len == (by_one_number && i / 2 == 1 ? 8 : all[0].len);
+    }
+    if (fits) multiply_pairs(words, all[0].len / 8, by_one_number);
+    for (int i = 0; i < 6; i++) PyBuffer_Release(all + i);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the arrays do not fit each other");
+    Py_RETURN_NONE;
+}
+
 static PyObject *finds_amx(PyObject *module, PyObject *unused) { return PyBool_FromLong(has_amx()); }
 
 static PyMethodDef functions[] = {
     {"add_matmul", add_matmul, METH_VARARGS, NULL},
+    {"multiply_wide", multiply_wide, METH_VARARGS, NULL},
     {"has_amx", finds_amx, METH_NOARGS, NULL},
     {NULL},
 };

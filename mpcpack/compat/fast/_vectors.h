@@ -16,3 +16,10 @@
 static int is_aligned(const Py_buffer *buffer) { return (uintptr_t)buffer->buf % 8 == 0; }
 
 INLINE size_t at_most(size_t limit, size_t value) { return value < limit ? value : limit; }
+
+/* The upper word of a b. By halves, which vectors can multiply. */
+INLINE uint64_t high_product(uint64_t a, uint64_t b) {
+    uint64_t a0 = (uint32_t)a, a1 = a >> 32, b0 = (uint32_t)b, b1 = b >> 32;
+    uint64_t middle = a1 * b0 + (a0 * b0 >> 32);
+    return a1 * b1 + (middle >> 32) + ((a0 * b1 + (uint32_t)middle) >> 32);
+}

@@ -6,6 +6,7 @@
 typedef uint64_t Word;
 enum { DIGITS = 16, STEPS = 15, TABLE_WORDS = STEPS * DIGITS + 1 };
 enum { WAVE_BITS = 30, ANGLE_BITS = 12, ANGLES = 1 << ANGLE_BITS, BATCH = 64 };
+enum { TAU = 6588397, TRIPLE_ROWS = 7 };
 static const int ABOVE[] = {0, 1, 2, 1, 2, 3, 3};
 
 /* ---- Comparison ---- */
@@ -168,8 +169,11 @@ WIDEST static void harmonics(const Word *angles, size_t count, const int64_t *ta
             const int64_t *coarse = tables + (angles[start + i] >> (64 - ANGLE_BITS));
             const int64_t *fine =
                 tables + 2 * ANGLES + (angles[start + i] >> (64 - 2 * ANGLE_BITS)) % ANGLES;
-            cos[i] = by_cos[i] = rounded(coarse[0] * fine[0] - coarse[ANGLES] * fine[ANGLES]);
-            sin[i] = by_sin[i] = rounded(coarse[ANGLES] * fine[0] + coarse[0] * fine[ANGLES]);
+            int64_t x = rounded(coarse[0] * fine[0] - coarse[ANGLES] * fine[ANGLES]);
+            int64_t y = rounded(coarse[ANGLES] * fine[0] + coarse[0] * fine[ANGLES]);
+            int64_t rest = ((angles[start + i] >> 8 & 0xffffffff) * TAU + (1LL << 45)) >> 46;
+            cos[i] = by_cos[i] = x + rounded(-y * rest);
+            sin[i] = by_sin[i] = y + rounded(x * rest);
         }
         for (size_t term = 0; term < terms; term++) {
             Word *restrict cosines = shares + 2 * term * count + start;
@@ -190,6 +194,75 @@ WIDEST static void harmonics(const Word *angles, size_t count, const int64_t *ta
             }
         }
     }
+}
+
+/* ---- Wide products ---- */
+
+/* Rows of lanes of `size` bytes. Each row starts at a word. */
+typedef struct { void *start; size_t length; int size; } Rows;
+
+static size_t row_words(size_t count, int size) { return (count * size + 7) / 8; }
+
+INLINE Word get(Rows rows, int row, size_t i) {
+    i += row * rows.length;
+    if (rows.size == 2) return ((uint16_t *)rows.start)[i];
+    return rows.size == 4 ? ((uint32_t *)rows.start)[i] : ((Word *)rows.start)[i];
+}
+
+INLINE void subtract_from(Word value, Rows rows, int row, size_t i) {
+    value -= get(rows, row, i), i += row * rows.length;
+    if (rows.size == 2) ((uint16_t *)rows.start)[i] = value;
+    else if (rows.size == 4) ((uint32_t *)rows.start)[i] = value;
+    else ((Word *)rows.start)[i] = value;
+}
+
+INLINE Word sign_of(Word value) { return (Word)((int64_t)value >> 63); }
+
+INLINE void deal_lanes(const Word *a, const Word *b, Word *low, Rows rows, size_t count) {
+#pragma GCC ivdep
+    for (size_t i = 0; i < count; i++) {
+        Word x = a[i], y = b[i], t = sign_of(x), u = sign_of(y), both = x * y;
+        Word high = high_product(x, y) - (t & y) - (u & x) - (both < low[i]);
+        Word values[TRIPLE_ROWS] = {t, u, high, -t, -u, t & y, u & x};
+        low[i] = both - low[i];
+#pragma GCC unroll 7
+        for (int row = 0; row < TRIPLE_ROWS; row++) subtract_from(values[row], rows, row, i);
+    }
+}
+
+/* In a square, e is d and a is b. */
+INLINE void use_lanes(Word *e, const Word *d, Word *a, const Word *b, const Word *dealt, Rows rows,
+                      size_t count, int shift, Word first) {
+    const Word limit = (Word)1 << 62;
+#pragma GCC ivdep
+    for (size_t i = 0; i < count; i++) {
+        Word left = e[i], right = d[i], x = a[i], y = b[i] + (right & first);
+        Word x_wraps = sign_of(left + limit), y_wraps = sign_of(right + limit);
+        Word left_high = -(Word)(left >= limit), right_high = -(Word)(right >= limit);
+        Word x_high = get(rows, 0, i) + (x_wraps & get(rows, 3, i));
+        Word y_high = get(rows, 1, i) + (y_wraps & get(rows, 4, i)) + (right_high & first) + (y < b[i]);
+        Word one = left * y, two = one + x * right, low = two + dealt[i];
+        Word high = high_product(left, y) + left * y_high - (left_high & y) +
+                    high_product(x, right) + x_high * right - (right_high & x) + get(rows, 2, i) +
+                    (x_wraps & get(rows, 5, i)) + (y_wraps & get(rows, 6, i)) + (two < one) + (low < two);
+        a[i] = low << (64 - shift), e[i] = high << (64 - shift) | low >> shift;
+    }
+}
+
+#define ROWS(size) ((Rows){words, row_words(count, size) * 8 / size, size})
+
+WIDEST static void deal_triples(const Word *a, const Word *b, Word *low, void *words, size_t count,
+                                int size) {
+    if (size == 2) deal_lanes(a, b, low, ROWS(2), count);
+    else if (size == 4) deal_lanes(a, b, low, ROWS(4), count);
+    else deal_lanes(a, b, low, ROWS(8), count);
+}
+
+WIDEST static void use_triples(Word *e, const Word *d, Word *a, const Word *b, const Word *low,
+                               void *words, size_t count, int size, int shift, Word first) {
+    if (size == 2) use_lanes(e, d, a, b, low, ROWS(2), count, shift, first);
+    else if (size == 4) use_lanes(e, d, a, b, low, ROWS(4), count, shift, first);
+    else use_lanes(e, d, a, b, low, ROWS(8), count, shift, first);
 }
 
 /* ---- Python ---- */
@@ -270,7 +343,36 @@ static PyObject *add_waves(PyObject *module, PyObject *args) {
            harmonics(DATA(0), WORDS(0), DATA(1), terms, DATA(2), DATA(3), DATA(4)));
 }
 
+/* The arrays before the last have one length, and the last has rows of as many lanes. */
+static int are_triples(const Py_buffer *arrays, int last, int size) {
+    int fit = size == 2 || size == 4 || size == 8;
+    for (int i = 1; i < last; i++) fit &= WORDS(i) == WORDS(0);
+    return fit && WORDS(last) == TRIPLE_ROWS * row_words(WORDS(0), size);
+}
+
+static PyObject *add_wide_triples(PyObject *module, PyObject *args) {
+    Py_buffer arrays[4];
+    int size;
+    if (!PyArg_ParseTuple(args, "y*y*w*w*i", arrays, arrays + 1, arrays + 2, arrays + 3, &size))
+        return NULL;
+    FINISH(are_triples(arrays, 3, size),
+           deal_triples(DATA(0), DATA(1), DATA(2), DATA(3), WORDS(0), size));
+}
+
+static PyObject *use_wide_triples(PyObject *module, PyObject *args) {
+    Py_buffer arrays[6];
+    int size, shift, first;
+    if (!PyArg_ParseTuple(args, "w*y*w*y*y*y*iip", arrays, arrays + 1, arrays + 2, arrays + 3,
+                          arrays + 4, arrays + 5, &size, &shift, &first))
+        return NULL;
+    FINISH(are_triples(arrays, 5, size) && shift > 0 && shift < 64,
+           use_triples(DATA(0), DATA(1), DATA(2), DATA(3), DATA(4), DATA(5), WORDS(0), size, shift,
+                       -(Word)first));
+}
+
 static PyMethodDef functions[] = {
+    {"add_wide_triples", add_wide_triples, METH_VARARGS},
+    {"use_wide_triples", use_wide_triples, METH_VARARGS},
     {"add_tables", add_tables, METH_VARARGS},
     {"read_tables", read_tables, METH_VARARGS},
     {"add_mask_products", add_mask_products, METH_VARARGS},

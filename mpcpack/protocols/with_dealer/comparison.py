@@ -98,8 +98,8 @@ def below(
     shape, count, rows = (len(bounds), *x.shape), x.size, len(bounds)
     factors = [factor.reshape(-1) for factor in (x, *others)]
     if not party.ask("comparison", count, rows, times_x, len(others)):
-        zeros = np.zeros(shape, np.int64)
-        return Below(zeros, [zeros] * (times_x + len(others)))
+        bits, *products = np.zeros((1 + times_x + len(others), *shape), np.int64)
+        return Below(bits, products)
     masked = party.random((len(factors), count))
     for row, factor in zip(masked, factors, strict=True):
         row += factor

@@ -8,13 +8,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpcpack.compat.keystreams import Keystream
+from mpcpack.protocols.wide_ring import Wide, is_under
 from mpcpack.protocols.with_dealer.tuple_requests import MOST_ELEMENTS
 
 Shape = int | Sequence[int]
 Request = tuple[Any, ...]  # a recipe's name, and then sizes
 Corrections = Iterator[np.ndarray]
+Combine = Callable[..., Any]  # as np.add, with `out`
 Recipe = TypeVar("Recipe", bound=Callable[..., Corrections])
 
+_CHUNK = 1 << 14
 _RECIPES: dict[str, Callable[..., Corrections]] = {}
 
 
@@ -35,16 +38,22 @@ class Dealer:
 
     def __init__(self, keys: Sequence[bytes]) -> None:
         self._streams = list(map(party_stream, keys))
-        self.weight_masks: dict[int, np.ndarray] = {}
-        self.convolution_mask = np.zeros(0, np.int64)  # that of the last one's truncation
+        self.weight_masks: dict[int, Any] = {}
 
-    def random(self, shape: Shape, combine: np.ufunc = np.add) -> np.ndarray:
+    def random(self, shape: Shape, combine: Combine = np.add) -> np.ndarray:
         """The value of which each party's `random` is a share."""
         return _combined(self._streams, shape, combine)
 
-    def others(self, shape: Shape, combine: np.ufunc = np.add) -> np.ndarray:
+    def others(self, shape: Shape, combine: Combine = np.add) -> np.ndarray:
         """What the ranks from 1 up hold of the next value that is dealt."""
         return _combined(self._streams[1:], shape, combine)
+
+    def wide_random(self, shape: Shape) -> Wide:
+        """`random`, with the carries of its shares as the high word."""
+        return _with_carries(self._streams, shape)
+
+    def wide_others(self, shape: Shape) -> Wide:
+        return _with_carries(self._streams[1:], shape)
 
     def correction(self, value: np.ndarray) -> np.ndarray:
         """Rank 0's additive share of the value."""
@@ -58,7 +67,7 @@ class Dealer:
             raise ValueError(f"The dealer cannot make {request!s:.120}: {error}") from None
 
 
-def _combined(streams: Sequence[Keystream], shape: Shape, combine: np.ufunc) -> np.ndarray:
+def _combined(streams: Sequence[Keystream], shape: Shape, combine: Combine) -> np.ndarray:
     require_size(shape)
     if not streams:
         return np.zeros(shape, np.int64)
@@ -66,6 +75,21 @@ def _combined(streams: Sequence[Keystream], shape: Shape, combine: np.ufunc) -> 
     for stream in streams[1:]:
         stream.mix_into(total, combine)
     return total
+
+
+def _with_carries(streams: Sequence[Keystream], shape: Shape) -> Wide:
+    total = _combined(streams[:1], shape, np.add)
+    carries = np.zeros(shape, np.int8)
+    for stream in streams[1:]:
+        for chunk in chunks(total.size):
+            part, drawn = total.reshape(-1)[chunk], stream.draw(chunk.stop - chunk.start)
+            carries.reshape(-1)[chunk] += is_under(np.add(part, drawn, out=part), drawn)
+    return Wide(total, carries)
+
+
+def chunks(count: int, size: int = _CHUNK) -> Iterator[slice]:
+    """Pieces that stay in the cache."""
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def require_size(shape: Shape) -> None:

@@ -9,6 +9,9 @@ from functools import cache
 
 import numpy as np
 
+from mpcpack.protocols.operations import LIMIT
+from mpcpack.protocols.wide_ring import Wide, is_under, times
+
 # For 64 values: "j is below this digit" for 15 values of j and 16 digits, and then the top bits.
 TABLE_WORDS = 15 * 16 + 1
 # A gate's four digits are rows 0 to 3 ("below", lowest first) and 4 to 7 ("equal"). It opens these.
@@ -21,6 +24,10 @@ _DIGITS = np.arange(16).reshape(4, 4).T.reshape(-1)
 WAVE_BITS = 30  # the fractional bits of a sine
 _HALF = 1 << (WAVE_BITS - 1)
 _ANGLE_BITS = 12  # that each of two tables reads
+_TAU = 6588397  # with 20 fractional bits
+
+# The high words of a, b and a b; the top bits t and u of a and b; t b and u a.
+TRIPLE_ROWS = 7
 
 
 def mask_product_count(inputs: int) -> int:
@@ -122,7 +129,9 @@ def _harmonics(angles: np.ndarray, tables: np.ndarray, count: int) -> np.ndarray
     """The cosine and sine of each multiple of the angles, in [count, 2, values]."""
     last = (1 << _ANGLE_BITS) - 1
     coarse, fine = (angles >> 64 - _ANGLE_BITS) & last, (angles >> 64 - 2 * _ANGLE_BITS) & last
-    waves = [_turned(tables[0][:, coarse], tables[1][:, fine])]
+    rest = ((angles >> 8 & (1 << 32) - 1) * _TAU + (1 << 45)) >> 46  # so small that it is its sine
+    wave = _turned(tables[0][:, coarse], tables[1][:, fine])
+    waves = [_turned(wave, np.stack([np.full_like(rest, 1 << WAVE_BITS), rest]))]
     while len(waves) < count:
         waves.append(_turned(waves[-1], waves[0]))
     return np.stack(waves)
@@ -143,10 +152,44 @@ def add_waves(
     out += (((a * sin - b * cos + _HALF) >> WAVE_BITS) * shares[:, 1]).sum(0)
 
 
-IN_NUMPY = {
-    loop.__name__: loop
-    for loop in (add_tables, read_tables, add_mask_products, run_gates, add_harmonics, add_waves)
-}
+def lifting(opened: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the mask's top bit decides a wrap, and where the opened word counts as negative."""
+    return opened + LIMIT < 0, opened.view(np.uint64) >= LIMIT
+
+
+def add_wide_triples(
+    a: np.ndarray, b: np.ndarray, low: np.ndarray, words: np.ndarray, size: int
+) -> None:
+    """Turns the others' shares of a b, and of the rows in lanes of `size` bytes, into rank 0's."""
+    rows = words.view(f"i{size}")[:, : len(a)]
+    both, t, u = times(Wide.of(a), Wide.of(b)), a < 0, b < 0
+    high = both.high - is_under(both.low, low)
+    rows[...] = np.stack([a >> 63, b >> 63, high, t, u, t * b, u * a]) - rows
+    np.subtract(both.low, low, out=low)
+
+
+def use_wide_triples(
+    e: np.ndarray,
+    d: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    low: np.ndarray,
+    words: np.ndarray,
+    size: int,
+    shift: int,
+    is_first: bool,
+) -> None:
+    """Writes a share of x y / 2^shift over e, and its 64 fractional bits over a."""
+    a_high, b_high, high, t, u, tb, ua = words.view(f"i{size}")[:, : len(e)].astype(np.int64)
+    (x_wraps, e_sign), (y_wraps, d_sign) = lifting(e), lifting(d)
+    left, right = Wide(e, -e_sign.astype(np.int64)), Wide(d, -d_sign.astype(np.int64))
+    x_rest, y_rest = Wide(a, a_high + x_wraps * t), Wide(b, b_high + y_wraps * u)
+    total = times(left, y_rest.plus(right) if is_first else y_rest).plus(times(x_rest, right))
+    a[...], e[...] = total.plus(Wide(low, high + x_wraps * tb + y_wraps * ua)).up(64 - shift)
+
+
+_LOOPS = add_tables, read_tables, add_mask_products, run_gates, add_harmonics, add_waves
+IN_NUMPY = {loop.__name__: loop for loop in (*_LOOPS, add_wide_triples, use_wide_triples)}
 if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
     with suppress(ImportError):  # built only where there is a compiler
         from mpcpack.protocols.with_dealer import _loops  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """Puts the protocols that use a dealer behind the five operations."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,22 +9,26 @@ import torch
 
 from mpcpack.protocols.operations import Result, Share, as_array
 from mpcpack.protocols.ring import result_shape
-from mpcpack.protocols.with_dealer import comparison, products, rescaling, waves
+from mpcpack.protocols.with_dealer import comparison, products, waves
 from mpcpack.protocols.with_dealer.dealer import Request
 from mpcpack.protocols.with_dealer.kept import FEWEST_ELEMENTS, Weights
 from mpcpack.protocols.with_dealer.party import Party
-from mpcpack.protocols.with_dealer.supply import RemoteDealer, Supply
+from mpcpack.protocols.with_dealer.supply import OwnDealer, Supply
+from mpcpack.protocols.with_dealer.wide import multiply_elements, multiply_matrices, widen
 
 _KEPT_PLANS = 1024
+# Outside a model most operands are no weights, so only a large one is worth the round to find out.
+_FEWEST_OUTSIDE = 1 << 14
 
 
 class WithDealer(Party):
     truncate = products.truncations
     below = comparison.below
     series = waves.series
+    widen = widen
 
-    def __init__(self, key: bytes, supply: Supply | None) -> None:
-        super().__init__(key, supply)
+    def __init__(self, key: bytes, supply: Supply | None, is_pair: bool = False) -> None:
+        super().__init__(key, supply, is_pair)
         self._weights = Weights()
 
     def multiply(
@@ -35,24 +40,29 @@ class WithDealer(Party):
         options: dict[str, Any] | None = None,
         *,
         wide: bool = False,
+        known: products.Opened | None = None,
     ) -> Share:
-        return products.multiply(self, x, y, shift, op, options)
+        if shift <= 0 or not wide:
+            return products.multiply(self, x, y, shift, op, options, known)
+        if op == "mul":
+            return multiply_elements(self, x, y, shift)
+        return multiply_matrices(self, x, y, shift, op, options or {}, known)
 
     def product(
         self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: dict[str, Any]
     ) -> Share:
-        if not self.in_model:
-            return super().product(x, y, shift, op, options)
-        left, right = as_array(x), as_array(y)
-        if op == "mul":
-            rescaled = rescaling.try_rescale(self, left, right, shift)
-            return super().product(x, y, shift, op, options) if rescaled is None else rescaled
-        known = None
+        left = as_array(x)
+        right, wide, known = left if x is y else as_array(y), not self.is_narrow(op, shift), None
         # Whether to ask must not depend on what one rank has done to its own share.
-        if max(left.size, right.size) >= FEWEST_ELEMENTS:
+        if op != "mul" and self._may_be_kept(max(left.size, right.size)):
             result_shape(op, left, right, options)
-            known = self._weights.opened(self, (x, y))
-        return products.multiply(self, left, right, shift, op, options, known)
+            known = self._weights.opened(self, (x, y), max(shift, 0) if wide else 0)
+        return self.multiply(left, right, shift, op, options, wide=wide, known=known)
+
+    def _may_be_kept(self, size: int) -> bool:
+        if self.in_model:
+            return size >= FEWEST_ELEMENTS
+        return size >= _FEWEST_OUTSIDE and self._weights.any_marked
 
     def keep(self, share: torch.Tensor) -> None:
         self._weights.mark(share)
@@ -60,21 +70,32 @@ class WithDealer(Party):
     def is_kept(self, share: torch.Tensor) -> bool:
         return self._weights.find(share) is not None
 
+    def pretend(self, protocol: Callable[..., Any], *operands: Any) -> None:
+        """The protocol runs, and uses up what is dealt for it, but the parties send nothing."""
+        silent = copy.copy(self)
+        vars(silent)["open"] = lambda *shares, xor=False: list(shares)
+        protocol(silent, *operands)
+
     def as_one(self, protocol: Callable[..., Result], *operands: Any) -> Result:
         """Runs a protocol that is made of others, with one request to the dealer for them all."""
-        if self._has_asked or not isinstance(self.supply, RemoteDealer):
+        if self._planned is not None or self.supply is None or isinstance(self.supply, OwnDealer):
             return protocol(self, *operands)
-        self._send(_plan(protocol, operands))
-        self._has_asked = True
+        plan = _plan(self, protocol, operands)
+        self._send(plan)
+        self._planned = iter(plan)
         try:
-            return protocol(self, *operands)
+            result = protocol(self, *operands)
+            if (unused := next(self._planned, None)) is not None:
+                raise RuntimeError(f"The dealer was asked for {unused}, which no protocol used.")
+            return result
         finally:
-            self._has_asked = False
+            self._planned = None
 
 
 class _Rehearsal(WithDealer):
-    def __init__(self) -> None:
-        self.is_first = True
+    def __init__(self, party: Party) -> None:
+        self.is_first, self.is_pair, self.in_model = True, party.is_pair, party.in_model
+        self.supply = self._planned = None
         self.requests: list[Request] = []
 
     def ask(self, *request: Any) -> bool:
@@ -85,18 +106,28 @@ class _Rehearsal(WithDealer):
 _plans: dict[Hashable, list[Request]] = {}
 
 
-def _outline(operands: Iterable[Any]) -> Hashable:
-    return tuple(
-        (each.shape, each.dtype) if isinstance(each, np.ndarray) else (type(each), each)
-        for each in operands
-    )
+def _outline(operand: Any, arrays: list[int]) -> Hashable:
+    """All that a protocol may branch on: everything but the values in arrays."""
+    if isinstance(operand, np.ndarray):
+        arrays.append(id(operand))
+        return (
+            operand.shape,
+            operand.dtype,
+            arrays.index(id(operand)),
+        )  # a square is one array twice
+    if isinstance(operand, dict):
+        return dict, _outline(list(operand.items()), arrays)
+    if isinstance(operand, tuple | list):
+        return type(operand), *[_outline(each, arrays) for each in operand]
+    return type(operand), operand
 
 
-def _plan(protocol: Callable[..., Any], operands: Sequence[Any]) -> list[Request]:
-    """What a protocol asks for. That may depend on the shapes of arrays, not on their values."""
-    if (key := (protocol, _outline(operands))) not in _plans:
+def _plan(party: Party, protocol: Callable[..., Any], operands: Sequence[Any]) -> list[Request]:
+    """What a protocol asks for. `Party.ask` holds the protocol to it."""
+    key = protocol, party.is_pair, party.narrow_layers, _outline(operands, [])
+    if key not in _plans:
         if len(_plans) >= _KEPT_PLANS:
             _plans.clear()
-        protocol(rehearsal := _Rehearsal(), *operands)
+        protocol(rehearsal := _Rehearsal(party), *operands)
         _plans[key] = rehearsal.requests
     return _plans[key]

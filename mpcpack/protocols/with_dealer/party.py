@@ -1,7 +1,7 @@
 """What a protocol needs from the party that runs it: masks, dealt shares and openings."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,26 +10,25 @@ from mpcpack.protocols.with_dealer.dealer import Request, Shape, party_stream
 from mpcpack.protocols.with_dealer.supply import Supply
 
 
-class Truncation(NamedTuple):
-    opened: np.ndarray
-    result: np.ndarray  # this party's share
-    shift: int
-
-
 class Party(Operations):
-    def __init__(self, key: bytes, supply: Supply | None) -> None:
+    def __init__(self, key: bytes, supply: Supply | None, is_pair: bool = False) -> None:
         """`key` is the one in common with the dealer. Rank 0 alone has a `supply`."""
         self.is_first = supply is not None
+        self.is_pair = is_pair
         self.supply = supply
         self.unsent: list[Request] = []  # these go with the next request
-        self.last_convolution: Truncation | None = None
         self._stream = party_stream(key)
-        self._has_asked = False
+        self._planned: Iterator[Request] | None = None  # asked for ahead, and not yet begun
 
     def ask(self, *request: Any) -> bool:
         """Starts a protocol. False in a rehearsal, where only the shape of its result counts."""
-        if not self._has_asked:
+        if self._planned is None:
             self._send([request])
+        elif (planned := next(self._planned, None)) != request:
+            raise RuntimeError(
+                f"A protocol needs {request}, but the dealer was asked for {planned}. Its steps "
+                "must follow from shapes and plain operands alone."
+            )
         return True
 
     def random(self, shape: Shape) -> np.ndarray:
@@ -41,6 +40,7 @@ class Party(Operations):
         return self._stream.draw(shape) if self.supply is None else self.supply.take(shape)
 
     def _send(self, requests: Sequence[Request]) -> None:
-        unsent, self.unsent = self.unsent, []
-        if self.supply is not None and (unsent or requests):
-            self.supply.ask([*unsent, *requests])
+        requests = [*self.unsent, *requests]
+        self.unsent.clear()
+        if self.supply is not None and requests:
+            self.supply.ask(requests)

@@ -1,6 +1,6 @@
 """Products and truncation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +8,8 @@ import torch
 
 from mpcpack.protocols.operations import LIMIT
 from mpcpack.protocols.ring import bilinear, result_shape, shifted
-from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, recipe, require_size
-from mpcpack.protocols.with_dealer.party import Party, Truncation
-
-_CHUNK = 1 << 14
-
-
-def chunks(count: int) -> Iterator[slice]:
-    return (slice(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, recipe, require_size
+from mpcpack.protocols.with_dealer.party import Party
 
 
 def deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
@@ -46,19 +40,18 @@ def deal_truncation(dealer: Dealer, count: int, shifts: Sequence[int]) -> Correc
 def truncations(party: Party, x: np.ndarray, *shifts: int) -> list[np.ndarray]:
     """x / 2^shift for each shift from 1 to 62, rounded up or down at random and without bias."""
     if not party.ask("truncation", x.size, shifts):
-        return [x] * len(shifts)
+        return [np.zeros_like(x) for _ in shifts]
     masked = party.random(x.shape)
     masked += x
     return shift_opened(party, party.open(masked)[0], shifts)
 
 
 class View(NamedTuple):
-    """Where an operand lies in a weight."""
+    """How an operand's axes run through a weight."""
 
     weight: int
     size: Sequence[int]
     stride: Sequence[int]
-    offset: int
 
     def of(self, flat: np.ndarray) -> np.ndarray:
         return torch.from_numpy(flat).as_strided(*self[1:]).numpy()
@@ -69,7 +62,7 @@ class Opened(NamedTuple):
 
     side: int  # 0 for the left operand
     view: View
-    difference: np.ndarray
+    difference: Any  # an array, or for a wide product a `Masked`
 
 
 @recipe
@@ -103,8 +96,6 @@ def deal_product(
         # The parties hold shares of a random t in place of a b, so they open x y under t - a b.
         for chunk in chunks(len(both)):
             np.subtract(dealer.random(chunk.stop - chunk.start), both[chunk], out=both[chunk])
-        if op.startswith("conv"):
-            dealer.convolution_mask = both
         yield from deal_shifts(dealer, both, [shift])
     else:
         yield dealer.correction(both)
@@ -150,9 +141,4 @@ def multiply(
     if not shift:
         return np.add(result, party.dealt(shape), out=result)
     result += party.random(shape)
-    [opened] = party.open(result)
-    if not op.startswith("conv"):
-        return shift_opened(party, opened, [shift])[0]
-    [result] = shift_opened(party, opened.copy(), [shift])
-    party.last_convolution = Truncation(opened, result.copy(), shift)
-    return result
+    return shift_opened(party, party.open(result)[0], [shift])[0]

@@ -5,14 +5,13 @@ of the mask's multiples, and those of the secret angle are then public combinati
 """
 
 import math
-from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 
 from mpcpack.protocols.curves import WEIGHT_BITS, curves
 from mpcpack.protocols.with_dealer import loops
-from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, recipe
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, recipe
 from mpcpack.protocols.with_dealer.party import Party
 
 _CHUNK = 1 << 11
@@ -25,14 +24,10 @@ def _weights(name: str, factor: float) -> tuple[int, np.ndarray]:
     return round(curve.constant * factor) << loops.WAVE_BITS, weights
 
 
-def _chunks(count: int) -> Iterator[slice]:
-    return (slice(start, start + _CHUNK) for start in range(0, count, _CHUNK))
-
-
 @recipe
 def deal_harmonics(dealer: Dealer, count: int, terms: int) -> Corrections:
     masks = dealer.random(count)
-    for chunk in _chunks(count):
+    for chunk in chunks(count, _CHUNK):
         shares = dealer.others((terms, 2, len(masks[chunk])))
         loops.add_harmonics(masks[chunk], loops.angle_tables(), shares)
         yield shares
@@ -49,7 +44,7 @@ def series(
         masked = party.random(x.size)
         masked += x.reshape(-1) * round(2.0 ** (64 - bits) / curves()[name].period)
         [opened] = party.open(masked)
-        for chunk in _chunks(x.size):
+        for chunk in chunks(x.size, _CHUNK):
             shares = party.dealt((len(weights), 2, len(opened[chunk])))
             loops.add_waves(opened[chunk], loops.angle_tables(), weights, shares, total[chunk])
     shift = WEIGHT_BITS + loops.WAVE_BITS - exponent - result_bits
