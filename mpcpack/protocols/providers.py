@@ -49,7 +49,7 @@ def _keys_of_rank_0(keys: Keys) -> list[bytes]:
 
 def _dealt_by_rank_0(keys: Keys) -> Operations:
     supply = OwnDealer(Dealer(_keys_of_rank_0(keys))) if keys.rank == 0 else None
-    return WithDealer(keys.pairs[0], supply)
+    return WithDealer(keys.pairs[0], supply, keys.world_size == 2)
 
 
 def _dealt_by_a_third(keys: Keys) -> Operations:
@@ -59,8 +59,8 @@ def _dealt_by_a_third(keys: Keys) -> Operations:
     if keys.rank == 0:
         supply = ServerSupply(client) if _steps is None else RemoteDealer(_steps)
     if not isinstance(keys, FixedKeys):
-        return WithDealer(keys.pairs[keys.world_size], supply)
-    operations = WithDealer(keys.pairs[0], supply)
+        return WithDealer(keys.pairs[keys.world_size], supply, keys.world_size == 2)
+    operations = WithDealer(keys.pairs[0], supply, keys.world_size == 2)
     if supply is not None:
         operations.unsent.append(("keys", [key.hex() for key in _keys_of_rank_0(keys)]))
     return operations

@@ -44,7 +44,7 @@ def _tanh(ops: Operations, x: Share, bits: int) -> Share:
 
 
 def _wave(ops: Operations, x: Share, bits: int, name: str) -> Share:
-    return ops.series(name, x, bits, bits)
+    return powers.wave(ops, x, bits, name)
 
 
 _sigmoid, _erf_slope = _pieces("sigmoid", 0, 1), _pieces("erf_slope", 0, 0)
