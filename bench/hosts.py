@@ -1,4 +1,4 @@
-"""Times a job on a roster, over TLS, beside the same job on gloo.
+"""Times a job on a roster, over TLS, beside the same job under `launch`, on gloo.
 
 python bench/hosts.py [rounds] [resnet]
 
@@ -22,7 +22,7 @@ from mpcpack.runtime.hosts.tls import keys
 TARGET = 1.3
 MEMBERS = {"alice": "[[party]]", "bob": "[[party]]", "carol": "[dealer]"}
 # name: (title, turns)
-ROWS = {"rounds": ("1,000 small rounds", 11), "resnet": ("ResNet-18, one image", 5)}
+ROWS = {"rounds": ("1,000 small products", 11), "resnet": ("ResNet-18, one image", 5)}
 
 
 def timed(name: str) -> float:
@@ -34,7 +34,7 @@ def timed(name: str) -> float:
         if name == "resnet":
             work, repeats = protocols.prepare(name), 1
         else:
-            work, repeats = crypten.cryptensor(torch.rand(16)).get_plain_text, 1000
+            work, repeats = crypten.cryptensor(torch.rand(16)).square, 1000
         crypten.communicator.get().barrier()
         start = time.perf_counter()
         for _ in range(repeats):
@@ -55,7 +55,7 @@ def main(names: list[str]) -> None:
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         hosts = cleanup.enter_context(ThreadPoolExecutor(len(MEMBERS)))
-        roster, master_port = folder / "roster.toml", reserve_port(cleanup)
+        roster = folder / "roster.toml"
         own_keys = [keys.generate(str(folder / member))[0] for member in MEMBERS]
         roster.write_text(
             "".join(
@@ -65,20 +65,19 @@ def main(names: list[str]) -> None:
             )
         )
 
-        def on_gloo(rank: int, name: str) -> float:
-            place = rank, 2, "127.0.0.1", master_port
-            return mpcpack.run_party(timed, *place, (name,), provider="TTP", engine="native")
+        def on_gloo(name: str) -> float:
+            return max(mpcpack.launch(timed, name, check_overflow=False))
 
-        def on_tls(rank: int, name: str) -> float:
-            return mpcpack.join(timed, name, roster=roster, key=own_keys[rank])
+        def on_tls(name: str) -> float:
+            times = hosts.map(
+                lambda key: mpcpack.join(timed, name, roster=roster, key=key), own_keys
+            )
+            return max(list(times)[:2])
 
         print_row("work", "gloo", "TLS", "ratio", "target")
         for name in names:
             title, count = ROWS[name]
-            turns = [
-                [max(list(hosts.map(run, range(3), [name] * 3))[:2]) for run in (on_gloo, on_tls)]
-                for _ in range(count)
-            ]
+            turns = [(on_gloo(name), on_tls(name)) for _ in range(count)]
             # A shared machine changes speed between turns, so the ratios are compared.
             middle = sorted(turns, key=lambda turn: turn[1] / turn[0])[count // 2]
             print_ratio(title, *middle, within=TARGET)

@@ -3,6 +3,8 @@
 #
 #     sbatch launchers/slurm.sbatch script.py [ARGS]
 #
+# The nodes must share a home folder, or each have a copy of ~/.config/mpcpack/secret.
+#
 #SBATCH --job-name=mpcpack
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1

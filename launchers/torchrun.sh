@@ -3,7 +3,8 @@
 #
 #     launchers/torchrun.sh RANK WORLD_SIZE MASTER_ADDR [--provider TTP] script.py [ARGS]
 #
-# With --provider TTP, one more host runs the dealer:
+# Every host needs the same ~/.config/mpcpack/secret. Two parties need no dealer. More pass
+# --provider TTP, and one more host runs the dealer:
 #
 #     mpcpack party --dealer --world-size WORLD_SIZE --master-addr MASTER_ADDR
 set -euo pipefail

@@ -31,6 +31,13 @@ import crypten, runpy
 assert crypten.communicator.get().broadcast_obj({MARKER!r}, 0) == {MARKER!r}
 runpy.run_path({str(DEMO)!r}, run_name="__main__")
 """
+CLASSIFY = """
+from pretrained import infer
+from resnet_photograph import load_model, load_photograph
+logits, seconds, _ = infer(load_model, load_photograph)
+if logits is not None:
+    print(f"{seconds:.0f} s, class {int(logits.argmax())}")
+"""
 NAMES = ("alice", "bob", "carol")
 FIREWALL = """
 table inet firewall {{ chain input {{
@@ -48,8 +55,8 @@ def ip(*arguments):
 
 
 class Cluster:
-    def __init__(self, cleanup):
-        self._cleanup = cleanup
+    def __init__(self, cleanup, folder):
+        self._cleanup, self._folder = cleanup, folder
         self._switch, *self._hosts = (f"mpcpack-{os.getpid()}-{name}" for name in "s012")
         for namespace in (self._switch, *self._hosts):
             ip("netns", "add", namespace)
@@ -76,10 +83,12 @@ class Cluster:
             for interface in ("lo", "eth0"):
                 ip("-n", host, "link", "set", interface, "up")
 
-    def start(self, host, *command):
+    def start(self, host, *command, **variables):
+        """The hosts share a config folder, as with a home folder on a network disk."""
+        variables |= {"PYTHON": sys.executable, "XDG_CONFIG_HOME": self._folder / "config"}
         process = subprocess.Popen(
             ["ip", "netns", "exec", self._hosts[host], *map(str, command)],
-            env={**os.environ, "PYTHON": sys.executable},
+            env=os.environ | {name: str(value) for name, value in variables.items()},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -93,12 +102,11 @@ class Cluster:
             host, sys.executable, "-m", "mpcpack", "party", "--master-addr", MASTER, *arguments
         )
 
-    def write_roster(self, folder, address="192.0.2.{}"):
+    def write_roster(self, address="192.0.2.{}", *, with_dealer=True):
         """Alice, Bob and the dealer Carol, each behind a firewall that opens one port."""
-        self._folder, tables = folder, []
-        for host, (name, table) in enumerate(
-            zip(NAMES, ["[party]", "[party]", "dealer"], strict=True)
-        ):
+        folder, tables = self._folder, []
+        for host, table in enumerate(["[party]", "[party]", "dealer"][: 2 + with_dealer]):
+            name = NAMES[host]
             keys.generate(str(folder / name))
             tables.append(
                 f'[{table}]\nname = "{name}"\ncertificate = "{name}.crt"\n'
@@ -145,12 +153,12 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster():
+def cluster(tmp_path):
     if not all(map(shutil.which, ("ip", "nft", "tcpdump"))):
         pytest.skip("these tests need iproute2, nftables and tcpdump")
     with ExitStack() as cleanup:
         try:
-            made = Cluster(cleanup)
+            made = Cluster(cleanup, tmp_path)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"cannot make network namespaces: {error.stderr.strip()}")
         yield made
@@ -172,43 +180,89 @@ def assert_trained(processes):
 @pytest.fixture
 def endless(cluster, tmp_path):
     (tmp_path / "endless.py").write_text(ENDLESS)
-    parties = [
-        cluster.party(rank, "--rank", rank, "-n", 3, tmp_path / "endless.py") for rank in range(3)
-    ]
+    flags = "-n", 3, "--provider", "TFP", tmp_path / "endless.py"
+    parties = [cluster.party(rank, "--rank", rank, *flags) for rank in range(3)]
     for party in parties:
         assert any("running" in line for line in party.stdout)
     return parties
 
 
-def test_the_demo_by_hand_with_the_master_last(cluster):
-    parties = [cluster.party(rank, "--rank", rank, "-n", 3, "--cost", DEMO) for rank in (2, 1, 0)]
-    totals = {re.search(r"[\d,]+ rounds, [\d,]+ bytes", out)[0] for out in assert_trained(parties)}
-    assert len(totals) == 1
-
-
-def test_the_demo_under_torchrun(cluster):
-    assert_trained(
-        [cluster.start(rank, LAUNCHERS / "torchrun.sh", rank, 3, MASTER, DEMO) for rank in range(3)]
-    )
-
-
-def test_on_gloo_the_demo_runs_with_a_dealer_and_the_network_sees_what_is_sent(cluster, tmp_path):
+def test_a_cluster_needs_no_set_up_and_the_network_sees_nothing(cluster, tmp_path):
+    """Each host is told its place as Slurm tells it, and the last is the dealer."""
     script, capture = tmp_path / "marked.py", tmp_path / "capture"
     script.write_text(MARKED_DEMO)
+    command = sys.executable, "-m", "mpcpack", "party", "-n", 2, "--provider", "TTP", "--cost"
+    in_the_clear = f"""
+import socket
+socket.socket(type=socket.SOCK_DGRAM).sendto(b"a marker sent in the clear", ({MASTER!r}, 9))
+"""
     with cluster.capturing(capture):
-        dealer = cluster.party(2, "--dealer", "-n", 2, "--interface", "eth0")
-        flags = "-n", 2, "--provider", "TTP", script
-        assert_trained([cluster.party(rank, "--rank", rank, *flags) for rank in (0, 1)])
-        ((output, code),) = finish([dealer])
-    assert (code, len(output.splitlines())) == (0, 1)
-    assert "the links are in the clear" in output
-    assert MARKER in capture.read_bytes()
+        finish([cluster.start(1, sys.executable, "-c", in_the_clear)])
+        dealer, *parties = (
+            cluster.start(rank, *command, script, SLURM_PROCID=rank, SLURM_STEP_NODELIST=MASTER)
+            for rank in (2, 1, 0)
+        )
+        outputs = assert_trained(parties)
+        assert finish([dealer])[0][1] == 0
+    (sent,) = {re.search(r"[\d,]+ rounds, ([\d,]+) bytes", output)[1] for output in outputs}
+    captured = capture.read_bytes()
+    assert len(captured) > int(sent.replace(",", "")) > 0
+    assert b"a marker sent in the clear" in captured
+    assert not any(word in captured for word in (MARKER, b"progress", b"precision_bits"))
+
+
+def test_a_stranger_cannot_join_a_cluster(cluster, tmp_path):
+    script = tmp_path / "meet.py"
+    script.write_text(f"import crypten; print(crypten.comm.get().broadcast_obj({MARKER!r}, 0))")
+    first = cluster.party(0, "--rank", 0, "-n", 2, script)
+    stranger = cluster.party(2, "--rank", 1, "-n", 2, "--secret", tmp_path / "guess", script)
+    ((output, code),) = finish([stranger])
+    assert (code, MARKER.decode() in output) == (1, False)
+    assert f"has another secret. Copy that host's file, which it names, to {tmp_path}" in output
+    outputs = finish([first, cluster.party(1, "--rank", 1, "-n", 2, "--interface", "eth0", script)])
+    assert [(code, MARKER.decode() in output) for output, code in outputs] == [(0, True)] * 2
+    assert re.search(f"turned away 192.0.2.3.*copy {tmp_path}/config/mpcpack/secret", outputs[0][0])
+
+
+def test_the_demo_under_torchrun_with_a_dealer_started_by_hand(cluster):
+    dealer = cluster.party(2, "--dealer", "-n", 2)
+    flags = 2, MASTER, "--provider", "TTP", DEMO
+    assert_trained(
+        [cluster.start(rank, LAUNCHERS / "torchrun.sh", rank, *flags) for rank in (0, 1)]
+    )
+    assert finish([dealer])[0][1] == 0
+
+
+def test_two_organisations_train_the_demo_with_no_dealer_and_no_flag(cluster):
+    cluster.write_roster(with_dealer=False)
+    for output in assert_trained(
+        [cluster.member(host, "party", "--cost", DEMO) for host in (0, 1)]
+    ):
+        assert "dealer" not in output
+
+
+def test_two_organisations_classify_the_photograph_with_no_dealer(cluster, tmp_path, monkeypatch):
+    """`make test-hosts` leaves this out, since it downloads a model and takes minutes."""
+    pytest.importorskip("huggingface_hub")
+    monkeypatch.syspath_prepend(LAUNCHERS)
+    from resnet_photograph import load_model, load_photograph
+
+    expected = int(load_model()[0](*load_photograph()).argmax())  # the hosts then find the download
+    (tmp_path / "classify.py").write_text(CLASSIFY)
+    cluster.write_roster(with_dealer=False)
+    monkeypatch.setenv("PYTHONPATH", str(LAUNCHERS), prepend=os.pathsep)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    members = [cluster.member(host, "party", "--cost", tmp_path / "classify.py") for host in (0, 1)]
+    (owners, owners_code), (clients, clients_code) = finish(members, 3600)
+    print(clients)
+    assert (owners_code, clients_code) == (0, 0), owners + clients
+    assert f"class {expected}\n" in clients
 
 
 def test_on_a_roster_the_demo_runs_behind_firewalls_and_the_network_sees_nothing(cluster, tmp_path):
     script, capture = tmp_path / "marked.py", tmp_path / "capture"
     script.write_text(MARKED_DEMO)
-    cluster.write_roster(tmp_path)
+    cluster.write_roster()
     knock = "import socket; socket.create_connection(('192.0.2.1', 29500), 1)"
     assert "timed out" in finish([cluster.start(1, sys.executable, "-c", knock)])[0][0]
     doctors = [cluster.member(host, "doctor", "--wait", 120) for host in range(3)]
@@ -229,7 +283,7 @@ def test_on_a_roster_the_demo_runs_behind_firewalls_and_the_network_sees_nothing
     assert not any(word in captured for word in (b"alice", b"progress", b"precision_bits"))
 
 
-def test_gloo_finds_the_interface_towards_an_ipv6_master(cluster, tmp_path):
+def test_a_cluster_meets_at_an_ipv6_master(cluster, tmp_path):
     cluster.drop_addresses("-4")
     (tmp_path / "meet.py").write_text("import crypten; crypten.communicator.get().barrier()")
     flags = "-n", 2, "--master-addr", "2001:db8::1", tmp_path / "meet.py"
@@ -286,13 +340,13 @@ def test_a_cut_link_ends_every_party(cluster, endless):
     outputs = finish(endless, 60)
     assert [code for _, code in outputs] == [1, 1, 1]
     assert all("PartyError: rank 2 has been silent" in output for output, _ in outputs[:2])
-    assert "PartyError: rank 0 cannot be reached" in outputs[2][0]
+    assert "has been silent for 10 s" in outputs[2][0]
 
 
 @pytest.fixture
 def endless_roster(cluster, tmp_path):
     (tmp_path / "endless.py").write_text(ENDLESS)
-    cluster.write_roster(tmp_path, "[2001:db8::{}]")
+    cluster.write_roster("[2001:db8::{}]")
     members = [cluster.member(host, "party", tmp_path / "endless.py") for host in range(3)]
     for party in members[:2]:
         assert any("running" in line for line in party.stdout)
