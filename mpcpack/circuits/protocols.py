@@ -1,48 +1,39 @@
 """A circuit's steps on one party's additive shares.
 
-Nothing here divides or truncates, so results are exact for any number of parties. The only values
-opened are masked ones, inside the engine's products and conversions, and the messages depend on
-the graph alone.
+Nothing is truncated, so results are exact for any number of parties. Only products and comparisons
+send anything, and their messages depend on the graph alone.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from crypten import communicator
-from crypten.mpc import MPCTensor, ptype
-from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver, converters
 
+from mpcpack import protocols
 from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Table, evaluate
-from mpcpack.secret.comparisons import when_negative
+from mpcpack.protocols import Share
 
 # Bounds a look-up's memory: the elements of one-hot vectors that are held at a time.
 _ONE_HOT_ELEMENTS = 2**21
-
-
-def _shared(share: np.ndarray) -> Any:
-    return ArithmeticSharedTensor.from_shares(torch.from_numpy(share.copy()), precision=0)
+_DIGIT_BITS = 2  # three comparisons find a digit, in the rounds of one
 
 
 class ShareEvaluator(Evaluator):
     def __init__(self) -> None:
-        self._one = int(communicator.get().get_rank() == 0)  # this party's share of 1
+        self._operations = protocols.current()
+        self._one = int(self._operations.is_first)  # this party's share of 1
 
-    def as_secret(self, constant: np.ndarray, batch: int) -> np.ndarray:
+    def as_secret(self, constant: np.ndarray, batch: int) -> Share:
         return super().as_secret(constant * self._one, batch)
 
-    def product(self, op: str, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return getattr(_shared(left), op)(_shared(right)).share.numpy()
+    def product(self, op: str, left: Share, right: Share) -> Share:
+        return self._operations.multiply(left.copy(), right.copy(), 0, op)
 
-    def maximum(
-        self, left: np.ndarray, right: np.ndarray, operand: Instruction | None
-    ) -> np.ndarray:
-        gap = MPCTensor.from_shares(torch.from_numpy(np.array(left - right)), precision=0)
-        return left - when_negative(gap)[1].share.numpy()
+    def maximum(self, left: Share, right: Share, operand: Instruction | None) -> Share:
+        return left - self._operations.below((left - right).copy(), times_x=True).products[0][0]
 
     def lookup(self, value: np.ndarray, table: Table) -> np.ndarray:
-        """Reads the table as a square: one-hot(high bits) @ square @ one-hot(low bits).
+        """Reads the table as a square: one-hot(high digits) @ square @ one-hot(low digits).
 
         Every entry takes part in every look-up, and the traffic grows with the root of their count.
         """
@@ -60,29 +51,24 @@ class ShareEvaluator(Evaluator):
         stride = max(_ONE_HOT_ELEMENTS // (rows * squares.shape[1]), 1)
         for start in range(0, order.shape[1], stride):
             elements = order[:, start : start + stride]
-            bits = self._bits(indices[elements], range(width))
-            low, high = self._one_hot_halves(bits, low_bits)
+            high, rest = self._one_hot(indices[elements], width, low_bits)
+            low, _ = self._one_hot(rest, low_bits, 0)
             line = (torch.from_numpy(high) @ squares).numpy()
             results[elements] = self.product("mul", line, low).sum(axis=-1)
         return results.reshape(value.shape)
 
-    def _bits(self, value: np.ndarray, positions: Sequence[int]) -> np.ndarray:
-        """Additive shares of the chosen bits of a value, along a new last axis."""
-        binary = converters.convert(_shared(value), ptype.binary).share
-        bits = (binary[..., None] >> torch.tensor(list(positions))) & 1
-        shared = BinarySharedTensor.from_shares(bits, precision=0)
-        return beaver.B2A_single_bit(shared).share.numpy()
-
-    def _one_hot_halves(self, bits: np.ndarray, split: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._one_hot(bits[..., :split]), self._one_hot(bits[..., split:])
-
-    def _one_hot(self, bits: np.ndarray) -> np.ndarray:
-        """From shares of a number's bits, lowest first, shares of the vector that is 1 there."""
-        if bits.shape[-1] == 1:
-            return np.concatenate([self._one - bits, bits], axis=-1)
-        low, high = self._one_hot_halves(bits, bits.shape[-1] // 2)
-        outer = self.product("mul", high[..., :, None], low[..., None, :])
-        return outer.reshape(*bits.shape[:-1], -1)
+    def _one_hot(self, value: Share, top: int, bottom: int) -> tuple[Share, Share]:
+        """Of a value under 2^top: the one-hot code of its bits from `bottom` up, and the rest."""
+        if top - bottom > _DIGIT_BITS:
+            middle = bottom + (top - bottom) // 2
+            high, value = self._one_hot(value, top, middle)
+            low, value = self._one_hot(value, middle, bottom)
+            outer = self.product("mul", high[..., :, None], low[..., None, :])
+            return outer.reshape(*value.shape, -1), value
+        bounds = [digit << bottom for digit in range(1, 2 ** (top - bottom))]
+        under = np.moveaxis(self._operations.below(value.copy(), bounds).bits, 0, -1)
+        digit = len(bounds) * self._one - under.sum(axis=-1)
+        return np.diff(under, prepend=0, append=self._one), value - (digit << bottom)
 
 
 def run_on_shares(graph: Graph, shares: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -15,7 +15,7 @@ def test_reference_function_is_identical_three_ways_on_every_input(reference, wa
     np.testing.assert_equal(circuit.encrypt_run_decrypt(every), clear)
 
 
-@pytest.mark.parametrize("options", [{}, {"world_size": 3}, {"engine": "native"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"world_size": 3}, {"engine": "crypten"}], ids=str)
 def test_parties_equal_numpy(program, warm, options):
     circuit = compile_circuit(program.fn, program.inputset, parties=warm(**options))
     program.check(circuit.encrypt_run_decrypt)
@@ -50,10 +50,9 @@ def test_what_parties_see_of_a_look_up_is_noise_of_a_fixed_shape(warm):
         patterns.append([(event.kind, event.op, event.value.shape) for event in events])
         opened = [event.value.numpy() for event in events if event.kind == "opened"]
         assert opened
-        # The 400 secrets are equal, so anything unmasked would be equal along that axis too.
+        # The 400 secrets are equal and small, so anything unmasked would have few ones or many.
         for value in opened:
-            lowest_bits = (value & 1).mean(axis=value.shape.index(400))
-            assert np.abs(lowest_bits - 0.5).max() < 0.2
+            assert abs(np.unpackbits(value.copy().view(np.uint8)).mean() - 0.5) < 0.1
     assert patterns[0] == patterns[1]
 
 
