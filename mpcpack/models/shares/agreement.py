@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from mpcpack.errors import MpcpackError, PackError
+from mpcpack.wire.steps import between_hosts
 
+_WITHHELD = "that party failed, and only its host is told why."
 _LONGEST_REPORT = 1 << 20
 # The most specific first. Only these are ever built from another party's word.
 _ERRORS: dict[str, type[Exception]] = {
@@ -25,15 +27,16 @@ def on_every_party(step: Callable[[], Any], undo: Callable[[], None] | None = No
     `undo` runs where the step succeeded, if it is known to have failed elsewhere. It does not run
     when the connection breaks, since the others may then have gone on.
     """
-    cause = None
+    cause, own = None, crypten.communicator.get().get_rank()
     try:
         report = {"result": step()}
     except Exception as error:
         cause = error
         kind = next((name for name, cls in _ERRORS.items() if isinstance(error, cls)), None)
         report = {"error": kind, "message": (str(error) if kind else repr(error))[:2000]}
-    reports = _exchange(report)
-    for rank, each in enumerate(reports):
+    is_private = cause and between_hosts()  # its text may hold paths, names and values
+    reports = _exchange(report | {"message": _WITHHELD} if is_private else report)
+    for rank, each in [(own, report)] if is_private else enumerate(reports):
         if "error" in each:
             if undo and not cause:
                 with suppress(OSError):

@@ -31,7 +31,7 @@ from mpcpack.models.shares.restoring import Restorer
 from mpcpack.packing import pack_document, unpack_document
 from mpcpack.packing.files import atomic_write, sync
 from mpcpack.wire.checks.fingerprints import as_if_opening
-from mpcpack.wire.steps import off_the_record
+from mpcpack.wire.steps import between_hosts, off_the_record
 
 _KIND = "shares"
 _VERSION = 1
@@ -175,7 +175,7 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
         if current:
             documents[current["save"]] = current
         return {
-            "path": str(files.current),
+            "path": files.current.name if between_hosts() else str(files.current),
             "current": current.get("save"),
             "world_size": current.get("world_size"),
             "pending": files.pending_saves(),
