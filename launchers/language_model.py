@@ -28,6 +28,12 @@ def load_model(name: str) -> torch.nn.Module:
     return import_transformers().AutoModelForCausalLM.from_pretrained(name)
 
 
+def end_tokens(model: Any) -> list[int]:
+    """A chat model often has several, and its tokenizer names only one."""
+    ends = model.generation_config.eos_token_id
+    return [ends] if isinstance(ends, int) else list(ends or [])
+
+
 def token_ids(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
     if chat:
         messages = [{"role": "user", "content": prompt}]
@@ -46,13 +52,16 @@ def answer(name: str, prompt: str | None, chat: bool, settings: dict[str, Any]) 
     request = (ids.shape[1], settings) if rank == CLIENT else None
     length, settings = crypten.communicator.get().broadcast_obj(request, CLIENT)
 
-    model = mpcpack.share_model(load_model(name) if rank == OWNER else None, src=OWNER)
+    model = load_model(name) if rank == OWNER else None
+    ends = crypten.communicator.get().broadcast_obj(model and end_tokens(model), OWNER)
+    model = mpcpack.share_model(model, src=OWNER)
     secret = crypten.cryptensor(ids if rank == CLIENT else torch.zeros(1, length), src=CLIENT)
     text = mpcpack.generate(model, secret, **settings).get_plain_text(dst=CLIENT)
 
     if rank == CLIENT:
         tokens = text[0].long().tolist()
-        end = [*tokens, tokenizer.eos_token_id].index(tokenizer.eos_token_id, length)
+        ends = ends or [tokenizer.eos_token_id]
+        end = next((place for place in range(length, len(tokens)) if tokens[place] in ends), None)
         print(tokenizer.decode(tokens[length if chat else 0 : end], skip_special_tokens=True))
 
 

@@ -15,7 +15,8 @@ from mpcpack.models import signatures
 from mpcpack.models.export import exporters
 from mpcpack.models.export.language_models import TraceableLanguageModel, wants_cache
 from mpcpack.models.export.modes import copy_modes
-from mpcpack.models.export.probing import check_faithful, pin_baked_sizes
+from mpcpack.models.export.probing import Probes
+from mpcpack.models.export.rehearsals import rehearse
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx import files, portable
@@ -59,9 +60,7 @@ def from_onnx(source: Any) -> ConvertedModel:
         )
     model = files.load(source)
     with files.blaming_the_file():
-        converted = import_onnx(model)
-        portable.apply_notes(model, converted)
-    return converted
+        return portable.import_with_notes(model)
 
 
 def from_pytorch(model: torch.nn.Module, dummy_input: Any) -> ConvertedModel:
@@ -94,7 +93,7 @@ def to_onnx(model: torch.nn.Module, dummy_input: Any) -> bytes:
         first = next(conversions)
         standard = (pair for pair in chain([first], conversions) if portable.is_standard(pair[0]))
         exported, converted = next(standard, first)
-    return portable.finish(exported, traceable.exported_names, converted)
+    return portable.finish(exported, traceable.exported_names, traceable.output_names, converted)
 
 
 def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
@@ -111,22 +110,8 @@ def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ConversionError("The model is on the meta device, so it has no weights. Load them.")
     traceable = TraceableLanguageModel(model) if with_cache else Traceable(model, dummy_input)
-    _rehearse(traceable)
+    rehearse(traceable)
     return traceable
-
-
-def _rehearse(traceable: Traceable) -> None:
-    """Tells a dummy input that does not fit from a model that does not export."""
-    try:
-        with torch.no_grad(), exporters.quietly():
-            outputs = traceable(*(tensor.clone() for tensor in traceable.inputs.values()))
-    except ConversionError:
-        raise
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
-        raise ConversionError(f"The torch model itself fails on dummy_input. {reason}") from error
-    if not outputs:
-        raise ConversionError("The model returns no tensor.")
 
 
 def _conversions(
@@ -147,13 +132,15 @@ def _conversions(
             names, roles = traceable.exported_names, traceable.roles
             converted = import_onnx(exported, names, roles, traceable.weights())
             _restore_signature(traceable, converted)
-            check_faithful(traceable, converted.eval())
+            probes = Probes(traceable, converted.eval())
+            probes.check_faithful()
         except ConversionError as refusal:
             refusals.append(refusal)
             continue
         if not isinstance(traceable, TraceableLanguageModel):
-            pin_baked_sizes(traceable, converted)
-        copy_modes(model, traceable, converted)
+            probes.pin_baked_sizes()
+        converted.program.limits = list(probes.limits())
+        copy_modes(model, traceable.findings, converted)
         yield exported, converted
     if len(refusals) + len(failures) < len(_ROUTES):
         return
@@ -168,7 +155,7 @@ def _conversions(
 
 def _restore_signature(traceable: Traceable, converted: ConvertedModel) -> None:
     inputs = [Input(name, list(x.shape)) for name, x in traceable.inputs.items()]
-    exported = dict(zip(traceable.output_names, converted.output_names, strict=True))
+    exported = dict(zip(traceable.output_names, converted.output_names, strict=False))
     converted.set_signature(
         inputs, traceable.arguments, signatures.renamed(traceable.result, exported)
     )

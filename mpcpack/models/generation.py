@@ -14,7 +14,7 @@ from mpcpack.models.sampling import next_tokens
 from mpcpack.runtime.environment import shows_progress
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, mul, sub
-from mpcpack.secret.comparisons import equal, truth
+from mpcpack.secret.comparisons import equal, negation, truth
 from mpcpack.secret.values import Value, is_secret, lift
 
 _BAR_WIDTH = 30
@@ -44,6 +44,8 @@ def generate(
         text = [input_ids]
         tokens, mask, positions = input_ids, None, None
         cache = language.empty_cache(model.program, len(input_ids), in_blocks=model.encrypted)
+        if attention_mask is None:
+            attention_mask = _mask_of_padding(model, input_ids)
         if attention_mask is not None:
             tokens, mask = _padded_on_the_left(input_ids, attention_mask)
         for done in range(max_new_tokens):
@@ -80,6 +82,11 @@ def _check_settings(max_new_tokens: Any, temperature: Any, top_k: Any) -> None:
         raise ValueError(f"temperature must be a number from 0, not {temperature!r}.")
     if top_k is not None and (not isinstance(top_k, numbers.Integral) or top_k < 1):
         raise ValueError(f"top_k must be None or a whole number from 1, not {top_k!r}.")
+
+
+def _mask_of_padding(model: ConvertedModel, ids: Value) -> Value:
+    _, token = model.program.arguments.get(language.PADDING_TOKEN, (None, None))
+    return None if token is None else negation(equal(ids, token))
 
 
 def _padded_on_the_left(ids: Value, mask: Value) -> tuple[Value, Value]:

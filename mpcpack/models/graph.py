@@ -1,5 +1,6 @@
 """The CrypTen module that runs a Program."""
 
+import copy
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from mpcpack.models.operators.caches import Blocks
 from mpcpack.models.program import Input, Operation, Program
 from mpcpack.models.torch_copies import copy_module, named_tensors
 from mpcpack.models.weights import RunningVariance, Weight
-from mpcpack.secret.values import Value, is_secret, lift, widened
+from mpcpack.secret.values import Value, differentiable, is_secret, lift, widened
 
 
 class Node(crypten.nn.Module):
@@ -88,11 +89,25 @@ class ConvertedModel(crypten.nn.Graph):
             sources.update(dict.fromkeys(filter(None, step.outputs), step.name))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values, since crypten.load refuses objects of other classes."""
+        """Plain values, since crypten.load refuses objects of other classes.
+
+        The torch model holds weights in the clear, so it does not leave with shares.
+        """
         state = vars(self) | {"program": self.program.to_values()}
-        if "pytorch_model" in state and any(map(_refuses_pickle, self.pytorch_model.modules())):
+        if "pytorch_model" in state and (
+            any(module.encrypted for module in self.modules())
+            or any(map(_refuses_pickle, self.pytorch_model.modules()))
+        ):
             del state["pytorch_model"]
         return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ConvertedModel":
+        """Copies share the torch model, which is only ever copied from."""
+        memo[id(self)] = copied = object.__new__(type(self))
+        if (original := vars(self).get("pytorch_model")) is not None:
+            memo[id(original)] = original
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, program=Program.from_values(state["program"]))
@@ -117,25 +132,35 @@ class ConvertedModel(crypten.nn.Graph):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if language.is_language_model(self.program):
             args, kwargs = (), language.language_model_call(self.program, *args, **kwargs)
-        return self.run(signatures.bind(self.program.arguments, self.input_names, args, kwargs))
+        inputs = signatures.bind(self.program.arguments, self.input_names, args, kwargs)
+        values, conditions = self.evaluate(inputs), self._limits("size")
+        outputs = {n: self._handed_out(x) for n, x in values.items() if n not in conditions}
+        return signatures.assemble(self.program.result, outputs)
 
-    def run(self, inputs: dict[str, Value]) -> Any:
-        """Runs the steps on all of the graph's inputs, by name."""
-        program = self.program
+    def evaluate(self, inputs: dict[str, Value]) -> dict[str, Value]:
+        """The graph's outputs from all of its inputs, by name."""
+        program, conditions = self.program, self._limits("size")
         self._check(inputs)
         given = {name: weight.data for name, weight in self.weights().items()} | inputs
         values = program.constants | {name: widened(value) for name, value in given.items()}
+        for name, reason in self._limits("gradient").items():
+            values[name] = _refusing_gradient(values.get(name), reason)
         last_reader = {name: step for step in program.steps for name in step.inputs}
         kept = {*program.outputs, *(name for step in program.steps for name in step.guards)}
         for step in program.steps:
             if all(name in values and bool(values[name]) == on for name, on in step.guards.items()):
                 results = self._run(step, [values.get(name) for name in step.inputs], inputs)
                 values.update(pair for pair in zip(step.outputs, results, strict=False) if pair[0])
+                for name in conditions.keys() & step.outputs:
+                    if not values[name]:
+                        raise ValueError(conditions[name])
             for name in step.inputs:
                 if last_reader[name] is step and name not in kept:
                     values.pop(name, None)
-        outputs = {name: self._handed_out(values[name]) for name in program.outputs}
-        return signatures.assemble(program.result, outputs)
+        return {name: values[name] for name in program.outputs}
+
+    def _limits(self, kind: str) -> dict[str, str]:
+        return {name: reason for each, name, reason in self.program.limits if each == kind}
 
     def _run(
         self, step: Operation, operands: list[Value], inputs: dict[str, Value]
@@ -161,6 +186,10 @@ class ConvertedModel(crypten.nn.Graph):
             raise RuntimeError(
                 "The model is not encrypted, but its input is. Call encrypt() first."
             )
+        for layer, reason in self._limits("training").items():
+            steps = [s.name for s in self.program.steps if f"{s.layer}.".startswith(f"{layer}.")]
+            if any(self._modules[name].training for name in steps) if steps else self.training:
+                raise ConversionError(reason)
         for entry in self.program.inputs:
             shape, declared = list(inputs[entry.name].shape), entry.shape or []
             if any(shape[axis : axis + 1] != declared[axis : axis + 1] for axis in entry.pinned):
@@ -189,8 +218,8 @@ class ConvertedModel(crypten.nn.Graph):
         if model is None:
             if not hasattr(self, "pytorch_model"):
                 raise AttributeError(
-                    "This model came from ONNX or from packed bytes, so it does not know its torch "
-                    "class. Pass an instance to fill in: model.to_pytorch(MyModel())."
+                    "This model came from ONNX, packed bytes or shares, so it does not know its "
+                    "torch class. Pass an instance to fill in: model.to_pytorch(MyModel())."
                 )
             values = {name: weight.data.clone() for name, weight in self.weights().items()}
             model = copy_module(self.pytorch_model, values)
@@ -226,6 +255,18 @@ class _Layer:
             return getattr(self._model, f"{self._path}.{key}")
         except AttributeError:
             raise KeyError(f"The model has nothing under {self._path}.{key}.") from None
+
+
+def _refusing_gradient(value: Value, reason: str) -> Value:
+    def refuse(_: Value) -> Value:
+        raise ConversionError(reason)
+
+    if is_secret(value):
+        return differentiable(value.shallow_copy(), (value, refuse))
+    if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+        value = value.view_as(value)
+        value.register_hook(refuse)
+    return value
 
 
 def _refuses_pickle(module: torch.nn.Module) -> bool:

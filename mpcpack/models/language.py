@@ -18,6 +18,7 @@ from mpcpack.secret.values import Value, is_secret
 # Constants among a language model's arguments, under names that no parameter can have.
 LONGEST = "language.longest"  # how many positions the model has, or None
 SKIPS_PADDING = "language.skips_padding"  # whether its default positions do
+PADDING_TOKEN = "language.padding_token"  # what `generate` masks if it is given no mask, or None
 
 
 def is_language_model(program: Program) -> bool:

@@ -11,6 +11,7 @@ from mpcpack.errors import ConversionError
 from mpcpack.models.operators import OPERATORS
 
 Problem = tuple[str, str]  # what is wrong, and in which layer
+ALWAYS = "mpcpack.always"  # a constant True, as the mode of a Dropout that evaluation leaves on
 
 
 @dataclass
@@ -47,6 +48,9 @@ class Program:
     arguments: dict[str, Any]  # nestings: see signatures.py
     result: Any
     opset: int
+    # What the steps would get wrong: a kind, a name and the error's text. "training" names a layer
+    # that must not train, "gradient" an input or weight, and "size" an output that must be true.
+    limits: list[list[str]] = field(default_factory=list)
 
     def to_values(self) -> dict[str, Any]:
         records = {"inputs": list(map(vars, self.inputs)), "steps": list(map(vars, self.steps))}

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,17 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict([*model.named_parameters(), *model.named_buffers()])
 
 
-def copy_module(model: nn.Module, stand_ins: Mapping[str, Tensor] | None = None) -> nn.Module:
+def copy_module(
+    model: nn.Module,
+    stand_ins: Mapping[str, Tensor] | None = None,
+    made: dict[int, Any] | None = None,
+) -> nn.Module:
     """A deep copy, even of a module that keeps computed tensors, as weight_norm does.
 
-    A parameter or buffer that has a stand-in is not copied, and shares that tensor's memory.
+    A parameter or buffer that has a stand-in is not copied, and shares that tensor's memory. `made`
+    is deepcopy's memo.
     """
+    made = {} if made is None else made
     kept = (
         value
         for module in model.modules()
@@ -23,7 +30,7 @@ def copy_module(model: nn.Module, stand_ins: Mapping[str, Tensor] | None = None)
     )
     computed = [value for value in kept if torch.is_tensor(value) and not value.is_leaf]
     with torch.no_grad():  # or a ScriptModule's parameters are copied as computed tensors
-        made = {id(value): value.clone() for value in computed}
+        made |= {id(value): value.clone() for value in computed}
         for name, own in named_tensors(model).items():
             if stand_ins and name in stand_ins and type(own) in (Tensor, nn.Parameter):
                 stand_in = stand_ins[name].detach().to(own)

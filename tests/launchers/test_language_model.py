@@ -1,3 +1,5 @@
+import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -47,6 +49,17 @@ def test_the_text_is_printed_once(saved):
     command = [sys.executable, JOB, folder, PROMPT, "--max-new-tokens=4"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout) == (0, f"{text}\n"), done.stderr
+
+
+def test_the_text_stops_at_any_of_the_models_end_tokens(saved, tmp_path):
+    folder, text = saved
+    last = text.split()[-1]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    settings = {"eos_token_id": [0, WORDS.index(last)]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    command = [sys.executable, JOB, tmp_path, PROMPT, "--max-new-tokens=4"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.stdout.split() == text.split()[: text.split().index(last, 3)], done.stderr
 
 
 def test_from_a_roster_only_the_prompts_party_prints(saved, tmp_path):

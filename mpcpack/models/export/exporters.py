@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 import torch
 
-from mpcpack.compat.exporting import len_at_any_size, unflatten_at_any_size, without_graph_dumps
+from mpcpack.compat.exporting import unflatten_at_any_size, without_graph_dumps
 from mpcpack.models.export.tracing import Traceable
-from mpcpack.models.onnx.reading import ROOT
 
 _OPSET = 20
+_MANY = 65
 
 
 @contextmanager
@@ -30,14 +30,24 @@ def quietly() -> Iterator[None]:
         logging.disable(disabled)
 
 
+def _traced_len(value: Any) -> Any:
+    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
+
+
 @contextmanager
 def _exporting(model: Traceable) -> Iterator[None]:
-    model.for_export(True)
+    """`len(x)` would bake the batch size in, so the model's own code sees one that is traced."""
+    homes = [home for home in model.findings.users_of_len.values() if "len" not in home]
+    for home in homes:
+        home["len"] = _traced_len
+    model.watched, model.findings.edges = True, {}
     try:
-        with quietly(), len_at_any_size(getattr(model, ROOT)):
+        with quietly():
             yield
     finally:
-        model.for_export(False)
+        model.watched = False
+        for home in homes:
+            del home["len"]
 
 
 def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
@@ -82,6 +92,22 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     return onnx.load_from_string(file.getvalue())
 
 
+def _edges(program: Any, inputs: list[str]) -> dict[tuple[str, int], list[int]]:
+    """For each input's axis, the sizes just beyond those that the export was made for."""
+    nodes = [
+        node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
+    ]
+    edges = {}
+    for name, node in zip(inputs, nodes, strict=True):
+        for axis, size in enumerate(node.meta["val"].shape):
+            if isinstance(size, int):  # it takes a size of one for fixed, and notes no branch on it
+                edges[name, axis] = [_MANY] * (size == 1)
+            elif bounds := program.range_constraints.get(size.node.expr):
+                beyond = bounds.lower - 1, bounds.upper + 1
+                edges[name, axis] = [int(n) for n in beyond if 1 < n <= _MANY**2]
+    return edges
+
+
 def with_dynamo(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
     axes = tuple(
         dict.fromkeys(range(x.dim())[:free_axes], torch.export.Dim.AUTO)
@@ -100,6 +126,7 @@ def with_dynamo(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
             output_names=model.output_names,
         )
     assert exported is not None
+    model.findings.edges = _edges(exported.exported_program, list(model.inputs))
     graph = exported.model.graph
     for name in [] if model.exports_weights else model.weights():
         if name in graph.initializers:

@@ -12,12 +12,18 @@ from mpcpack.errors import ConversionError
 from mpcpack.models import language, signatures
 from mpcpack.models.export.exporters import quietly
 from mpcpack.models.export.tracing import Traceable
-from mpcpack.models.onnx.reading import ROOT
 
 # Each is a batch size, a number of new tokens, and a number of cached ones.
 _TRACED = (2, 3, 4)
 _OTHER_SIZES = [(1, 1, 6), (3, 5, 0)]
+_LONGEST_TRIAL = 2048
 _USUAL_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "use_cache"}
+_LENGTH_SETTINGS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_sequence_length",
+    "max_target_positions",
+)
 
 
 def _cache_argument(model: nn.Module) -> str | None:
@@ -40,6 +46,30 @@ def wants_cache(model: Any, dummy_input: Any) -> bool:
     return bool(uses_cache) and only_ids and set(named) <= _USUAL_ARGUMENTS
 
 
+def _longest(model: Any) -> int | None:
+    """How many tokens the model takes. Rotary frequencies that change with the length are fixed at
+    those for short texts, and set a limit of their own: a change would void the cache.
+    """
+    config = model.config.get_text_config()
+    limits = [getattr(config, name, None) for name in _LENGTH_SETTINGS]
+    for layer in model.modules():
+        kinds = getattr(layer, "rope_type", {})
+        for part, kind in kinds.items() if isinstance(kinds, dict) else [("", kinds)]:
+            if kind == "longrope" or "dynamic" in str(kind):
+                prefix, settings = part and f"{part}_", layer.config.rope_parameters
+                setattr(layer, f"{prefix}inv_freq", getattr(layer, f"{prefix}original_inv_freq"))
+                layer.rope_type = layer.rope_type | {part: "default"} if part else "default"
+                if kind == "longrope":
+                    limits.append(settings.get(part, settings)["original_max_position_embeddings"])
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def _padding_token(model: Any) -> int | None:
+    """The token that transformers masks in a prompt with no mask: none that also ends a text."""
+    padding, ends = model.generation_config.pad_token_id, model.generation_config.eos_token_id
+    return None if padding in (ends if isinstance(ends, list | tuple) else [ends]) else padding
+
+
 class TraceableLanguageModel(Traceable):
     """Eager attention is traced, which neither branches on the mask nor rescales the cache."""
 
@@ -52,12 +82,12 @@ class TraceableLanguageModel(Traceable):
         self.roles |= {name: "cache" for name, x in self.inputs.items() if x.dim() == 4}
 
     def _dummy_arguments(self, dummy_input: None) -> tuple[dict[str, Any], int]:
-        root = getattr(self, ROOT)
+        root = self.root
         if not hasattr(root, "set_attn_implementation"):
             raise ConversionError(
                 "This transformers is too old for a cache. Install transformers 5."
             )
-        config = root.config.get_text_config()
+        self._longest = _longest(root)
         self._vocabulary = root.get_input_embeddings().weight.shape[0]
         self._cache_argument = _cache_argument(root)
         try:
@@ -73,8 +103,11 @@ class TraceableLanguageModel(Traceable):
                 f"({type(error).__name__}: {error}). To convert it for single calls, pass a "
                 "dummy_input such as {'input_ids': ids, 'use_cache': False}."
             ) from error
-        longest = getattr(config, "max_position_embeddings", None)
-        return arguments | {language.LONGEST: longest, language.SKIPS_PADDING: skips_padding}, 0
+        return arguments | {
+            language.LONGEST: self._longest,
+            language.SKIPS_PADDING: skips_padding,
+            language.PADDING_TOKEN: _padding_token(root),
+        }, 0
 
     def _example(self, batch: int, count: int, cached: int) -> dict[str, Any]:
         mask = torch.ones(batch, cached + count, dtype=torch.int64)
@@ -94,7 +127,7 @@ class TraceableLanguageModel(Traceable):
         """How the model numbers its tokens when it is given no positions."""
         example = self._example(1, 5, 0)
         given = {name: example[name] for name in ("input_ids", "attention_mask")}
-        own = getattr(self, ROOT)(**given, use_cache=False).logits[:, -1]
+        own = self.root(**given, use_cache=False).logits[:, -1]
         errors = [
             (self._step(**given, position_ids=ids, past_key_values=()).logits[:, -1] - own).norm()
             for ids in (torch.arange(5)[None], example["position_ids"])
@@ -110,20 +143,22 @@ class TraceableLanguageModel(Traceable):
             cache.update(keys, values, index)
             cache.layers[index].keys, cache.layers[index].values = keys, values  # not its copies
         others[self._cache_argument or ""] = cache
-        logits = getattr(self, ROOT)(input_ids=input_ids, use_cache=True, **others).logits
+        logits = self.root(input_ids=input_ids, use_cache=True, **others).logits
         if not cache.layers:
             raise ValueError("it left the cache empty")
         pairs = tuple((layer.keys, layer.values) for layer in cache.layers)
         return signatures.Record(logits=logits, past_key_values=pairs)
 
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        del kwargs[language.LONGEST], kwargs[language.SKIPS_PADDING]
+        del kwargs[language.LONGEST], kwargs[language.SKIPS_PADDING], kwargs[language.PADDING_TOKEN]
         return self._step(**kwargs)
 
     def other_inputs(self) -> list[list[Tensor]]:
         """Generation needs every size to be free, and they cannot be varied one axis at a time."""
         trials = []
-        for sizes in _OTHER_SIZES:
+        # A branch at the very last position, as in max(0, room), may well compute the same.
+        is_tried = self.findings.conditions and 8 <= (self._longest or 0) <= _LONGEST_TRIAL
+        for sizes in [*_OTHER_SIZES, (1, 1, self._longest - 1)] if is_tried else _OTHER_SIZES:
             tensors: dict[str, Tensor] = {}
             signatures.describe(self._example(*sizes), "", tensors)
             trials.append(list(tensors.values()))

@@ -4,7 +4,7 @@ They drop settings that ONNX lacks, and they trace a loop over time steps as a c
 """
 
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mpcpack.errors import ConversionError
-from mpcpack.models import signatures
 from mpcpack.models.export.exporters import quietly
+from mpcpack.models.export.recording import named_layer
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.graph import ConvertedModel
 
@@ -32,24 +32,6 @@ def _resized(example: Tensor, axis: int | None, size: int) -> Tensor:
     return torch.rand_like(example) if example.is_floating_point() else example.clone()
 
 
-def _agrees(original: Traceable, converted: ConvertedModel, inputs: list[Tensor]) -> bool | None:
-    """None if torch itself does not take these inputs, or gives a random result."""
-    with torch.no_grad(), quietly():
-        generator = torch.get_rng_state()
-        try:
-            with _NoFusedAttention():
-                expected = original(*(tensor.clone() for tensor in inputs))
-        except Exception:  # the user's own code, which may refuse in any way
-            return None
-        if not torch.equal(generator, torch.get_rng_state()):
-            return None
-        found: dict[str, Tensor] = {}
-        with suppress(ValueError, IndexError, RuntimeError):
-            named = dict(zip(converted.input_names, inputs, strict=True))
-            signatures.describe(converted.run(named), "output", found)
-    return len(found) == len(expected) and all(map(_close, found.values(), expected))
-
-
 def _close(actual: Tensor, expected: Tensor) -> bool:
     if actual.shape != expected.shape or not actual.numel():
         return actual.shape == expected.shape
@@ -57,40 +39,137 @@ def _close(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual - expected).abs().max() <= 2e-3 * expected.abs().max() + 1e-4)
 
 
-def check_faithful(original: Traceable, converted: ConvertedModel) -> None:
-    inputs = [_resized(example, None, 0) for example in original.inputs.values()]
-    if _agrees(original, converted, inputs) is False:
-        raise ConversionError(
-            "Torch's ONNX export of this model computes something else than the model does. "
-            "Either a layer has a setting that the exporter drops, such as AvgPool2d's "
-            "divisor_override with ceil_mode, or the model changes its own state when it is "
-            "called. Convert its layers one by one to find which."
-        )
-    if not all(_agrees(original, converted, other) for other in original.other_inputs()):
-        raise ConversionError(
-            "Torch's ONNX export of this model is right only for the sizes that it was traced "
-            "with. A newer torch or transformers may export it for all."
-        )
+class Probes:
+    """The checks of one export. It must be in evaluation mode, and have no limits yet."""
 
+    def __init__(self, original: Traceable, converted: ConvertedModel) -> None:
+        self._original, self._converted = original, converted
+        self._trials = original.other_inputs()
+        names = converted.program.outputs[len(original.output_names) :]
+        self._conditions = dict(zip(names, original.findings.conditions, strict=True))
 
-def pin_baked_sizes(original: Traceable, converted: ConvertedModel) -> None:
-    """Makes the model refuse another size for each axis along which it departs from torch.
+    def _agrees(self, inputs: list[Tensor]) -> bool | None:
+        """None if torch itself does not take these inputs, or gives a random result."""
+        with torch.no_grad(), quietly():
+            generator = torch.get_rng_state()
+            try:
+                with _NoFusedAttention():
+                    expected = self._original(*(tensor.clone() for tensor in inputs))
+            except Exception:  # the user's own code, which may refuse in any way
+                return None
+            if not torch.equal(generator, torch.get_rng_state()):
+                return None
+            try:
+                found = self._evaluate(inputs)
+            except (ValueError, IndexError, RuntimeError):
+                return False
+        if not all(map(_close, found, expected)):
+            return False
+        for name, held in zip(self._converted.program.outputs, found, strict=True):
+            condition = self._conditions.get(name)
+            if condition and not held and (condition.is_branch or self._trials):
+                del self._conditions[name]  # the other branch computes the same
+        return True
 
-    Inputs that agree in the size of an axis, as ids and their mask do, are varied together.
-    """
-    groups = defaultdict(list)
-    for name, example in original.inputs.items():
-        for axis, size in enumerate(example.shape):
-            groups[axis, size].append(name)
-    baked = []
-    for (axis, size), names in groups.items():
-        for other in dict.fromkeys([size + 1, 2 * size] if size else []):
+    def _evaluate(self, inputs: list[Tensor], **weights: Tensor) -> list[Tensor]:
+        named = dict(zip(self._converted.input_names, inputs, strict=True))
+        values = self._converted.evaluate(named | weights)
+        return [values[name] for name in self._converted.program.outputs]
+
+    def _examples(self) -> list[Tensor]:
+        return [_resized(example, None, 0) for example in self._original.inputs.values()]
+
+    def check_faithful(self) -> None:
+        if self._agrees(self._examples()) is False:
+            raise ConversionError(
+                "Torch's ONNX export of this model computes something else than the model does. "
+                "Either a layer has a setting that the exporter drops, such as AvgPool2d's "
+                "divisor_override with ceil_mode, or the model changes its own state when it is "
+                "called. Convert its layers one by one to find which."
+            )
+        if not all(map(self._agrees, self._trials)):
+            raise ConversionError(
+                "Torch's ONNX export of this model is right only for the sizes that it was traced "
+                "with. A newer torch or transformers may export it for all."
+            )
+
+    def pin_baked_sizes(self) -> None:
+        """Makes the model refuse another size for each axis along which it departs from torch.
+
+        Inputs that agree in the size of an axis, as ids and their mask do, are varied together.
+        """
+        groups = defaultdict(list)
+        for name, example in self._original.inputs.items():
+            for axis, size in enumerate(example.shape):
+                groups[axis, size].append(name)
+
+        def agrees_at(axis: int, names: list[str], size: int) -> bool | None:
+            examples = self._original.inputs.items()
+            return self._agrees(
+                [_resized(x, axis if n in names else None, size) for n, x in examples]
+            )
+
+        baked = []
+        for (axis, size), names in groups.items():
+            if size > 1 and self._conditions:
+                agrees_at(axis, names, 1)  # many models take a short cut there
+            for other in dict.fromkeys([size + 1, 2 * size] if size else []):
+                if (agrees := agrees_at(axis, names, other)) is not None:
+                    baked += [] if agrees else [(name, axis) for name in names]
+                    break
+            edges = {
+                n for name in names for n in self._original.findings.edges.get((name, axis), ())
+            }
+            if any(agrees_at(axis, names, other) is False for other in edges):
+                baked += [(name, axis) for name in names]
+        for entry in self._converted.program.inputs:
+            entry.pinned = sorted({axis for name, axis in baked if name == entry.name})
+
+    def limits(self) -> Iterator[list[str]]:
+        for name, condition in self._conditions.items():
+            reason = (
+                f"With inputs of these sizes, {named_layer(condition.layer)} may take another "
+                "path than it did for dummy_input. Convert the model again with a dummy_input of "
+                "these sizes, or run the torch module itself with mpcpack.encrypt_module()."
+            )
+            yield ["size", name, reason]
+        layers = " and ".join(map(named_layer, self._original.findings.own_gradients))
+        for name in sorted(self._wrong_gradients()) if layers else ():
+            reason = (
+                f"The gradient of {name} depends on a custom autograd.Function, a hook or "
+                f"scale_grad_by_freq in {layers}, which a converted model cannot keep. Write it "
+                "with detach(), or train the torch module itself with mpcpack.encrypt_module()."
+            )
+            yield ["gradient", name, reason]
+
+    def _wrong_gradients(self) -> set[str]:
+        """The inputs and weights whose gradients are not torch's, at small or large values."""
+        held = self._converted.weights()
+        own = {n: x for n, x in self._original.root.named_parameters() if n in held}
+        wrong = set()
+        for scale in (1, 100):
             inputs = [
-                _resized(example, axis if name in names else None, other)
-                for name, example in original.inputs.items()
+                ((x - 0.5) * scale).requires_grad_() if x.is_floating_point() else x
+                for x in self._examples()
             ]
-            if (agrees := _agrees(original, converted, inputs)) is not None:
-                baked += [] if agrees else [(name, axis) for name in names]
-                break
-    for entry in converted.program.inputs:
-        entry.pinned = [axis for name, axis in baked if name == entry.name]
+            sources = own | dict(zip(self._converted.input_names, inputs, strict=True))
+            sources = {name: x for name, x in sources.items() if x.requires_grad}
+            with quietly(), _NoFusedAttention():
+                try:
+                    expected = _gradients(self._original(*map(torch.clone, inputs)), sources, scale)
+                except Exception:  # the user's own backward
+                    return set(sources)
+            found = _gradients(self._evaluate(inputs, **own), sources, scale)
+            wrong |= {name for name in sources if not _close(found[name], expected[name])}
+        return wrong
+
+
+def _gradients(outputs: Iterable[Tensor], sources: dict[str, Tensor], scale: int) -> Any:
+    generator = torch.Generator().manual_seed(0)
+    noises = [(y, torch.randn(y.shape, generator=generator) * scale) for y in outputs]
+    if terms := [(y * noise).sum() for y, noise in noises if y.requires_grad]:
+        torch.stack(terms).sum().backward()
+    found = {n: torch.zeros_like(x) if x.grad is None else x.grad for n, x in sources.items()}
+    for source in sources.values():
+        source.grad = None
+    return found

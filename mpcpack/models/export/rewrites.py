@@ -17,7 +17,6 @@ from mpcpack.models.export.unrolling import projected_lstm
 
 
 def _dropout(x: Tensor, p: float = 0.5, *_: Any, **__: Any) -> Tensor:
-    """Always on in the trace. In the converted model it follows the mode."""
     return torch.dropout(x, p, True) if p else x
 
 

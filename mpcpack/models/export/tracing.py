@@ -1,18 +1,23 @@
 """Prepares a copy of a torch model, so that one trace of it serves for training and evaluation."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
+from mpcpack.models.export import dropouts
 from mpcpack.models.export.detaching import Stops
+from mpcpack.models.export.recording import layer_finder
 from mpcpack.models.export.rewrites import REWRITES
 from mpcpack.models.onnx.reading import ROOT
 from mpcpack.models.onnx.secrecy import Role
@@ -20,13 +25,39 @@ from mpcpack.models.torch_copies import copy_module
 from mpcpack.secret.values import widened
 from mpcpack.wire.sites import user_site
 
-_TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
+_TO_NUMBER = {"__bool__", "__int__", "__float__", "__index__", "item"}
+_TO_PYTHON = _TO_NUMBER | {
+    *("tolist", "numpy", "__array__", "__dlpack__", "__contains__"),
+    *("equal", "allclose", "is_nonzero"),
+}
 _SHAPE_READERS = ("aten::size", "aten::numel", "aten::dim")
 
 
-def _origins(tensor: Tensor) -> set[int]:
-    """The inputs and weights of the running TorchScript trace whose values a tensor depends on."""
+class Condition(NamedTuple):
+    """Something about sizes that Python saw, and on which the rest of the trace may rest."""
+
+    layer: str
+    is_branch: bool  # otherwise a whole size went to Python
+
+
+@dataclass
+class Findings:
+    """What the rehearsals and the last trace showed. Layers are given by name."""
+
+    rates: list[float] = field(default_factory=list)  # of each dropout, in training
+    always_on: set[float] = field(default_factory=set)  # the rates that ignore the mode
+    frozen_means: set[str] = field(default_factory=set)  # that normalize in training too
+    other_in_training: list[str] = field(default_factory=list)
+    own_gradients: list[str] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)  # each is a further output
+    edges: dict[tuple[str, int], list[int]] = field(default_factory=dict)  # sizes to try
+    users_of_len: dict[int, dict[str, Any]] = field(default_factory=dict)  # modules' globals
+
+
+def _origins(tensor: Tensor) -> tuple[set[int], bool]:
+    """The trace's inputs and weights whose values a tensor depends on, and whether on a size."""
     found, seen, pending = set(), set(), [torch._C._get_value_trace(tensor)]  # type: ignore[attr-defined]
+    reads_size = False
     while pending:
         value = pending.pop()
         if value.unique() in seen:
@@ -35,9 +66,11 @@ def _origins(tensor: Tensor) -> set[int]:
         node = value.node()
         if node.kind() == "prim::Param":
             found.add(value.unique())
-        elif node.kind() not in _SHAPE_READERS and not node.kind().endswith("_like"):
+        elif node.kind() in _SHAPE_READERS or node.kind().endswith("_like"):
+            reads_size = True
+        else:
             pending.extend(node.inputs())
-    return found
+    return found, reads_size
 
 
 def _called_from(function_name: str) -> bool:
@@ -50,26 +83,52 @@ def _called_from(function_name: str) -> bool:
 class _Watching(TorchFunctionMode):
     """Applies the rewrites, and refuses to bake a secret into the trace."""
 
-    def __init__(self, inputs: tuple[Tensor, ...]) -> None:
+    def __init__(self, model: "Traceable", inputs: tuple[Tensor, ...]) -> None:
         super().__init__()
-        self._inputs = inputs
+        self.held: list[Tensor] = []  # whether each of the findings' conditions holds
+        self._model, self._inputs = model, inputs
         self._stops = Stops(inputs)
+        self._rates = iter(model.findings.rates)
+        self._running_layer = layer_finder(model.root)
+        model.findings.conditions = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._stops.call(func, partial(self._run, func), args, kwargs or {})
 
     def _run(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if found := dropouts.rate_of(func, args, kwargs):
+            args, kwargs = dropouts.at_rate(func, args, kwargs, self._rate(*found))
         if func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not None:
             return result
         name = getattr(func, "__name__", "")
-        if torch.jit.is_tracing() and name in _TO_PYTHON and (origins := _origins(args[0])):
-            if _called_from("_detect_is_causal_mask"):
+        if torch.jit.is_tracing() and name in _TO_PYTHON:
+            origins, reads_size = _origins(args[0])
+            if origins and _called_from("_detect_is_causal_mask"):
                 return False  # so torch applies the mask that it is given
-            self._refuse_baking(name, origins)
+            if origins:
+                self._refuse_baking(name, origins)
+            elif reads_size and name in _TO_NUMBER:
+                self._note_condition(args[0], name == "__bool__")
         return func(*args, **kwargs)
 
+    def _rate(self, given: float, is_on: bool) -> float:
+        """Each dropout is traced at its rate in training."""
+        in_training = next(self._rates, given)
+        if not (given and is_on):
+            return in_training
+        self._model.findings.always_on.add(marked := dropouts.as_always_on(given))
+        return marked
+
+    def _note_condition(self, value: Tensor, is_branch: bool) -> None:
+        layer = self._running_layer()
+        # Torch's own layers only check their arguments.
+        if not type(self._model.root.get_submodule(layer)).__module__.startswith("torch.nn."):
+            seen = (value.bool() if is_branch else value).float()
+            self.held.append(seen == seen.item())
+            self._model.findings.conditions.append(Condition(layer, is_branch))
+
     def _refuse_baking(self, conversion: str, origins: set[int]) -> None:
-        from_input = any(origins & _origins(tensor) for tensor in self._inputs)
+        from_input = any(origins & _origins(tensor)[0] for tensor in self._inputs)
         if from_input or conversion != "__bool__":  # a flag in a buffer only picks the structure
             site = user_site()
             raise ConversionError(
@@ -77,6 +136,23 @@ class _Watching(TorchFunctionMode):
                 f"which a secret cannot be:\n  {site}  {site.source}\n"
                 "Keep it a tensor, and choose with torch.where() in place of `if`."
             )
+
+
+class _Adopting(TorchFunctionMode):
+    """Puts a buffer in the place of each tensor that the model keeps where torch does not look."""
+
+    def __init__(self, model: "Traceable") -> None:
+        super().__init__()
+        self._buffers = {
+            id(tensor): getattr(model.root, f"held_{number}")
+            for number, tensor in enumerate(model.adopted)
+        }
+
+    def __call__(self, values: Any) -> Any:
+        return tree_map(lambda value: self._buffers.get(id(value), value), values)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self(args), **self(kwargs or {}))
 
 
 def _split_arguments(model: nn.Module, dummy_input: Any) -> tuple[dict[str, Any], int]:
@@ -106,15 +182,13 @@ def _split_arguments(model: nn.Module, dummy_input: Any) -> tuple[dict[str, Any]
     raise ConversionError(f"dummy_input does not fit {type(model).__name__}.forward: {reasons[0]}.")
 
 
-def _hold_as_buffers(module: nn.Module) -> list[str]:
+def _hold_as_buffers(module: nn.Module) -> None:
     """Names the tensors that would otherwise be traced as anonymous constants."""
     module._non_persistent_buffers_set.clear()
-    loose = [n for n, v in vars(module).items() if torch.is_tensor(v) and v.is_floating_point()]
-    if module._forward_pre_hooks:  # weight_norm and pruning recompute theirs on each call
-        return []
-    for name in loose:
-        module._buffers[name] = vars(module).pop(name).detach()
-    return loose
+    if not module._forward_pre_hooks:  # weight_norm and pruning recompute theirs on each call
+        for name, value in list(vars(module).items()):
+            if torch.is_tensor(value) and value.is_floating_point():
+                module._buffers[name] = vars(module).pop(name).detach()
 
 
 class Traceable(nn.Module):
@@ -130,16 +204,20 @@ class Traceable(nn.Module):
         self.output_names: list[str] = []
         self.watched = False
         self.exports_weights = False  # otherwise they are inputs of the exported graph
+        self.findings = Findings()
+        self.adopted: list[Tensor] = []
 
-        root = copy_module(model).cpu()._apply(widened)
+        copies: dict[int, Any] = {}
+        root = copy_module(model, made=copies).cpu()._apply(widened)
+        self.arrays = [
+            x for x in copies.values() if isinstance(x, numpy.ndarray) and x.dtype.kind == "f"
+        ]
         self.add_module(ROOT, root)
         self.roles: dict[str, Role] = {}
-        for path, module in root.named_modules():
+        for module in root.modules():
             module.training = False  # even where train() is overridden
-            for name in (
-                [] if isinstance(module, torch.jit.ScriptModule) else _hold_as_buffers(module)
-            ):
-                self.roles[f"{path}.{name}".lstrip(".")] = "attribute"
+            if not isinstance(module, torch.jit.ScriptModule):
+                _hold_as_buffers(module)
         root.eval()
         self.exported_names: dict[str, str] = {}
         first_names: dict[int, str] = {}
@@ -160,8 +238,19 @@ class Traceable(nn.Module):
         # Copies, since a model may write to its input or test `query is key`.
         self.inputs = {name: widened(x.detach().cpu().clone()) for name, x in found.items()}
 
+    @property
+    def root(self) -> Any:
+        return getattr(self, ROOT)
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Makes weights of the tensors in the model's lists, dicts and closures."""
+        self.adopted = [] if isinstance(self.root, torch.jit.ScriptModule) else list(tensors)
+        for number, tensor in enumerate(self.adopted):
+            self.root.register_buffer(name := f"held_{number}", widened(tensor.detach().clone()))
+            self.exported_names[f"{ROOT}.{name}"], self.roles[name] = name, "buffer"
+
     def _dummy_arguments(self, dummy_input: Any) -> tuple[dict[str, Any], int]:
-        return _split_arguments(getattr(self, ROOT), dummy_input)
+        return _split_arguments(self.root, dummy_input)
 
     def other_inputs(self) -> list[list[Tensor]]:
         """Inputs of other sizes that an export must get right too."""
@@ -173,25 +262,21 @@ class Traceable(nn.Module):
         named = [*parameters, *self.named_buffers(remove_duplicate=False)]
         return {name: tensor.detach().contiguous() for name, tensor in named}
 
-    def for_export(self, exporting: bool) -> None:
-        """While exporting, dropout is on, so that it is traced. Attention has its own inside."""
-        self.watched = exporting
-        for module in self.modules():
-            if isinstance(module, nn.MultiheadAttention):
-                module.training = exporting
-
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return getattr(self, ROOT)(*args, **kwargs)
+        return self.root(*args, **kwargs)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         tensors = tensors[: len(self.inputs)]  # an exporter may pass the weights after them
         named = dict(zip(self.inputs, tensors, strict=True))
         values = [(n, signatures.assemble(nesting, named)) for n, nesting in self.arguments.items()]
         args = [value for _, value in values[: self._positional]]
-        with _Watching(tensors) if self.watched else nullcontext():
+        watching, adopting = _Watching(self, tensors) if self.watched else None, _Adopting(self)
+        with watching or nullcontext(), adopting if self.adopted else nullcontext():
             returned = self._call(args, dict(values[self._positional :]))
         outputs: dict[str, Tensor] = {}
         result = signatures.describe(returned, "output", outputs)
         if not self.result:
             self.result, self.output_names = result, list(outputs)
-        return tuple(outputs.values())
+        # An exporter would rename an input that is also an output.
+        results = [y.clone() if any(y is x for x in tensors) else y for y in outputs.values()]
+        return *adopting(results), *(watching.held if watching else ())

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from mpcpack.models.export import detaching
 from mpcpack.models.onnx.reading import Reading
+from mpcpack.models.onnx.secrecy import looks_typed
 from mpcpack.models.program import Operation
 
 _POINTS = torch.linspace(-8, 8, 65, dtype=torch.float64)
@@ -29,7 +30,8 @@ _POINTWISE: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
 
 
 class _Graph:
-    def __init__(self, reading: Reading, named: Container[str]) -> None:
+    def __init__(self, reading: Reading, named: Container[str] | None) -> None:
+        self.is_file, named = named is None, named or ()
         tensors = reading.initializers | reading.literals
         self._constants = {name: tensor for name, tensor in tensors.items() if name not in named}
         self._makers = {name: step for step in reading.steps for name in step.outputs}
@@ -92,6 +94,8 @@ def _rms_settings(graph: _Graph, x: str, divisor: str) -> dict[str, object] | No
         mean, epsilon = graph.maker(first, "ReduceMean"), graph.number(second)
         if not mean or epsilon is None or not 0 <= epsilon <= 0.01:
             continue
+        if graph.is_file and not looks_typed(epsilon):
+            continue
         given = graph.constant(mean.inputs[1]) if mean.inputs[1:] else None
         axes = mean.attributes.get("axes") if given is None else given.reshape(-1).tolist()
         base = graph.squared(mean.inputs[0])
@@ -152,7 +156,7 @@ def _fuse_stop(graph: _Graph, step: Operation) -> None:
         step.integers = [False]
 
 
-def fuse(reading: Reading, named: Container[str]) -> None:
+def fuse(reading: Reading, named: Container[str] | None) -> None:
     """Tensors that are `named` belong to the model, so their values must not decide anything."""
     graph = _Graph(reading, named)
     for step in reading.steps:

@@ -1,7 +1,7 @@
 """Turns ONNX into a ConvertedModel, or says all that stands in the way."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from onnx import ModelProto
 from torch import Tensor
@@ -10,8 +10,8 @@ from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx import caching
 from mpcpack.models.onnx.fusing import fuse
 from mpcpack.models.onnx.reading import Reading, unused_name
-from mpcpack.models.onnx.secrecy import Role, Secrecy
-from mpcpack.models.program import Program, refusal
+from mpcpack.models.onnx.secrecy import Role, Secrecy, expand_learned_fills
+from mpcpack.models.program import ALWAYS, Program, refusal
 
 
 def _prune(reading: Reading) -> None:
@@ -73,7 +73,11 @@ def _exported_mode(program: Program) -> bool:
     """Whether the graph was exported for training. From here on Dropout follows the model."""
     training = False
     for step in program.steps:
-        if step.op == "Dropout" and step.inputs[2:] and step.inputs[2] not in program.arguments:
+        if (
+            step.op == "Dropout"
+            and step.inputs[2:]
+            and step.inputs[2] not in (ALWAYS, *program.arguments)
+        ):
             training |= bool(program.constants.get(step.inputs.pop(), False))
         elif step.op == "BatchNormalization":
             training |= bool(step.attributes.get("training_mode"))
@@ -85,12 +89,15 @@ def import_onnx(
     names: Mapping[str, str] | None = None,
     roles: Mapping[str, Role] | None = None,
     held: Mapping[str, Tensor] | None = None,
+    also: Sequence[str] = (),
 ) -> ConvertedModel:
     """For a model exported just now, `names` maps initializers to torch's names, with `roles`.
 
     `held` has the weights that were exported as inputs, to spare the copies that ONNX would make.
+    `also` names further values to compute.
     """
     reading = Reading(model)
+    reading.outputs += also
     if held:
         reading.initializers |= {e.name: held[e.name] for e in reading.inputs if e.name in held}
         reading.inputs = [entry for entry in reading.inputs if entry.name not in held]
@@ -98,11 +105,12 @@ def import_onnx(
         _untie_equal_weights(reading)
     else:
         _rename(reading, names)
-    fuse(reading, roles or {})
+    fuse(reading, roles)
     caches = {name for name, role in (roles or {}).items() if role == "cache"}
     caching.multiply_caches_directly(reading, caches)
     _prune(reading)
     caching.keep_caches_in_blocks(reading, caches)
+    expand_learned_fills(reading)
     secrecy = Secrecy(reading, roles)
     tensors = reading.initializers | reading.literals
     weights = {name: t for name, t in tensors.items() if secrecy.is_weight(name, t)}

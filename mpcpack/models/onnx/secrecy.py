@@ -1,8 +1,10 @@
 """Decides which of a graph's tensors are weights, to be kept secret, and which are public.
 
 An exporter may fold a weight into any constant, so a constant that could be one is treated as one.
+A torch model's rehearsals show that its scalars are not. A file's are judged by their digits.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal
@@ -15,7 +17,7 @@ from mpcpack.models.operators import OPERATORS
 from mpcpack.models.program import Operation, Problem
 
 # A setting is public. A cache is an input of a language model.
-Role = Literal["parameter", "buffer", "attribute", "setting", "cache"]
+Role = Literal["parameter", "buffer", "setting", "cache"]
 
 _LAYERS_WITH_WEIGHTS = {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "PRelu", "BatchNormalization"),
@@ -23,6 +25,31 @@ _LAYERS_WITH_WEIGHTS = {
 }
 _SETTINGS = {("Pow", 1), ("Clip", 1), ("Clip", 2), ("Pad", 2)}  # inputs that were once attributes
 _RETYPING = ("Cast", "CastLike", "Identity")
+_USUAL_SETTINGS = (0, 0.5, 1, 2, 3, 6)  # as in a root, a square, a cube and ReLU6
+_UNBOUNDED = 1e8
+
+
+def looks_typed(number: float) -> bool:
+    """Whether it has at most three digits, or is a small whole number, its inverse or its root.
+
+    Training leaves such a number about once in a few thousand times.
+    """
+    size = abs(number)
+    if not 1e-30 < size < 1e30 or math.frexp(size)[0] == 0.5:
+        return True
+    powers = [size**exponent for exponent in (1, -1, 2, -2, -4)]
+    return math.isclose(size, float(f"{size:.3g}"), rel_tol=1e-7) or any(
+        power <= 2048 and math.isclose(power, round(power), rel_tol=3e-7) for power in powers
+    )
+
+
+def expand_learned_fills(reading: Reading) -> None:
+    """Takes a number that may be a weight out of ConstantOfShape's attribute, which is public."""
+    for step in reading.steps:
+        fill = step.attributes.get("value") if step.op == "ConstantOfShape" else None
+        if fill is not None and fill.is_floating_point() and not looks_typed(float(fill)):
+            reading.literals[name := f"{step.outputs[0]}:fill"] = fill.reshape(())
+            step.op, step.inputs, step.attributes = "Expand", [name, *step.inputs], {}
 
 
 def _public_demands(steps: list[Operation]) -> dict[str, list[tuple[Operation, str]]]:
@@ -66,20 +93,20 @@ class Secrecy:
         if role == "setting" or name in self._demands or tensor.numel() == 0:
             return False
         uses = set(self._uses(name))
-        if uses and uses <= _SETTINGS:
-            return False
-        if role or any(op in _LAYERS_WITH_WEIGHTS for op, _ in uses):
-            return role is not None or self._roles is None or not _is_filler(tensor)
-        stored = self._roles is None and name in self._reading.initializers
+        is_file = self._roles is None
+        stored = is_file and name in self._reading.initializers
+        if any(op in _LAYERS_WITH_WEIGHTS for op, _ in uses):
+            return is_file or not _is_filler(tensor)
         if not tensor.is_floating_point():
             quantized = tensor.dtype in (torch.int8, torch.uint8, torch.int16)
             return tensor.dim() > 0 and (quantized or (stored and self._becomes_float(name)))
-        if is_mask(tensor):
+        if is_mask(tensor) or (uses and uses <= _SETTINGS and _is_usual_setting(tensor)):
             return False
-        if stored:
-            return True
-        number = tensor.dim() == 0 or (self._roles is not None and tensor.numel() == 1)
-        return not number and not _is_filler(tensor)
+        if stored or _is_filler(tensor):
+            return stored
+        if is_file:
+            return tensor.dim() > 0 or not looks_typed(float(tensor))
+        return tensor.numel() > 1
 
     def _becomes_float(self, name: str) -> bool:
         casts = [step for step, _ in self._readers[name] if step.op == "Cast"]
@@ -109,6 +136,11 @@ class Secrecy:
                 source = f"the {'input' if name in inputs else 'weight'} {name!r}"
                 text = f"{step.op}: its {role} must be public, but depends on {source}"
                 yield text, step.layer or step.name
+
+
+def _is_usual_setting(tensor: torch.Tensor) -> bool:
+    sizes = tensor.abs()
+    return bool((torch.isin(sizes, torch.tensor(_USUAL_SETTINGS)) | (sizes >= _UNBOUNDED)).all())
 
 
 def _is_filler(tensor: torch.Tensor) -> bool:

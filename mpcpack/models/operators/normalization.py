@@ -123,8 +123,7 @@ def batch_norm(
         raise ValueError("training needs more than one value per channel; call model.eval()")
     if math.isnan(momentum):
         raise ValueError(
-            "a BatchNorm with momentum=None, or an InstanceNorm with track_running_stats=True, "
-            "cannot be trained; change that setting, or call model.eval()"
+            "a BatchNorm with momentum=None cannot be trained; give it one, or call model.eval()"
         )
     with crypten.no_grad(), torch.no_grad():
         centred = sub(rows, average)

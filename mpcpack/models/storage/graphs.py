@@ -52,6 +52,7 @@ def describe(model: ConvertedModel) -> dict[str, Any]:
         "arguments": program.arguments,
         "result": program.result,
         "training": model.training,
+        "limits": program.limits,
     }
 
 
@@ -74,6 +75,7 @@ def rebuild(
         arguments=dict(record["arguments"]),
         result=record["result"],
         opset=stored.opset_import[0].version,
+        limits=[[kind, name, reason] for kind, name, reason in record.get("limits", [])],
     )
     if problems := list(program.problems(weights)):
         raise refusal(problems)

@@ -141,3 +141,44 @@ def test_bad_arguments_are_named(pair, change, message):
 def test_a_torch_model_must_be_shared_first(pair):
     with pytest.raises(TypeError, match="share_model"):
         generate(pair("gpt2").torch, PADDED, max_new_tokens=1)
+
+
+def test_padding_needs_no_mask_where_transformers_needs_none(pair, tiny):
+    llama, ids = pair("llama"), PADDED[:2]
+    expected = llama.torch.generate(ids, max_new_tokens=NEW)
+    assert generate(llama.converted, ids, max_new_tokens=NEW).equal(expected)
+    secret = mpcpack.simulate(partial(generate, max_new_tokens=NEW), llama.converted, ids)
+    assert secret.tolist() == expected.tolist()
+    ending = tiny("llama", num_hidden_layers=1, eos_token_id=[3, 0])  # so 0 may be a real token
+    expected = ending.generate(ids, max_new_tokens=1)
+    assert generate(mpcpack.convert(ending), ids, max_new_tokens=1).equal(expected)
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [4.0, 9.0]}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 8}),
+        pytest.param(
+            "llama",
+            {
+                "rope_parameters": {"rope_type": "dynamic", "factor": 2},
+                "max_position_embeddings": 8,
+            },
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("mpt", {"max_seq_len": 8, "initializer_range": 0.3}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_length_at_which_the_model_changes_is_refused(name, settings, tiny):
+    original, ids = tiny(name, num_hidden_layers=1, **settings), PADDED[1:2]
+    expected = original.generate(ids, max_new_tokens=5, use_cache=False)
+    if name != "mpt":
+        original(torch.ones(1, 12).long())  # leaves the frequencies for long texts behind
+    model = mpcpack.convert(original)
+    text = mpcpack.simulate(partial(generate, max_new_tokens=5), model, ids)
+    assert text.tolist() == expected.tolist()
+    with pytest.raises(ValueError, match="9 tokens, but the model has 8 positions"):
+        generate(model, ids, max_new_tokens=6)
