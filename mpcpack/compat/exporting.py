@@ -22,28 +22,6 @@ def unflatten_at_any_size() -> AbstractContextManager[None]:
     return intercept(torch.Tensor, "unflatten", lambda _: _unflatten)
 
 
-def _traced_len(value: Any) -> Any:
-    return value.shape[0] if torch.is_tensor(value) and value.dim() else len(value)
-
-
-@contextmanager
-def len_at_any_size(model: torch.nn.Module) -> Iterator[None]:
-    """`len(x)` would bake the batch size in, so the model's own code sees one that is traced."""
-    homes = [getattr(part.forward, "__globals__", {}) for part in model.modules()]
-    own = [
-        home
-        for home in homes
-        if "len" not in home and home.get("__name__", "torch.")[:6] != "torch."
-    ]
-    for home in own:
-        home["len"] = _traced_len
-    try:
-        yield
-    finally:
-        for home in own:
-            home.pop("len", None)
-
-
 @contextmanager
 def without_graph_dumps(model: torch.nn.Module) -> Iterator[None]:
     """The TorchScript exporter turns its log on, prints whole graphs to it, and leaves it on."""
