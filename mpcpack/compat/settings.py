@@ -68,7 +68,7 @@ def _meant(key: str, value: Any, known: Mapping[str, Any]) -> str | None:
         section = "".join(f"{part}." for part in parts[:depth])
         inside = [name.removeprefix(section) for name in names if name.startswith(section)]
         if ".".join(key.split(".")[: depth + 1]) not in names.values():
-            close = get_close_matches(parts[depth], inside, n=1, cutoff=0.85)
+            close = get_close_matches(parts[depth], inside, n=1, cutoff=0.7 if depth else 0.85)
             return names[section + close[0]] if close else None
     return None
 

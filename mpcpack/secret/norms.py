@@ -13,6 +13,7 @@ from mpcpack.secret.values import (
     differentiable,
     fixed_ring,
     from_ring,
+    gradient_precision,
     is_secret,
     ring_rows,
     step,
@@ -27,8 +28,9 @@ class Normalized(NamedTuple):
 @step("unit_rms")
 def _unit_rms(x: Secret, epsilon: float) -> tuple[Secret, Secret]:
     rows, bits = ring_rows(x, fixed_ring)
-    values, gain = protocols.current().as_one(statistics.unit_rms, rows, bits, epsilon)
-    return from_ring(values, x.shape, bits), from_ring(gain, (*x.shape[:-1], 1), bits)
+    fine = max(bits, gradient_precision())  # a gradient is multiplied by the gain
+    values, gain = protocols.current().as_one(statistics.unit_rms, rows, bits, epsilon, fine)
+    return from_ring(values, x.shape, bits), from_ring(gain, (*x.shape[:-1], 1), fine)
 
 
 def unit_rms(x: Value, epsilon: float) -> Normalized:
@@ -72,10 +74,19 @@ def mean_square(x: Value, divisor: float) -> Value:
     return differentiable(result, (x, lambda grad: mul(mul(grad, x), 2 / divisor)))
 
 
+@step("length")
+def _length(x: Secret) -> Secret:
+    rows, bits = ring_rows(x, fixed_ring)
+    result = protocols.current().as_one(statistics.root_mean_square, rows, bits, 1)
+    return from_ring(result, (*x.shape[:-1], 1), bits)
+
+
 def length(x: Value) -> Value:
-    """The Euclidean norm over the last axis, which stays with size one. Nothing is squared."""
+    """The Euclidean norm over the last axis, which stays with size one. Its square need not fit."""
     if not is_secret(x):
         return x.square().sum(-1, keepdim=True).sqrt()
-    direction = mul(_unit_rms(x, 0)[0], x.shape[-1] ** -0.5)
-    result = dot(x.shallow_copy(), direction)
-    return differentiable(result, (x, lambda grad: mul(grad, direction)))
+
+    def gradient(grad: Secret) -> Secret:
+        return mul(mul(grad, _unit_rms(x, 0)[0]), x.shape[-1] ** -0.5)
+
+    return differentiable(_length(x), (x, gradient))

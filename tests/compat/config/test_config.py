@@ -138,6 +138,7 @@ def test_a_file_of_the_wrong_shape_is_refused_and_changes_nothing(tmp_path, text
         ("MPC: {protocol: replicated}", "'MPC.protocol'.*'mpc'"),
         ("encoding: {precision_bits: 20}", "'encoding.precision_bits'.*'encoder.precision_bits'"),
         ("encoder: {precison_bits: 20}", "'encoder.precison_bits'.*'encoder.precision_bits'"),
+        ("encoder: {precision: 20}", "'encoder.precision'.*'encoder.precision_bits'"),
         ("mpc:\nprovider: TTP", "'provider'.*'mpc.provider'"),
         ("mpc: {precision_bits: 20}", "'mpc.precision_bits'.*'encoder.precision_bits'"),
         ("debug: {debug_mode: 'false'}", "debug.debug_mode must be of type bool"),
