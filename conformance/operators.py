@@ -26,7 +26,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import mpcpack
-from mpcpack.torch_ops import engines as engine
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "torch-operators.md"
 RELATIVE, ABSOLUTE = 0.01, 0.002
@@ -168,7 +167,7 @@ def judge_sample(op: Any, sample: Any) -> tuple[str, str]:
     )
     ways = [(hidden, "") for hidden in choices]
     is_alike = op.name[0] != "_" and op.name not in CRYPTENS_METHODS
-    if torch.is_tensor(sample.input) and is_alike and engine.current().exact:
+    if torch.is_tensor(sample.input) and is_alike and crypten.cfg.mpc.engine == "native":
         methods = [op.name] * bool(op.method_variant)
         methods += [op.name + "_"] * bool(op.inplace_variant and not sample.broadcasts_input)
         ways += [(ways[0][0], name) for name in methods if works_in_torch(name)]
@@ -241,6 +240,7 @@ def main() -> int:
     add("--slice", action="store_true", help=f"run one operator in {SLICE}")
     add("--samples", type=int, default=12, help="at most, for each operator (default: 12)")
     add("--engine", default="native")
+    add("--provider", help="default: that of a launch")
     add("--simulate", action="store_true", help="use no parties, which is quicker")
     add("--verbose", action="store_true", help="say why each operator was refused")
     add("--results", type=Path, help="add each verdict to this file, and skip those that it has")
@@ -249,7 +249,10 @@ def main() -> int:
     if options.write and (options.patterns or options.slice or options.simulate):
         parser.error("--write needs the whole run, on real parties")
 
-    with mpcpack.Parties(2, engine=options.engine, transport="shm", seed=0) as parties:
+    chosen_options = {"provider": options.provider} if options.provider else {}
+    # Torch's samples hold values for which it gives NaN, and those elements are left out.
+    chosen_options |= {"engine": options.engine, "check_overflow": False}
+    with mpcpack.Parties(2, transport="shm", seed=0, **chosen_options) as parties:
 
         def run(function: Callable[..., Any], *args: Any) -> Any:
             if options.simulate:

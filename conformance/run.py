@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("patterns", nargs="*", help="run only tests whose name matches, such as 'test_nn.*TFP*'")
     add("--slice", action="store_true", help="run the two-minute selection in slice.txt")
-    add("--engine", choices=list(EXCEPTIONS), help="default: that of a launch, crypten")
+    add("--engine", choices=list(EXCEPTIONS), default="native")
     add("--transport", choices=["gloo", "shm"], default="gloo")
     add("--seed", type=int, default=0, help="of every test's random data and shares (default: 0)")
     add("--timeout", type=float, default=1800, help="seconds for one test (default: 1800)")
@@ -53,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--shard must be like 1/4, not {arguments.shard!r}")
     arguments.shard = slice(int(shard) - 1, None, int(shards))
     part = "-slice" * arguments.slice + f"-{shard}of{shards}" * (shards != "1")
-    part += f"-{arguments.engine}" if arguments.engine else ""
+    part += f"-{arguments.engine}"
     default = HERE.parent / "build" / f"conformance-{arguments.transport}{part}.jsonl"
     arguments.results = (arguments.results or default).resolve()
     return arguments
@@ -99,7 +99,10 @@ def attempt(test: unittest.TestCase, seed: int) -> tuple[unittest.TestResult, st
     import torch
     from crypten.config import cfg
 
+    from mpcpack.testing import MultiProcessTestCase
+
     cfg.load_config(None)  # test_common leaves random settings behind
+    cfg.mpc.engine = MultiProcessTestCase.MPC_OPTIONS["engine"]  # for the tests that use no parties
     for reseed in (random.seed, numpy.random.seed, torch.manual_seed):
         reseed(seed)  # for the tests that use no parties
     getattr(test, "MPC_OPTIONS", {})["seed"] = seed
@@ -130,7 +133,7 @@ def run_test(test: unittest.TestCase, seed: int, exceptions: dict[str, dict[str,
 
 def run_tests(tests: list[unittest.TestCase], arguments: argparse.Namespace) -> None:
     for place, test in enumerate(tests, start=1):
-        record = run_test(test, arguments.seed, EXCEPTIONS[arguments.engine or "crypten"])
+        record = run_test(test, arguments.seed, EXCEPTIONS[arguments.engine])
         if place == len(tests) or type(tests[place]) is not type(test):
             test.doClassCleanups()
         with arguments.results.open("a") as file:

@@ -9,8 +9,16 @@ from mpcpack.compat.patching import active_patches, apply_patches, intercept, sk
 
 __all__ = ["active_patches", "handovers", "intercept", "repairing", "skipped_patches"]
 
-# Each lists its patches in `patches.py`. A later repair wraps an earlier one.
-_TOPICS = ("fast", "config", "files", "tensors", "autograd", "calls", "torch_training")
+# The modules that register patches. Of two repairs to one thing, the later wraps the earlier.
+_PATCHES = {
+    "fast": ("config", "tensors", "submodules"),
+    "config": ("patches",),
+    "files": ("patches",),
+    "tensors": ("engine", "limits", "encoding", "precision", "operations", "reductions", "pooling"),
+    "autograd": ("graph", "parameters", "recording", "formulas", "layers", "losses", "functions"),
+    "calls": ("torch_calls", "methods"),
+    "torch_training": ("patches",),
+}
 
 
 @contextmanager
@@ -18,6 +26,7 @@ def repairing() -> Iterator[None]:
     """Surrounds the import of the `crypten` package."""
     with importing.missing_torch_modules(), importing.old_escapes_allowed():
         yield
-    for topic in _TOPICS:
-        import_module(f"{__name__}.{topic}.patches")
+    for topic, modules in _PATCHES.items():
+        for module in modules:
+            import_module(f"{__name__}.{topic}.{module}")
     apply_patches()

@@ -13,7 +13,7 @@ from mpcpack.errors import MpcpackError
 Apply = Callable[[], None]
 Method = Callable[..., Any]
 Wrap = Callable[[Any], Any]  # from what stands there now to what takes its place
-Stage = Literal["speed-up", "under the repairs", "repair", "over the repairs"]
+Stage = Literal["speed-up", "under the repairs", "repair", "front", "over the repairs"]
 
 TESTED_CRYPTEN = "0.4.1"
 TESTED_TORCH = ("2.9", "2.13", "2.16")

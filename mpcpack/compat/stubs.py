@@ -1,8 +1,6 @@
-"""The permanent stubs through which an operation reaches its observers and the job's engine.
+"""The permanent stubs through which an operation reaches its observers, in ORDER.
 
-    x * y ──> observers, in ORDER ──> repairs ──> the engine
-
-Both kinds of stub are installed once. What changes from job to job is only what they call.
+A stub is installed once. What changes from job to job is only what it calls.
 """
 
 import inspect
@@ -12,7 +10,6 @@ from functools import partial, wraps
 from typing import Any, TypeVar
 
 from mpcpack.compat.patching import Method, Wrap, replace, seam
-from mpcpack.compat.products import PRODUCTS
 
 Result = TypeVar("Result")
 Hook = tuple[Any, str, Wrap]
@@ -28,19 +25,7 @@ ORDER = (
     "steps",
     "fingerprints",
     "simulation",
-    "engine",
 )
-
-_TENSOR_METHODS = (
-    *PRODUCTS,
-    *"""__init__ __repr__ __torch_function__ _eqz_2PC _ltz _to_ptype __eq__ __ge__ __gt__ __le__
-    __lt__ __ne__ _get_autograd_forward_function _get_forward_function_no_ctx abs add argmax argmin
-    avg_pool2d cos cossin cumsum div dot eq erf exp ge ger get_plain_text gt hardtanh index_add
-    inv_sqrt le log log_softmax lt max max_pool2d mean min ne norm polynomial pos_pow pow prod
-    reciprocal relu scatter_add share sigmoid sign sin softmax sqrt square sub sum tanh trace var
-    where""".split(),  # noqa: SIM905
-)
-_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 
 
 class _Stub:
@@ -69,15 +54,20 @@ _stubs: dict[tuple[Any, str], _Stub] = {}
 
 
 def _defining(owner: Any, name: str) -> tuple[Any, str]:
-    return next((base for base in getattr(owner, "__mro__", ()) if name in vars(base)), owner), name
+    bases = getattr(owner, "__mro__", ())
+    return next((base for base in bases if name.rstrip("=") in vars(base)), owner), name
 
 
 def observable(owner: Any, *names: str) -> None:
-    """Puts a stub, for good, in front of each of these functions, methods or properties."""
+    """Puts a stub, for good, in front of each of these functions, methods or properties.
+
+    That of a property's setter has the name with a `=` after it.
+    """
 
     def stubbed(point: tuple[Any, str], original: Any) -> Any:
         if isinstance(original, property):
-            return original.getter(stubbed(point, original.fget))
+            setter = original.fset and stubbed((point[0], f"{point[1]}="), original.fset)
+            return property(stubbed(point, original.fget), setter, doc=original.__doc__)
         stub = _stubs[point] = _Stub(original)
 
         @wraps(original)
@@ -93,7 +83,7 @@ def observable(owner: Any, *names: str) -> None:
 
 
 def observable_names(owner: Any) -> list[str]:
-    return [name for stubbed, name in _stubs if stubbed is owner]
+    return [name for stubbed, name in _stubs if stubbed is owner and name[-1] != "="]
 
 
 @contextmanager
@@ -114,42 +104,11 @@ def observing(observer: str, hooks: Iterable[Hook]) -> Iterator[None]:
 
 
 class Protocols:
-    """Holds the engine to which CrypTen's primitives hand over, and their own code."""
-
-    engine: Any = None
-    cryptens: dict[str, Method] = {}  # noqa: RUF012
-
     @staticmethod
     def run(name: str, protocol: Callable[..., Result], *operands: Any) -> Result:
-        """The way, past the observers, into a protocol that CrypTen has no method for."""
+        """The one way, past the observers, into a step on shares."""
+        __tracebackhide__ = True
         return protocol(*operands)
-
-
-def _hand_over(owner: Any, name: str, primitive: str) -> None:
-    def wrap(original: Method) -> Method:
-        Protocols.cryptens[primitive] = original
-
-        @wraps(original)
-        def primitive_stub(*args: Any, **kwargs: Any) -> Any:
-            engine = Protocols.engine
-            return (original if engine is None else getattr(engine, primitive))(*args, **kwargs)
-
-        return primitive_stub
-
-    replace(owner, name, wrap)
-
-
-def _products_only(original: Method) -> Method:
-    Protocols.cryptens["multiply"] = original
-
-    @wraps(original)
-    def apply(self: Any, y: Any, op: str, *args: Any, **kwargs: Any) -> Any:
-        engine = Protocols.engine
-        if engine is None or op not in PRODUCTS:
-            return original(self, y, op, *args, **kwargs)
-        return engine.multiply(self, y, op, *args, **kwargs)
-
-    return apply
 
 
 @seam("under the repairs")
@@ -175,30 +134,11 @@ def keyed_masks() -> None:
     replace(ttp_provider.TTPServer, "_setup_generators", lambda _: masks.send_dealer_keys)
 
 
-@seam("under the repairs")
-def engine_stubs() -> None:
-    """CrypTen's tensors call its own protocols by name, so no other could take their place."""
-    from crypten.mpc import MPCTensor
-    from crypten.mpc.primitives import ArithmeticSharedTensor, beaver, converters
-
-    replace(ArithmeticSharedTensor, "_arithmetic_function", _products_only)
-    _hand_over(ArithmeticSharedTensor, "PRZS", "zero_sharing")
-    _hand_over(beaver, "__beaver_protocol", "ring_product")
-    _hand_over(ArithmeticSharedTensor, "square_", "square_")
-    _hand_over(ArithmeticSharedTensor, "div_", "divide_")
-    _hand_over(MPCTensor, "_ltz", "is_negative")
-    _hand_over(MPCTensor, "_eqz_2PC", "is_zero")
-    _hand_over(converters, "_A2B", "to_binary")
-    _hand_over(converters, "_B2A", "to_arithmetic")
-
-
 @seam("over the repairs")
 def observer_stubs() -> None:
     """Step checks, range checks and leak tests need to see operations, and CrypTen has no hooks."""
     import crypten
     from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
-
-    from mpcpack.compat.autograd import losses
 
     unwatched = ("__len__", "dim", "nelement", "numel", "size")
     for kind in (ArithmeticSharedTensor, BinarySharedTensor):
@@ -209,15 +149,11 @@ def observer_stubs() -> None:
             if name not in unwatched and not name.startswith("_arithmetic_function")
         ]
         observable(kind, "share", *methods)
-    observable(crypten.mpc.MPCTensor, *_TENSOR_METHODS)
+    tensor_methods = "__init__", "__repr__", "_eqz_2PC", "_ltz", "_to_ptype", "share"
+    observable(crypten.mpc.MPCTensor, "get_plain_text", *tensor_methods)
     observable(crypten.nn.Module, "__call__", "__getattribute__", "encrypt", "update_parameters")
     observable(crypten.CrypTensor, "__new__")
     observable(crypten, "cat", "no_grad", "rand", "randn", "stack")
-    observable(losses, "of_each")
-    observable(crypten.nn.MSELoss, "forward")
-    observable(crypten.nn.BatchNorm1d, "encrypt")
-    for name in _LOSSES:
-        observable(crypten.gradients.get_grad_fn(name), "forward")
 
 
 observable(Protocols, "run")

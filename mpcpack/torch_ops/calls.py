@@ -1,8 +1,7 @@
 """One call of a torch function or method: finds its plan, runs it, and hands out the results."""
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,27 +9,40 @@ import crypten
 import numpy
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from mpcpack.compat.autograd import writes
-from mpcpack.compat.dtypes import dtype_of, set_dtype
-from mpcpack.secret.values import Value, differentiable, fixed, is_secret, is_whole
+from mpcpack.compat.autograd import views
+from mpcpack.compat.autograd.graph import inherit
+from mpcpack.compat.calls import moves, writes
+from mpcpack.compat.dtypes import dtype_of, label_of, set_dtype, undeclared
+from mpcpack.compat.tensors.engine import is_native
+from mpcpack.secret import layout
+from mpcpack.secret.values import Value, differentiable, is_secret, is_whole, precision
 from mpcpack.torch_ops import operators, refusals  # noqa: F401
+from mpcpack.torch_ops.coercion import coerce
 from mpcpack.torch_ops.memory import storage_of
 from mpcpack.torch_ops.plans import Output, Plan, as_secret
 from mpcpack.torch_ops.refusals import PublicWrite, Refusal
 from mpcpack.torch_ops.registry import STAND_INS
 from mpcpack.torch_ops.tracing import Tracer, is_tracing
-from mpcpack.wire.checks.fingerprints import mark_as_made_from
 
 _PLAIN = (
     *(type(None), type(...), bool, int, float, complex, str, range, numpy.generic),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 _MOST_PLANS, _MOST_BYTES = 1024, 2**28
-_MOST_GUESSES = 3
+_CASTS = {Tensor.long: torch.int64, Tensor.int: torch.int32, Tensor.bool: torch.bool}
 
 _plans: OrderedDict[Any, tuple[Plan, int]] = OrderedDict()
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...] | None:
+    """Those of a copy of the tensor, unless that is contiguous."""
+    if tensor.is_contiguous():
+        return None
+    copy = torch.empty_like(tensor, device="meta")
+    return None if copy.is_contiguous() else copy.stride()
 
 
 class _Arguments:
@@ -38,11 +50,12 @@ class _Arguments:
 
     def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
         self.tensors: list[Value] = []
+        self.originals: list[Any] = []
         self.has_objects = False
         self._numbers: dict[int, int] = {}
         self._given = [list(args), *kwargs.values()]
         self._keywords = tuple(kwargs)
-        self.key = (self._describe(self._given), self._keywords)
+        self.key = (self._describe(self._given), self._keywords, precision())
 
     def _describe(self, value: Any) -> Any:
         kind = type(value)
@@ -58,11 +71,22 @@ class _Arguments:
             self.has_objects = True
             return None
         self._numbers[id(value)] = len(self.tensors)
+        self.originals.append(value)
         if isinstance(value, crypten.CrypTensor):
             self.tensors.append(value)
-            return value.share.shape, dtype_of(value), is_whole(value), value.ptype
+            share = value._tensor._tensor
+            return share.shape, _strides(share), label_of(value), is_whole(value), value.ptype
         self.tensors.append(public := torch.as_tensor(value).detach())
         return public.shape, public.dtype
+
+    def dtypes(self, function: Callable[..., Any]) -> list[torch.dtype]:
+        """A cast to integers always rounds an input, whose placeholder may be a float."""
+        dtypes = [dtype_of(each) if is_secret(each) else each.dtype for each in self.tensors]
+        given = [*self._given[0], *self._given[1:]] if function is Tensor.to else []
+        wanted = next((each for each in given if type(each) is torch.dtype), _CASTS.get(function))
+        if wanted and not wanted.is_floating_point and is_secret(x := self.tensors[0]):
+            dtypes[0] = dtypes[0] if is_whole(x) and label_of(x) is not int else torch.float32
+        return dtypes
 
     def call(self, function: Callable[..., Any], tensors: list[Tensor]) -> Any:
         """Calls the function with these in the place of the call's own tensors."""
@@ -78,34 +102,26 @@ class _Arguments:
         return function(*args, **dict(zip(self._keywords, named, strict=True)))
 
 
-def _dtypes_to_try(tensors: list[Value]) -> Iterator[list[torch.dtype]]:
-    """Sharing forgets a dtype. So a secret is a float, unless torch wants an index or a mask."""
-    floats = [t.dtype for t in tensors if not is_secret(t) and t.is_floating_point() and t.dim()]
-    real = max(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
-    known = [(dtype_of(t) or real) if is_secret(t) else t.dtype for t in tensors]
-    unknown = [place for place, t in enumerate(tensors) if is_secret(t) and not dtype_of(t)]
-    yield known
-    for count in range(1, _MOST_GUESSES + 1):
-        for dtype in (torch.long, torch.bool, torch.int32):
-            for places in itertools.combinations(unknown[::-1][:6], count):
-                yield [dtype if place in places else old for place, old in enumerate(known)]
-
-
-def _trace_as(function: Callable[..., Any], arguments: _Arguments, dtypes: list[Any]) -> Plan:
+def _trace(function: Callable[..., Any], arguments: _Arguments) -> Plan:
     tracer, tensors = Tracer(), arguments.tensors
+    if any(is_secret(each) and each.ptype != crypten.mpc.arithmetic for each in tensors):
+        raise Refusal("it needs arithmetic shares. Convert with x.to(crypten.mpc.arithmetic)")
     plan, memory = tracer.plan, tracer.memory
-    plan.dtypes = dtypes
+    plan.dtypes, slots = arguments.dtypes(function), [plan.new_slot() for _ in tensors]
     with tracer.running():
         dummies = []
-        for tensor, dtype in zip(tensors, dtypes, strict=True):
-            dummies.append(dummy := torch.zeros(tensor.shape, dtype=dtype))
+        for tensor, dtype, slot in zip(tensors, plan.dtypes, slots, strict=True):
+            dummy = torch.zeros(tensor.shape, dtype=dtype)
             if not is_secret(tensor):
                 dummy.copy_(tensor)
-            elif dtype is torch.long and is_whole(tensor) and not dtype_of(tensor):
+            elif strides := _strides(tensor.share):
+                dummy = dummy.as_strided(tensor.shape, strides)
+            if is_whole(tensor) and label_of(tensor) is int:
                 tracer.may_be_masks.add(storage_of(dummy))
-            memory.hold(dummy, plan.new_slot(), is_secret(tensor))
+            memory.hold(dummy, slot, is_secret(tensor))
+            dummies.append(dummy)
         with tracer:
-            result = arguments.call(function, dummies)
+            result = arguments.call(STAND_INS.get(function, function), dummies)
         for place, (tensor, dummy) in enumerate(zip(tensors, dummies, strict=True)):
             if dummy.numel() and memory.read(dummy) != place:
                 if memory.is_secret(dummy) and not is_secret(tensor):
@@ -119,29 +135,10 @@ def _trace_as(function: Callable[..., Any], arguments: _Arguments, dtypes: list[
                     raise Refusal("a secret is a dense tensor of real numbers, on the CPU")
                 source = sources.get(storage_of(leaf))
                 is_view = source is not None and leaf is not dummies[source]
-                leaf = Output(memory.read(leaf, is_view), leaf.dtype, source, is_view)
+                leaf = Output(memory.read(leaf), leaf.dtype, source, is_view, _strides(leaf))
             plan.outputs.append(leaf)
     plan.prune()
     return plan
-
-
-def _trace(function: Callable[..., Any], arguments: _Arguments) -> Plan:
-    if any(is_secret(t) and t.ptype != crypten.mpc.arithmetic for t in arguments.tensors):
-        raise Refusal("it needs arithmetic shares. Convert with x.to(crypten.mpc.arithmetic)")
-    errors = []
-    for dtypes in _dtypes_to_try(arguments.tensors):
-        try:
-            return _trace_as(STAND_INS.get(function, function), arguments, dtypes)
-        except Refusal:
-            raise
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
-            errors.append(error)
-    # An error that is about a dtype says less than the one that the right dtype runs into.
-    raise next((error for error in errors if not _is_about_dtype(error)), errors[0])
-
-
-def _is_about_dtype(error: Exception) -> bool:
-    return any(word in str(error).lower() for word in ("type", "float", "long", "bool", "int64"))
 
 
 def _plan_for(function: Callable[..., Any], arguments: _Arguments) -> Plan:
@@ -161,11 +158,10 @@ def _assign(target: Value, value: Value) -> None:
     if not is_secret(target):
         target.resize_(value.shape).copy_(value)
         return
-    dtype, value = dtype_of(target), as_secret(value)
-    if target.shape != value.shape:  # as `out=` and `unsqueeze_` ask
+    value = set_dtype(layout.clone(as_secret(value)), label_of(target))
+    if target.shape != value.shape:  # as `out=` asks
         target.share = torch.empty_like(value.share)
-    target.copy_((value if is_whole(target) else fixed(value)).clone())
-    set_dtype(target, dtype)
+    writes.write(target, ..., value)
 
 
 def _true_views(function: Callable[..., Any], arguments: _Arguments) -> list[Any]:
@@ -176,50 +172,67 @@ def _true_views(function: Callable[..., Any], arguments: _Arguments) -> list[Any
     return []
 
 
+def _own(value: Value, output: Output, taken: set[int]) -> Value:
+    """A result with memory of its own, laid out as torch's is."""
+    share = value._tensor._tensor
+    is_alike = share.stride() == output.strides if output.strides else share.is_contiguous()
+    if storage_of(share) in taken or not is_alike:
+        value = moves.copy_with(value, output.strides)
+    taken.add(storage_of(value._tensor._tensor))
+    return value if output.dtype.is_floating_point else value.shallow_copy()  # with no gradient
+
+
 def _results(function: Callable[..., Any], arguments: _Arguments, plan: Plan) -> list[Any]:
     tensors = arguments.tensors
     inputs = list(tensors)
     for place in plan.writes:  # a gradient may need the values that are about to be overwritten
-        inputs[place] = tensors[place].clone()
+        inputs[place] = layout.clone(tensors[place])
     slots = plan.run(inputs)
     secrets = [tensor for tensor in tensors if is_secret(tensor)]
-    # Integers that were shared with no fractional bits may be too large to gain any.
-    keeps_whole = any(is_whole(secret) and not dtype_of(secret) for secret in secrets)
-    taken = {storage_of(secret.share) for secret in secrets}
-    results, fresh, views = [], [], None
+    taken = {storage_of(secret._tensor._tensor) for secret in secrets}
+    results, shares = [], None
     for place, output in enumerate(plan.outputs):
         if not isinstance(output, Output):
             results.append(output)
             continue
-        if output.source is not None and not output.is_view:
-            results.append(tensors[output.source])
+        source = None if output.source is None else tensors[output.source]
+        if source is not None and not output.is_view:
+            results.append(source)
             continue
-        value = as_secret(slots[output.slot])
-        if output.is_view and is_secret(source := tensors[output.source]):  # type: ignore[index]
-            views = _true_views(function, arguments) if views is None else views
+        value = slots[output.slot]
+        if not is_secret(value):  # its scale must not follow a dtype that a placeholder may have
+            is_exact = output.dtype is torch.bool or all(map(is_whole, secrets))
+            value = as_secret(value if is_exact else value.double())
+        if is_secret(source):
+            shares = _true_views(function, arguments) if shares is None else shares
+        if is_secret(source) and shares and storage_of(shares[place]) == storage_of(source.share):
             value = differentiable(value.shallow_copy(), (value, lambda grad: grad))
-            if views and storage_of(views[place]) == storage_of(source.share):
-                value._tensor = value._tensor.shallow_copy()
-                value.share = views[place]
-                writes.link(source, value)
+            value._tensor = value._tensor.shallow_copy()
+            value.share = shares[place]
+            set_dtype(views.link(source, value), label_of(source))
         else:
-            if not output.dtype.is_floating_point:
-                value = value.shallow_copy()  # it has no gradient
-            elif not keeps_whole:
-                value = fixed(value)
-            if storage_of(value.share) in taken:
-                value = value.clone()
-            taken.add(storage_of(value.share))
-            fresh.append(value)
-        results.append(set_dtype(value, output.dtype))
+            is_real = output.dtype.is_floating_point
+            label = undeclared(output.dtype, map(label_of, secrets)) if is_real else output.dtype
+            value = set_dtype(_own(value, output, taken), label)
+        results.append(inherit(value, arguments.originals))
     for place, slot in plan.writes.items():
         _assign(tensors[place], slots[slot])
-    publics = [tensors[place] for place in plan.read if not is_secret(tensors[place])]
-    if publics or plan.constants:
-        mark_as_made_from(
-            fresh + [tensors[place] for place in plan.writes], [plan.constants, publics]
-        )
     return results
+
+
+class _Coercing(TorchDispatchMode):
+    """Lets opened secrets stand where the secrets did."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+            return (x.round() if x.is_floating_point() > dtype.is_floating_point else x).to(dtype)
+
+        args, kwargs = coerce(op, args, kwargs or {}, torch.is_tensor, cast)
+        return op(*args, **kwargs)
 
 
 class Call:
@@ -249,7 +262,8 @@ class Call:
                 x.to(real or dtype, copy=True) if dtype.is_floating_point else x.round().to(dtype)
                 for x, dtype in opened
             ]
-            return self._arguments.call(self._function, tensors)
+            with torch.inference_mode(), _Coercing():
+                return self._arguments.call(self._function, tensors)
 
         with suppress(RuntimeError):  # an argument may ask for a narrower dtype
             return evaluate(torch.float64)
@@ -269,6 +283,7 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: 
             raise Refusal(reason)
         if is_tracing():
             raise Refusal("it is called by a function that torch was given. Pass it the secret")
+        is_native()  # raises for settings that the engine would ignore
         return Call(function, args, kwargs, name).run()
     except Refusal as reason:
         message = f"{_name_of(function, name)} cannot run on a secret: {reason}."

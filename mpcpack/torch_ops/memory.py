@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpcpack.secret.layout import permute, positions, reshape, take
-from mpcpack.secret.values import Value
-from mpcpack.torch_ops.plans import Plan, Result, Slot, Step, join, refuse_nan
+from mpcpack.secret.layout import concat, locally, permute, positions, reshape, spread, take
+from mpcpack.secret.values import Value, differentiable, is_secret
+from mpcpack.torch_ops.plans import Plan, Result, Slot, Step, refuse_nan
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
@@ -29,9 +29,29 @@ def _capacity(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _permuted(x: Value, shape: Sequence[int], axes: Sequence[int], as_view: bool) -> Value:
-    x = x if x.shape == shape else reshape(x, shape)
-    return x.permute(axes) if as_view and axes else permute(x, axes)
+def _permuted(x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
+    return permute(x if x.shape == shape else reshape(x, shape), axes)
+
+
+def _part(whole: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    whole = whole.contiguous()
+    return whole.as_strided(size, stride, whole.storage_offset() + offset)
+
+
+_secret_part = locally("as_strided", lambda *view: _part(*view).contiguous())
+
+
+def _strided(x: Value, *geometry: Any) -> Value:
+    """A view of a contiguous value, which unlike `_selected` needs no index of its size."""
+    if not is_secret(x):
+        return _part(x, *geometry)
+    shape = x.shape
+
+    def gradient(grad: Value) -> Value:
+        index = _part(positions(shape), *geometry).reshape(-1)
+        return reshape(spread(reshape(grad, [-1]), 0, index, shape.numel()), shape)
+
+    return differentiable(_secret_part(x, *geometry), (x, gradient))
 
 
 def _selected(x: Value, index: Tensor) -> Value:
@@ -39,7 +59,7 @@ def _selected(x: Value, index: Tensor) -> Value:
 
 
 def _patched(old: Value, new: Value, index: Tensor) -> Value:
-    return take(join([reshape(old, [-1]), reshape(new, [-1])]), 0, index)
+    return take(concat([reshape(old, [-1]), reshape(new, [-1])], 0), 0, index)
 
 
 class _Contents:
@@ -48,6 +68,7 @@ class _Contents:
     def __init__(self, tensor: Tensor, slot: Slot, secret: bool) -> None:
         self.tensor, self.geometry = tensor, _geometry(tensor)
         self.slot, self.secret = slot, secret
+        self.is_in_order = tensor.is_contiguous() and not tensor.storage_offset()
         self.reads: dict[tuple[Any, ...], Slot] = {self.geometry: slot}
 
     @cached_property
@@ -71,30 +92,33 @@ class Memory:
     def is_secret(self, tensor: Tensor) -> bool:
         return self.is_variable(tensor) and self._contents[storage_of(tensor)].secret
 
-    def held_by(self, tensor: Tensor) -> Slot | None:
-        contents = self._contents.get(storage_of(tensor))
-        return contents.slot if contents else None
-
     def hold(self, tensor: Tensor, slot: Slot, secret: bool) -> None:
-        self._contents[storage_of(tensor)] = _Contents(tensor, slot, secret)
+        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        stored = tensor if tensor.is_contiguous() else tensor.permute(order)
+        # A value in another order is held as it lies in memory, by a step that few reads need.
+        if stored is not tensor and stored.is_contiguous():
+            moved = self._step(permute, [slot, tuple(order)], stored)
+            contents = _Contents(stored, moved, secret)
+            contents.reads[_geometry(tensor)] = slot
+        else:
+            contents = _Contents(tensor, slot, secret)
+        self._contents[storage_of(tensor)] = contents
 
-    def read(self, tensor: Tensor, as_view: bool = False) -> Slot:
-        """`as_view` is for a call's result, which no step reads, and which so needs no copy."""
+    def read(self, tensor: Tensor) -> Slot:
         if not self.is_variable(tensor):
             return self._plan.new_slot(tensor.clone(memory_format=torch.contiguous_format))
         contents, geometry = self._contents[storage_of(tensor)], _geometry(tensor)
         if geometry not in contents.reads:
-            index = contents.places.as_strided(*geometry)
-            order = sorted(range(index.dim()), key=lambda axis: -index.stride()[axis])
-            stored = index.permute(order)
-            if index.numel() == contents.geometry[0].numel() and stored.equal(
-                positions(stored.shape)
-            ):
-                move: Any = _permuted
-                axes = [order.index(axis) for axis in range(index.dim())]
-                operands: Any = stored.shape, axes, as_view
+            order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+            stored = tensor.permute(order)
+            move: Callable[..., Value]
+            if not contents.is_in_order:
+                index = contents.places.as_strided(*geometry).clone()
+                move, operands = _selected, [self._plan.new_slot(index)]
+            elif stored.is_contiguous() and stored.numel() == contents.geometry[0].numel():
+                move, operands = _permuted, [stored.shape, tuple(map(order.index, sorted(order)))]
             else:
-                move, operands = _selected, [self._plan.new_slot(index.clone())]
+                move, operands = _strided, list(geometry)
             contents.reads[geometry] = self._step(move, [contents.slot, *operands], tensor)
         return contents.reads[geometry]
 

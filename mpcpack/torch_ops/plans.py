@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import crypten
 import torch
 
-from mpcpack.secret.layout import reshape
-from mpcpack.secret.values import Value, is_secret, is_whole, lift
+from mpcpack.secret.layout import concat, reshape
+from mpcpack.secret.values import Value, lift
 from mpcpack.torch_ops.refusals import NOT_A_NUMBER, Refusal
-from mpcpack.wire.checks.digests import digest
 
 
 class Slot(int):
@@ -35,19 +34,11 @@ def as_secret(value: Value) -> Value:
     if isinstance(value, crypten.CrypTensor):
         return value
     refuse_nan(value)
-    if value.is_floating_point():
-        return lift(value)
-    return crypten.cryptensor(value.long().contiguous(), precision=0)
+    return lift(value, None if value.is_floating_point() else 0)
 
 
 def join(parts: Sequence[Value], axis: int = 0) -> Value:
-    """Concatenates, and keeps whole numbers whole."""
-    if not is_secret(*parts):
-        return torch.cat(list(parts), axis)
-    secrets = [as_secret(part) for part in parts if part.shape != (0,)]
-    if not all(map(is_whole, secrets)):
-        secrets = [lift(secret) for secret in secrets]
-    return crypten.cat(secrets, dim=axis % secrets[0].dim())
+    return concat(parts, axis)
 
 
 def _filled(argument: Any, slots: list[Value]) -> Any:
@@ -95,6 +86,8 @@ class Output(NamedTuple):
     source: int | None = None
     """The input that this is, or is a view of."""
     is_view: bool = False
+    strides: tuple[int, ...] | None = None
+    """Unless it is contiguous."""
 
 
 @dataclass
@@ -112,10 +105,6 @@ class Plan:
     dtypes: list[torch.dtype] = field(default_factory=list)
     """What the call's tensors were taken for."""
     is_random: bool = False
-    read: list[int] = field(default_factory=list)
-    """The inputs whose values it uses, and not just their shapes."""
-    constants: int = 0
-    """A digest of the other public tensors that it uses."""
 
     def new_slot(self, constant: torch.Tensor | None = None) -> Slot:
         self.slots.append(constant)
@@ -136,8 +125,6 @@ class Plan:
                 kept.append(step)
         self.steps = kept[::-1]
         self.slots = [value if slot in needed else None for slot, value in enumerate(self.slots)]
-        self.read = [place for place in range(len(self.dtypes)) if place in needed]
-        self.constants = digest([value for value in self.slots if value is not None])
 
     @property
     def nbytes(self) -> int:

@@ -17,7 +17,9 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mpcpack.secret.values import Value, require_within
 from mpcpack.torch_ops import refusals
+from mpcpack.torch_ops.coercion import coerce
 from mpcpack.torch_ops.memory import Memory, storage_of
 from mpcpack.torch_ops.plans import Plan
 from mpcpack.torch_ops.refusals import Refusal
@@ -53,6 +55,24 @@ def is_secret(*dummies: Any) -> bool:
 def may_be_mask(dummy: Tensor) -> bool:
     """For a rule: whether this is a whole secret, as comparisons give, of no known dtype."""
     return storage_of(dummy) in _running.get().may_be_masks
+
+
+def through(function: Callable[..., Value], x: Tensor, *args: Any) -> Tensor:
+    """For a rule: a step that is no operator of torch's, whose result is like the secret x."""
+    memory = _running.get().memory
+    with _disable_current_modes():
+        memory.record(function, (x, *args), {}, [result := torch.zeros_like(x)], secret=True)
+    return result
+
+
+def _checked(x: Value, low: float, high: float, what: str) -> Value:
+    require_within(x, low, high, what)
+    return x
+
+
+def within(x: Any, low: float, high: float, what: str) -> Any:
+    """For a rule: x, of which the range check is told that torch takes no other values."""
+    return through(_checked, x, low, high, what) if is_secret(x) else x
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -141,11 +161,13 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(op)
+        if is_secret(args, kwargs):
+            args, kwargs = coerce(op, args, kwargs, self.memory.is_secret, self._as)
         tensors = _tensors((args, kwargs))
         variables = [tensor for tensor in tensors if self.memory.is_variable(tensor)]
         secrets = [tensor for tensor in variables if self.memory.is_secret(tensor)]
         secret = bool(secrets) or torch.Tag.nondeterministic_seeded in op.tags
-        self.plan.is_random |= name == "rand"  # every other draw is written in this one
+        self.plan.is_random |= name in ("rand", "randn", "normal")  # all draws are written in these
         if not (variables or secret):
             return op(*args, **kwargs)
         if name in _LIKE and not op._schema.is_mutable:
@@ -183,6 +205,14 @@ class Tracer(TorchDispatchMode):
         self.plan.repeatable &= all(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
         self.memory.record(op, args, kwargs, _tensors(result), secret=False)
         return result
+
+    def _as(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same value under another dtype."""
+        if not self.memory.is_secret(tensor):
+            with self:
+                return tensor.to(dtype)
+        self.memory.alias(other := torch.zeros_like(tensor, dtype=dtype), tensor)
+        return other
 
     def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)

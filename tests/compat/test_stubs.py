@@ -52,7 +52,6 @@ def test_a_simulation_that_overlaps_another_is_refused_and_leaves_nothing():
         refused.set()
         thread.join()
     assert (dict(vars(MPCTensor)), crypten.is_initialized()) == before
-    assert Protocols.engine is None
 
 
 @pytest.mark.parametrize(

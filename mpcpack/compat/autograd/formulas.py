@@ -5,12 +5,13 @@ from functools import wraps
 from typing import Any
 
 import torch
+from crypten import CrypTensor
 from crypten.common.functions import maximum
-from crypten.gradients import AutogradFunction, _inverse_broadcast
+from crypten.gradients import FUNCTION_REGISTRY, AutogradFunction, _inverse_broadcast
 
 from mpcpack.compat.autograd.graph import attach, needs_gradient
 from mpcpack.compat.autograd.recording import is_needed
-from mpcpack.compat.patching import Method
+from mpcpack.compat.patching import Method, repair, replace
 from mpcpack.compat.tensors.reductions import with_torch_names
 
 
@@ -24,7 +25,9 @@ def norm_backward(original: Method) -> Method:
     @wraps(original)
     def backward(ctx: Any, gradient: Any) -> Any:
         operand, norm, p, dim, keepdim = ctx.saved_tensors
-        if keepdim or dim is None or operand.dim() == 0:
+        if operand.dim() == 0 or dim in ((), []):
+            ctx.context = [operand, norm, p, (dim := None), keepdim]
+        if keepdim or dim is None:
             return original(ctx, gradient)
         if p != float("inf"):  # that one saves the position of the maximum instead
             norm = _with_kept(norm, dim, operand.dim())
@@ -121,16 +124,6 @@ def matmul_backward(original: Method) -> Method:
         return [part.reshape(operand.size()) for part, operand in parts]
 
     return backward
-
-
-def permute_forward(original: Method) -> Method:
-    @wraps(original)
-    def forward(ctx: Any, tensor: Any, *order: Any, dims: Any = None) -> Any:
-        if dims is None:
-            dims = order[0] if len(order) == 1 and not isinstance(order[0], int) else order
-        return original(ctx, tensor, [dim + tensor.dim() if dim < 0 else dim for dim in dims])
-
-    return forward
 
 
 def pad_forward(ctx: Any, tensor: Any, pad: Any, mode: Any = "constant", value: Any = 0) -> Any:
@@ -291,3 +284,47 @@ def dropout_forward(original: Method) -> Method:
         return tensor.mul_(0) if inplace else tensor.mul(0)
 
     return forward
+
+
+def _dropout(original: Method) -> Method:
+    @wraps(original)
+    def only_in_training(
+        self: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Any:
+        return original(self, 0.5 if p == 1 and not training else p, training, inplace)
+
+    return only_in_training
+
+
+@repair
+def certain_dropout() -> None:
+    """With p = 1, dropout divided by zero under autograd, and dropped in evaluation mode too."""
+    replace(CrypTensor, "dropout", _dropout)
+    for name in ("dropout", "_feature_dropout"):
+        replace(FUNCTION_REGISTRY[name], "forward", dropout_forward)
+
+
+@repair
+def gradient_formulas() -> None:
+    """Many gradients were wrong, missing, or crashed, for some shapes and options."""
+    replace(CrypTensor, "cossin", cosine_and_sine)
+    for name, forward, backward in (
+        ("dot", lambda _: dot_forward, lambda _: dot_backward),
+        ("log", lambda _: log_forward, lambda _: log_backward),
+        ("matmul", None, matmul_backward),
+        ("max", extreme_forward, None),
+        ("mean", reduction_forward, lambda _: mean_backward),
+        ("min", extreme_forward, None),
+        ("norm", None, norm_backward),
+        ("pad", lambda _: pad_forward, lambda _: pad_backward),
+        ("polynomial", lambda _: polynomial_forward, polynomial_backward),
+        ("pos_pow", None, pos_pow_backward),
+        ("pow", pow_forward, None),
+        ("reciprocal", lambda _: reciprocal_forward, None),
+        ("sum", reduction_forward, sum_backward),
+        ("trace", lambda _: trace_forward, lambda _: trace_backward),
+        ("var", None, variance_backward),
+    ):
+        for method, wrap in (("forward", forward), ("backward", backward)):
+            if wrap is not None:
+                replace(FUNCTION_REGISTRY[name], method, wrap)

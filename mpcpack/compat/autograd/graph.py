@@ -9,14 +9,28 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from crypten import CrypTensor
+from crypten.encoder import FixedPointEncoder
 from crypten.gradients import AutogradContext
+from crypten.mpc import MPCTensor
+
+from mpcpack.compat.dtypes import label_of, set_dtype
+from mpcpack.compat.fast.config import setting
+from mpcpack.compat.fast.shares import shared
+from mpcpack.compat.fast.tensors import wrapped
+from mpcpack.compat.patching import repair, replace
+from mpcpack.compat.stubs import Protocols
+from mpcpack.compat.tensors.engine import as_crypten, is_native
 
 Gradient = Callable[[Any], Any]
+
+# Gradients are far smaller than values, and products keep the finer scale of their operands.
+GRADIENT_BITS = 28
 
 _class_attributes = vars(CrypTensor)  # its metaclass makes a plain look-up slow
 _order = itertools.count()
@@ -61,7 +75,34 @@ def memory_of(tensor: Any) -> torch.Tensor:
     return tensor
 
 
-def _version(tensor: Any) -> tuple[int, int]:
+def locally(name: str, linear: Callable[..., Any], x: Any, *args: Any, bits: Any = None) -> Any:
+    """The step in which each party applies a linear function to its share. No gradient."""
+
+    def around(share: torch.Tensor) -> Any:
+        if not isinstance(x, MPCTensor):
+            return x.new(share)
+        encoder = x.encoder if bits is None else FixedPointEncoder(bits)
+        return wrapped(shared(type(x._tensor), share, encoder), x.ptype)
+
+    def step(x: Any, *args: Any) -> Any:
+        found = linear(memory_of(x), *args)
+        return tuple(map(around, found)) if isinstance(found, tuple) else around(found)
+
+    return Protocols.run(name, step, x, *args)
+
+
+def inherit(result: Any, operands: Iterable[Any]) -> Any:
+    """Notes that a result depends on a plain tensor that wants a gradient, which it cannot get."""
+    for value in operands:
+        if isinstance(value, torch.Tensor):
+            if value.requires_grad and is_recording():
+                result._meets_plain_parameters = True
+        elif "_meets_plain_parameters" in getattr(value, "__dict__", ()):
+            result._meets_plain_parameters = True
+    return result
+
+
+def version_of(tensor: Any) -> tuple[int, int]:
     memory = memory_of(tensor)
     return id(memory), 0 if memory.is_inference() else memory._version
 
@@ -108,14 +149,24 @@ class Node:
         context: Any,
         operands: Iterable[Any],
         unused: Sequence[Any] = (),
+        formula: Gradient | None = None,
     ) -> None:
-        self.name, self.function, self.context = name, function, context
+        self.name, self.function, self.context, self.formula = name, function, context, formula
         self.order = next(_order)
         self.inputs = [_source(operand) for operand in operands]
-        saved = list(tensors_in(context.context))
+        saved = list(tensors_in(context.context, 4))
         self.holds_secrets = any(isinstance(tensor, CrypTensor) for tensor in saved)
         used = [tensor for tensor in saved if not any(tensor is other for other in unused)]
-        self.versions = [(tensor, _version(tensor)) for tensor in used]
+        self.versions = [(tensor, version_of(tensor)) for tensor in used]
+
+    @classmethod
+    def of_formula(
+        cls, name: str, formula: Gradient, operands: Iterable[Any], saved: Iterable[Any]
+    ) -> "Node":
+        """`formula` gives all operands' gradients, and reads the tensors in `saved`."""
+        context = AutogradContext()
+        context.save_for_backward(tuple(saved))
+        return cls(name, None, context, operands, formula=formula)
 
     def __repr__(self) -> str:
         return f"<gradient of {self.name}>"
@@ -128,7 +179,9 @@ class Node:
                 "freed its tensors. Pass retain_graph=True to that call, or detach() the value "
                 "that is carried over from one step to the next."
             )
-        if changed := [tensor for tensor, version in self.versions if _version(tensor) != version]:
+        if changed := [
+            tensor for tensor, version in self.versions if version_of(tensor) != version
+        ]:
             with _unreadable(changed, self.name):
                 gradients = self._gradients(gradient, retain)
         else:
@@ -141,11 +194,13 @@ class Node:
                 f"{self.name} has no gradient for one of its operands. detach() that operand."
             )
         if self.holds_secrets and not retain:
-            self.context, self.inputs, self.versions = None, [], []
+            self.context, self.formula, self.inputs, self.versions = None, None, [], []
         return pairs
 
     def _gradients(self, gradient: Any, retain: bool) -> Sequence[Any]:
-        # A formula may rearrange its context, and compute in the tensors that it saved.
+        if self.formula is not None:
+            return self.formula(gradient)
+        # A function of CrypTen's may rearrange its context, and compute in what it saved.
         context = AutogradContext()
         vars(context).update(vars(self.context))
         if retain:
@@ -153,7 +208,7 @@ class Node:
                 value.clone() if isinstance(value, CrypTensor) else value
                 for value in context.context
             ]
-        gradients = self.function.backward(context, gradient)
+        gradients = as_crypten(self.function.backward, context, gradient)
         return gradients if isinstance(gradients, list | tuple) else [gradients]
 
 
@@ -164,38 +219,64 @@ def _source(operand: Any) -> Any:
     return operand.grad_fn if isinstance(operand.grad_fn, Node) else operand
 
 
-class _OneForEach:
-    @staticmethod
-    def backward(context: Any, gradient: Any) -> list[Any]:
-        return [formula(gradient) for formula in context.saved_tensors]
+def _one_for_each(formulas: Sequence[Gradient], gradient: Any) -> list[Any]:
+    return [formula(gradient) for formula in formulas]
 
 
 def attach(result: Any, name: str, *sources: tuple[Any, Gradient]) -> Any:
     """Makes a secret a function of its sources, each given with the formula for its gradient."""
     tracked = [source for source in sources if needs_gradient(source[0])]
     if tracked and is_recording():
-        context = AutogradContext()
-        context.save_multiple_for_backward(formula for _, formula in tracked)
-        result.grad_fn = Node(name, _OneForEach, context, [value for value, _ in tracked])
+        operands, formulas = zip(*tracked, strict=True)
+        result.grad_fn = Node.of_formula(name, partial(_one_for_each, formulas), operands, formulas)
         result.requires_grad = True
     return result
+
+
+def gradient_bits() -> int:
+    return max(setting("encoder", "precision_bits"), GRADIENT_BITS * is_native())
+
+
+def secret_like(tensor: Any, value: Any, bits: int | None = None) -> Any:
+    """The value as a secret of the tensor's kind and, by default, scale."""
+    if isinstance(value, CrypTensor):
+        return value
+    value = torch.as_tensor(value, dtype=None if torch.is_tensor(value) else torch.float64).detach()
+    if not isinstance(tensor, MPCTensor):
+        return tensor.new(value.to(tensor.dtype))
+    bits = bits or tensor.encoder._precision_bits or None
+    return set_dtype(MPCTensor(value, device=tensor.device, precision=bits), None)
+
+
+def _as_gradient(part: Any, tensor: Any) -> Any:
+    """A contiguous copy, with the tensor's dtype and a gradient's fractional bits."""
+    if not isinstance(part, MPCTensor):
+        return part.clone()
+    own = part.encoder._precision_bits
+    bits = max(own, gradient_bits())
+
+    def shifted(share: torch.Tensor, bits: int) -> torch.Tensor:
+        return (share << bits - own).contiguous()
+
+    label = label_of(tensor)
+    result = locally("rescale", shifted, part, bits, bits=bits)
+    return set_dtype(result, label if label in (float, torch.float64) else torch.float32)
 
 
 def _first_gradient(tensor: Any, given: Any) -> Any:
     if given is None:
         if tensor.nelement() != 1:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
-        return tensor.new(torch.ones_like(tensor.data))
-    if not isinstance(given, CrypTensor):
-        given = tensor.new(torch.as_tensor(given).detach())
+        given = torch.ones(tensor.size(), device=tensor.device)
+    given = secret_like(tensor, given, gradient_bits())
     if given.size() == tensor.size():
-        return given.clone()
+        return _as_gradient(given, tensor)
     if given.nelement() != 1:
         raise RuntimeError(
             f"backward() got a gradient of shape {list(given.size())} "
             f"for a tensor of shape {list(tensor.size())}."
         )
-    return given.reshape(()).expand(tensor.size()).clone()
+    return _as_gradient(given.reshape(()).expand(tensor.size()), tensor)
 
 
 def backward(
@@ -207,6 +288,12 @@ def backward(
     retain_graph: bool | None = None,
 ) -> None:
     """Adds this tensor's gradient to the `grad` of each leaf that it was computed from."""
+    if not self.requires_grad and "_meets_plain_parameters" in vars(self):
+        raise RuntimeError(
+            "backward() reaches only plain torch parameters, and their gradients would be secret, "
+            "so nothing would learn. Make them secret on every party before the first call: "
+            "mpcpack.encrypt_module(model), or crypten.cryptensor(weight, requires_grad=True)."
+        )
     if not self.requires_grad:  # torch raises, but CrypTen's own tests make this call
         logging.getLogger(__name__).warning(
             "This tensor does not require grad, so backward() has nothing to do. It was computed "
@@ -219,7 +306,8 @@ def backward(
     def send(source: Any, part: Any) -> None:
         if not isinstance(source, Node):
             if source.requires_grad:
-                source.grad = part.clone() if source.grad is None else source.grad.add_(part)
+                is_first = source.grad is None
+                source.grad = _as_gradient(part, source) if is_first else source.grad.add_(part)
         elif source in waiting:
             waiting[source] = waiting[source].add(part)
         else:
@@ -232,3 +320,9 @@ def backward(
             _, node = heapq.heappop(newest_first)
             for source, part in node.run(waiting.pop(node), bool(retain_graph)):
                 send(source, part)
+
+
+@repair
+def backward_pass() -> None:
+    """backward recursed, shared gradients' memory, and passed in silence over what it had freed."""
+    replace(CrypTensor, "backward", lambda _: backward)

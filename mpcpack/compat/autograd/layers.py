@@ -3,14 +3,18 @@
 from functools import wraps
 from typing import Any
 
-import crypten
 import torch
+from crypten import nn
 from crypten.common.functions import pooling
 from crypten.common.util import _grad_input_padding
-from crypten.gradients import AutogradContext, AutogradFunction
+from crypten.gradients import FUNCTION_REGISTRY, AutogradContext, AutogradFunction
+from crypten.mpc import MPCTensor
+from crypten.nn.module import _BatchNorm
 
-from mpcpack.compat.autograd.selections import positions, sent_back
-from mpcpack.compat.patching import Method
+from mpcpack.compat.autograd.graph import gradient_bits
+from mpcpack.compat.autograd.views import positions, sent_back
+from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.tensors.engine import is_native
 
 
 def _compact(tensor: Any, batched_dims: int) -> Any:
@@ -104,10 +108,17 @@ def adaptive_pool(method: str) -> Method:
         size = self.output_size if output_size is None else output_size
         assert size is not None, f"{type(self).__name__} requires an output_size"
         size = size.long().tolist() if torch.is_tensor(size) else size
-        owner = torch.nn.functional if torch.is_tensor(input_tensor) else crypten.CrypTensor
+        owner = torch.nn.functional if torch.is_tensor(input_tensor) else type(input_tensor)
         return getattr(owner, method)(input_tensor, size)
 
     return forward
+
+
+@repair
+def adaptive_layers() -> None:
+    """Adaptive pooling layers refused a plain tensor, and misread a size of `(None, b)`."""
+    replace(nn.AdaptiveAvgPool2d, "forward", lambda _: adaptive_pool("adaptive_avg_pool2d"))
+    replace(nn.AdaptiveMaxPool2d, "forward", lambda _: adaptive_pool("adaptive_max_pool2d"))
 
 
 def refreshing_inverse(original: Method) -> Method:
@@ -119,6 +130,41 @@ def refreshing_inverse(original: Method) -> Method:
             self.inv_var = variance.rsqrt() if torch.is_tensor(variance) else variance.inv_sqrt()
 
     return load
+
+
+def _encrypting_variance(original: Method) -> Method:
+    """Pretrained variances reach below a unit, so on the native engine they get more bits."""
+
+    @wraps(original)
+    def encrypt(self: Any, mode: bool = True, src: int = 0) -> Any:
+        plain = self.running_var
+        original(self, mode, src)
+        if mode and torch.is_tensor(plain) and hasattr(self.running_var, "encoder") and is_native():
+            self.set_buffer("running_var", MPCTensor(plain, src=src, precision=gradient_bits()))
+        if not (mode or self.inv_var is None or torch.is_tensor(self.inv_var)):
+            self.inv_var = self.running_var.add(self.eps).rsqrt()
+        return self
+
+    return encrypt
+
+
+def _normalizing_plaintext(original: Method) -> Method:
+    @wraps(original)
+    def forward(self: Any, input: Any) -> Any:
+        if self.encrypted or not torch.is_tensor(input):
+            return original(self, input)
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        return torch.nn.functional.batch_norm(input, *state, self.training, self.momentum, self.eps)
+
+    return forward
+
+
+@repair
+def batchnorm_state() -> None:
+    """A decrypted BatchNorm did not run, and a loaded one went on using its old variance."""
+    replace(_BatchNorm, "encrypt", _encrypting_variance)
+    replace(_BatchNorm, "forward", _normalizing_plaintext)
+    replace(_BatchNorm, "_load_from_state_dict_crypten", refreshing_inverse)
 
 
 def batchnorm_forward(original: Method) -> Method:
@@ -164,3 +210,15 @@ def batchnorm_backward(original: Method) -> Method:
         return gradients[::2] if skips_weight else gradients
 
     return backward
+
+
+@repair
+def layer_gradients() -> None:
+    """Those of convolutions, pooling and BatchNorm were wrong or crashed for some shapes."""
+    replace(FUNCTION_REGISTRY["avg_pool2d"], "backward", average_pool_backward)
+    replace(FUNCTION_REGISTRY["batchnorm"], "forward", batchnorm_forward)
+    replace(FUNCTION_REGISTRY["batchnorm"], "backward", batchnorm_backward)
+    replace(FUNCTION_REGISTRY["conv1d"], "backward", convolution_backward)
+    replace(FUNCTION_REGISTRY["conv2d"], "backward", convolution_backward)
+    replace(FUNCTION_REGISTRY["max_pool2d"], "backward", lambda _: max_pool_backward)
+    replace(nn.GlobalAveragePool, "forward", lambda _: global_average)

@@ -5,15 +5,17 @@ written in recorded operations.
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import crypten
 import torch
+from crypten.gradients import FUNCTION_REGISTRY
 from torch.nn import functional
 
+from mpcpack.compat import handovers
 from mpcpack.compat.autograd.graph import needs_gradient
-from mpcpack.compat.patching import Method
+from mpcpack.compat.patching import Method, repair, replace
 
 _IGNORED = -100  # torch's ignore_index
 
@@ -185,6 +187,7 @@ def _one_hot(indices: Any, scores: Any) -> Any:
     classes = torch.arange(count + 1, device=scores.device)
     classes = classes.view(-1, *[1] * (scores.dim() - 1 - dim))
     if not torch.is_tensor(indices):
+        handovers.methods().require_within(indices, _IGNORED, count - 1, "a class label")
         below = column.detach().lt(classes - 0.5)  # unlike eq, this forgives rounding
         return below.narrow(dim, 1, count) - below.narrow(dim, 0, count)
     one_hot = column == classes[:-1]
@@ -224,3 +227,18 @@ def keeping_public_targets(original: Method) -> Method:
         return original(self, name)
 
     return look_up
+
+
+@repair
+def losses() -> None:
+    """Cross-entropy was wrong unless the scores were a matrix, and targets got no gradient."""
+    replace(FUNCTION_REGISTRY["cross_entropy"], "forward", lambda _: cross_entropy_forward)
+    replace(FUNCTION_REGISTRY["cross_entropy"], "backward", lambda _: cross_entropy_backward)
+    for name in TARGET_SLOPES:
+        replace(FUNCTION_REGISTRY[name], "forward", partial(training_the_target, name))
+        replace(FUNCTION_REGISTRY[name], "backward", partial(with_target_gradient, name))
+    replace(crypten.nn.loss._Loss, "__init__", any_reduction)
+    for name in ELEMENTWISE:
+        replace(getattr(crypten.nn.loss, name), "forward", partial(elementwise, name))
+    replace(crypten.nn.CrossEntropyLoss, "forward", lambda _: cross_entropy)
+    replace(crypten.nn.CrossEntropyLoss, "__getattribute__", keeping_public_targets)

@@ -1,4 +1,4 @@
-"""How a call on a CrypTensor gets into the graph."""
+"""How a call of one of CrypTen's gradient functions gets into the graph."""
 
 import inspect
 from collections.abc import Iterator
@@ -6,23 +6,21 @@ from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
+import crypten
 import torch
 from crypten import CrypTensor
-from crypten.gradients import FUNCTION_REGISTRY, AutogradContext
+from crypten.gradients import AutogradContext
+from crypten.mpc import MPCTensor
 
-from mpcpack.compat.autograd import selections, writes
+from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import Node, is_recording, needs_gradient, tensors_in
-from mpcpack.compat.patching import Method
+from mpcpack.compat.patching import Method, repair, replace
 from mpcpack.compat.products import PRODUCTS
 
-_class_attributes = vars(CrypTensor)
-_RESHAPES = ("flatten", "reshape", "squeeze", "unsqueeze", "view")
-_VIEWS = frozenset({*_RESHAPES, "expand", "narrow", "permute", "t", "transpose", "unfold"})
 # The gradient of each operand reads only the other one.
 _BILINEAR = frozenset({*PRODUCTS, "dot", "ger"})
 # Methods and their gradient functions do not always agree on what an argument is called.
 _OTHER_NAMES = {
-    "dim0": "dim1",
     "max_value": "max_val",
     "min_value": "min_val",
     "p": "power",
@@ -47,8 +45,6 @@ def _parameter_names(forward: Method) -> tuple[str, ...]:
 def _by_position(forward: Method, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments in the order of `forward`'s parameters, which is that of the gradients."""
     names = _parameter_names(forward)
-    if "dim0" in kwargs and "dim1" in kwargs:
-        kwargs = {"dim0": kwargs["dim0"], "dim2": kwargs["dim1"]}
     kwargs = {
         _OTHER_NAMES[key] if key not in names and _OTHER_NAMES.get(key) in names else key: value
         for key, value in kwargs.items()
@@ -56,7 +52,7 @@ def _by_position(forward: Method, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
-def _record(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def record(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kwargs = _by_position(function.forward, kwargs) if kwargs else kwargs
     given = tensors_in([*args, *kwargs.values()])
     secrets = [value for value in given if isinstance(value, CrypTensor)]
@@ -75,86 +71,66 @@ def _record(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         output.grad_fn = Node(name, function, context, operands, unused)
         output.requires_grad = True
         if in_place:
-            writes.record_write(result, ..., output)
+            views.record_write(result, ..., output)
+            return result if result.requires_grad else output
         return output
 
     return tuple(map(attached, results)) if isinstance(results, tuple) else attached(results)
 
 
-def forward_function(self: Any, name: str, grad_fn: Any, in_place: bool = False) -> Method:
-    """The one door to recorded operations: CrypTen's `_get_autograd_forward_function`."""
+def _forward_function(self: CrypTensor, name: str, grad_fn: Any, in_place: bool = False) -> Method:
+    """For the kinds of CrypTensor that still go through CrypTen's look-up: all but MPCTensor."""
     # A static method, such as cat, is looked up on a stand-in.
-    own = () if "__IS_DUMMY__" in object.__getattribute__(self, "__dict__") else (self,)
+    own = () if "__IS_DUMMY__" in vars(self) else (self,)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if is_needed(*own, *args, *kwargs.values()):
-            return _record(name, grad_fn, (*own, *args), kwargs)
+            return record(name, grad_fn, (*own, *args), kwargs)
         with CrypTensor.no_grad():
             return self.__getattribute__(name)(*args, **kwargs)
 
     return forward
 
 
-def recorded(name: str, function: Any, original: Method) -> Method:
-    """For a method that is not in CrypTen's registry, which stays open to the program's own."""
+def _unrecorded(original: Method) -> Method:
+    """For a result that has no gradient. CrypTen builds it in a clone, which has the operand's."""
 
     @wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_needed(self, *args, *kwargs.values()):
-            return self._get_autograd_forward_function(name, function, False)(*args, **kwargs)
-        return original(self, *args, **kwargs)
+    def outside_the_graph(self: CrypTensor, *args: Any, **kwargs: Any) -> Any:
+        with CrypTensor.no_grad():
+            return original(self, *args, **kwargs)
 
-    return method
-
-
-def recorded_indexing(original: Method) -> Method:
-    """Python looks `x[i]` up on the class, so it never reached the registered function."""
-    select = recorded("__getitem__", FUNCTION_REGISTRY["__getitem__"], original)
-
-    @wraps(original)
-    def get_item(self: Any, index: Any) -> Any:
-        return writes.link(self, select(self, index)) if is_recording() else original(self, index)
-
-    return get_item
+    return outside_the_graph
 
 
-def recorded_parts(name: str, original: Method) -> Method:
-    """For `split` and `unbind`."""
-    signature = inspect.signature(original)
-
-    @wraps(original)
-    def cut(self: Any, *args: Any, **kwargs: Any) -> Any:
-        parts = original(self, *args, **kwargs)
-        if not is_recording():
-            return parts
-        if self.requires_grad:
-            dim = signature.bind(self, *args, **kwargs).arguments.get("dim", 0)
-            selections.attach_parts(self, name, parts, dim)
-        return writes.link(self, parts)
-
-    return cut
+def _detach_(self: CrypTensor) -> CrypTensor:
+    """Takes the tensor out of the graph, and makes it a leaf."""
+    self.requires_grad, self.grad_fn, self._base = False, None, None
+    return self
 
 
-def attribute_lookup(original: Method) -> Method:
-    def special(self: Any, name: str) -> Any:
-        if name in _VIEWS:
-            view = original(self, name)
-            return lambda *args, **kwargs: writes.link(self, view(*args, **kwargs))
-        if name.endswith("__") or name == "copy_" or name in CrypTensor.PROTECTED_ATTRIBUTES:
-            return original(self, name)
-        original(self, name[:-1])  # raises AttributeError if there is no such operation
-        return writes.in_place(self, name, lambda: original(self, name))
-
-    @wraps(original)
-    def look_up(self: Any, name: str) -> Any:
-        if (name in _VIEWS or name[-1:] == "_") and _class_attributes["AUTOGRAD_ENABLED"]:
-            return special(self, name)
-        return original(self, name)
-
-    return look_up
+def _state_without_graph(self: CrypTensor) -> dict[str, Any]:
+    """What is pickled and copied: as in torch, a tensor without its history."""
+    state = {key: value for key, value in vars(self).items() if key not in views.LINKS}
+    return state | {"grad_fn": None}
 
 
-def enabling_torch_too(original: Method) -> Method:
+@repair
+def recorded_graph() -> None:
+    """A tensor was its own node, so a write could not give it a new history."""
+    replace(CrypTensor, "_get_autograd_forward_function", lambda _: _forward_function)
+    replace(CrypTensor, "detach", _unrecorded)
+    replace(CrypTensor, "detach_", lambda _: _detach_)
+    CrypTensor.__getstate__ = _state_without_graph
+
+
+@repair
+def comparison_gradients() -> None:
+    """Gradients passed through comparisons and argmax, so that of x * (x > 0) was wrong."""
+    replace(MPCTensor, "_ltz", _unrecorded)
+
+
+def _enabling_torch_too(original: Method) -> Method:
     @wraps(original)
     @contextmanager
     def enable_grad() -> Iterator[None]:
@@ -164,27 +140,8 @@ def enabling_torch_too(original: Method) -> Method:
     return enable_grad
 
 
-def unrecorded(original: Method) -> Method:
-    """For a result that has no gradient. CrypTen builds it in a clone, which has the operand's."""
-
-    @wraps(original)
-    def outside_the_graph(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.requires_grad:
-            return original(self, *args, **kwargs)
-        with CrypTensor.no_grad():
-            return original(self, *args, **kwargs)
-
-    return outside_the_graph
-
-
-def detach_(self: Any) -> Any:
-    """Takes the tensor out of the graph, and makes it a leaf."""
-    self.requires_grad, self.grad_fn = False, None
-    vars(self).pop("_root", None)
-    return self
-
-
-def state_without_graph(self: Any) -> dict[str, Any]:
-    """What is pickled and copied: as in torch, a tensor without its history."""
-    state = {key: value for key, value in vars(self).items() if key not in ("_root", "_views")}
-    return state | {"grad_fn": None}
+@repair
+def grad_modes() -> None:
+    """torch.no_grad() had no effect on CrypTensors."""
+    for owner in (crypten, CrypTensor):
+        replace(owner, "enable_grad", _enabling_torch_too)

@@ -4,16 +4,15 @@ No value is kept on the side, so no way of assigning one can leave a stale copy.
 plain value, such as an interpolation or a missing key, goes through OmegaConf as before.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 from crypten.config import cfg
 from crypten.config.config import CrypTenConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
+
+from mpcpack.compat.patching import replace, speed_up
 
 _PLAIN_TYPES = frozenset({bool, int, float, type(None)})
-_MOST_SPARES = 64
 _own_attribute = object.__getattribute__
 _original_getattribute = CrypTenConfig.__getattribute__
 _cfg_state = vars(cfg)
@@ -66,38 +65,7 @@ def setting(section: str, key: str) -> Any:
     return getattr(getattr(cfg, section), key)
 
 
-def _snapshot(node: Any) -> Hashable:
-    """Equal for two nodes only if they hold the same values, of the same types."""
-    state = node.__dict__
-    if "_val" in state:
-        return repr(state["_val"])
-    content, flags = state["_content"], repr(state["_metadata"].flags)
-    if type(content) is dict:
-        return flags, tuple(content), *map(_snapshot, content.values())
-    if type(content) is list:
-        return flags, *map(_snapshot, content)
-    return flags, repr(content)
-
-
-# Merged configs that no block is using, each with its snapshot from when it was made.
-_spares: dict[Hashable, tuple[Any, Hashable]] = {}
-
-
-@contextmanager
-def temp_override(self: CrypTenConfig, override_dict: Mapping[str, Any]) -> Iterator[None]:
-    """Overrides settings inside the block, which works on a copy of the config."""
-    outer = self.config
-    assignments = [f"{name}={value}" for name, value in override_dict.items()]
-    request = (_snapshot(outer) if isinstance(outer, DictConfig) else object(), *assignments)
-    inner, as_made = _spares.pop(request, (None, None))
-    if inner is None or _snapshot(inner) != as_made:
-        inner = OmegaConf.merge(outer, OmegaConf.from_dotlist(assignments))
-        as_made = _snapshot(inner)
-    self.config = inner
-    try:
-        yield
-    finally:
-        self.config = outer
-        if len(_spares) >= _MOST_SPARES:
-            _spares.clear()
-        _spares[request] = inner, as_made
+@speed_up
+def config_lookups() -> None:
+    """Each encoder reads a setting, and OmegaConf is slow to answer."""
+    replace(CrypTenConfig, "__getattribute__", lambda _: getattribute)

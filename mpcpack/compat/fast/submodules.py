@@ -4,6 +4,10 @@ import sys
 from collections.abc import Iterable
 from types import CodeType, ModuleType
 
+from cloudpickle import cloudpickle
+
+from mpcpack.compat.patching import replace, speed_up
+
 
 def named_in(code: CodeType, values: Iterable[object]) -> list[ModuleType]:
     """Follows the code's names down from each package, where cloudpickle scans every module."""
@@ -16,3 +20,9 @@ def named_in(code: CodeType, values: Iterable[object]) -> list[ModuleType]:
                 paths.extend(child for child in children if child in sys.modules)
             found += [sys.modules[path] for path in paths[1:]]
     return found
+
+
+@speed_up
+def submodule_search() -> None:
+    """To send a function that names torch, cloudpickle goes through thousands of modules."""
+    replace(cloudpickle, "_find_imported_submodules", lambda _: named_in)

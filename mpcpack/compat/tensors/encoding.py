@@ -1,83 +1,155 @@
 """Values on their way into and out of fixed point."""
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import crypten
 import numpy as np
 import torch
+from crypten.encoder import FixedPointEncoder
+from crypten.mpc import MPCTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor
 
-from mpcpack.compat.stubs import Protocols
+from mpcpack.compat import dtypes
+from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.tensors.engine import require_cpu
+from mpcpack.compat.tensors.limits import require_room
 
-Method = Callable[..., Any]
-
-_FLOAT32_EXACT = 2**24
+_PYTHONS = bool | int | float | list | tuple | range
 
 
-def from_numpy(value: Any) -> Any:
-    """A NumPy array as a tensor and a NumPy scalar as a Python number; anything else as it is."""
-    if not isinstance(value, np.ndarray | np.generic):
+def as_tensor(value: Any) -> Any:
+    """Python's and NumPy's numbers with all their digits; anything else as it is."""
+    value = dtypes.from_numpy(value)
+    if not isinstance(value, _PYTHONS):
         return value
-    if value.dtype.kind not in "biuf":
-        raise TypeError(f"Cannot encode a NumPy value of dtype {value.dtype}; it must be real.")
-    if isinstance(value, np.generic):
-        return float(value) if value.dtype.kind == "f" else int(value)
-    # The copy also serves arrays that are read-only, reversed or in another byte order.
-    dtype = np.float64 if value.dtype.kind == "f" else np.int64
-    return torch.from_numpy(np.array(value, dtype=dtype, order="C"))
+    tensor = torch.tensor(value, dtype=torch.float64)
+    is_whole = tensor.numel() and (tensor.abs() < 2.0**63).all() and not tensor.frac().any()
+    typed = torch.tensor(value) if is_whole else tensor
+    return tensor if typed.is_floating_point() else typed
 
 
-def encode(original: Method) -> Method:
+def _encode(original: Method) -> Method:
     @wraps(original)
-    def encode_any(self: Any, x: Any, device: Any = None) -> Any:
-        if isinstance(x, np.ndarray):
-            x = from_numpy(x).to(device)
-        elif isinstance(x, torch.Tensor) and x.dtype is torch.float16:
-            x = x.float()  # scaled by 2^16, any value from 1 up is infinite in half precision
-        return original(self, from_numpy(x), device)
+    def encode(self: FixedPointEncoder, x: Any, device: Any = None) -> Any:
+        values, bits = as_tensor(x), self._precision_bits
+        if not isinstance(values, torch.Tensor) or values.is_complex():
+            return original(self, x, device)
+        values = values.detach() if values is x else values.to(device)
+        if not values.is_floating_point():
+            return (require_room(values.long(), bits) if bits else values.long()) << bits
+        values = values if values.itemsize > 2 else values.float()  # a half overflows when scaled
+        return require_room(values, bits).mul(2.0**bits).round_().long()
 
-    return encode_any
-
-
-def accepting_numpy(original: Method) -> Method:
-    @wraps(original)
-    def with_operand(self: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, from_numpy(y), *args, **kwargs)
-
-    return with_operand
+    return encode
 
 
-def as_operand(original: Method) -> Method:
-    """Autograd makes a float32 tensor of a number, which on an exact engine would cost digits."""
+def _sharing_integers(original: Method) -> Method:
+    """CrypTen turns them into float32 unless they are to have no fractional bits."""
 
     @wraps(original)
-    def ensure_tensor(value: Any) -> Any:
-        value = from_numpy(value)
-        if isinstance(value, float) and Protocols.engine and Protocols.engine.exact:
-            return torch.tensor(value, dtype=torch.float64)
-        return original(value)
-
-    return ensure_tensor
-
-
-def share_large_integers(original: Method) -> Method:
-    @wraps(original)
-    def init(self: Any, tensor: Any = None, *args: Any, **kwargs: Any) -> None:
-        is_wide = isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.int32, torch.int64)
-        if is_wide and ((tensor > _FLOAT32_EXACT) | (tensor < -_FLOAT32_EXACT)).any():
-            precision = args[2] if len(args) > 2 else kwargs.get("precision")
-            tensor = tensor if precision == 0 else tensor.double()
-        original(self, tensor, *args, **kwargs)
+    def init(
+        self: ArithmeticSharedTensor,
+        tensor: Any = None,
+        size: Any = None,
+        broadcast_size: bool = False,
+        precision: int | None = None,
+        src: int = 0,
+        device: Any = None,
+    ) -> None:
+        if not isinstance(tensor, torch.Tensor) or tensor.is_floating_point():
+            return original(self, tensor, size, broadcast_size, precision, src, device)
+        encoder = FixedPointEncoder(precision)
+        vars(units := encoder.encode(tensor)).update(vars(tensor))  # `src` names its owner
+        original(self, units, size, broadcast_size, 0, src, device)
+        self.encoder = encoder
+        return None
 
     return init
 
 
-def decode(original: Method) -> Method:
+def _refuse_input(value: Any) -> None:
+    if value is None:
+        raise ValueError(
+            "Cannot initialize tensor with None. Every party passes a tensor of the value's shape "
+            "and dtype, and those that do not own it pass a placeholder: torch.zeros(shape). If "
+            "they do not know the shape, pass torch.zeros(0) and broadcast_size=True."
+        )
+    way = "torch.tensor(...) of its numbers"
+    if hasattr(value, "to_numpy"):
+        way = 'its numeric columns as table.to_numpy(dtype="float64")'
+    elif isinstance(value, crypten.CrypTensor):
+        way = "the secret's clone()"
+    raise TypeError(
+        f"Cannot encrypt a {type(value).__name__}. Pass a tensor, a NumPy array, a number or a "
+        f"list of numbers: here, {way}."
+    )
+
+
+def _labelling(original: Method) -> Method:
     @wraps(original)
-    def decode_exactly(self: Any, tensor: Any) -> Any:
+    def init(
+        self: MPCTensor,
+        tensor: Any,
+        ptype: Any = crypten.mpc.arithmetic,
+        device: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        values = as_tensor(tensor)
+        if not crypten.common.tensor_types.is_tensor(values):
+            _refuse_input(tensor)
+        if device is not None or not values.is_cpu:
+            require_cpu(device or values.device)
+        original(self, values, ptype, device, *args, **kwargs)
+        label = torch.int64 if values.dtype is torch.int32 else values.dtype
+        if self.requires_grad and not label.is_floating_point:
+            label = float
+        elif not self.encoder._precision_bits and ptype is crypten.mpc.arithmetic:
+            label = label if label is torch.bool else int
+        elif isinstance(tensor, _PYTHONS) and not isinstance(tensor, np.generic):
+            label = {torch.int64: int, torch.float64: float}.get(label, label)
+        dtypes.set_dtype(self, label if ptype is crypten.mpc.arithmetic else None)
+
+    return init
+
+
+def _opening(original: Method) -> Method:
+    @wraps(original)
+    def get_plain_text(self: MPCTensor, dst: int | None = None) -> Any:
+        inner = self._tensor
+        if self.ptype is not crypten.mpc.arithmetic:
+            return original(self, dst)
+        units = inner.reveal(dst=dst) if inner._tensor.numel() else inner._tensor.clone()
+        if units is None:
+            return None
+        return dtypes.opened(units.data, inner.encoder._precision_bits, dtypes.label_of(self))
+
+    return get_plain_text
+
+
+def _decode(original: Method) -> Method:
+    @wraps(original)
+    def decode(self: FixedPointEncoder, tensor: Any) -> Any:
         if self.scale == 1 or not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.int64:
             return original(self, tensor)
-        whole, fraction = tensor.div(self.scale, rounding_mode="floor"), tensor % self.scale
-        return whole.float() + fraction.float() / self.scale
+        return dtypes.opened(tensor, self._precision_bits, torch.float32)
 
-    return decode_exactly
+    return decode
+
+
+@repair
+def encoding() -> None:
+    """Inputs went through float32 and were cut toward zero, and bools and NumPy floats failed."""
+    replace(FixedPointEncoder, "encode", _encode)
+    replace(ArithmeticSharedTensor, "__init__", _sharing_integers)
+    replace(MPCTensor, "__init__", _labelling)
+    crypten.CrypTensor.__array_ufunc__ = None  # NumPy then defers to __radd__ and its kin
+
+
+@repair
+def decoding() -> None:
+    """Everything opened as float32, and a negative value just above a whole one too low by 1."""
+    replace(FixedPointEncoder, "decode", _decode)
+    replace(MPCTensor, "get_plain_text", _opening)
+    MPCTensor.dtype = property(dtypes.dtype_of)

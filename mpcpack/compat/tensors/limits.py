@@ -9,8 +9,9 @@ from typing import Any
 import crypten.communicator as comm
 import numpy as np
 import torch
+from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
-from mpcpack.compat.patching import Method
+from mpcpack.compat.patching import Method, replace, seam
 
 _RING_BITS = 63
 # With this many fractional bits in a product, not even 1 * 1 can be truncated.
@@ -27,36 +28,21 @@ class UnencodableError(ValueError):
     """Its message never shows the value, which may be a secret."""
 
 
-def _size_of_largest(value: Any) -> float:
-    if isinstance(value, list):
-        value = torch.tensor(value, dtype=torch.float)
-    if isinstance(value, int | float):
-        return abs(value)
-    if not isinstance(value, torch.Tensor) or not value.numel() or value.is_complex():
-        return 0
-    low, high = torch.aminmax(value.detach())
-    return max(-low.item(), high.item())  # both are NaN if any element is
-
-
-def only_what_fits(original: Method) -> Method:
-    @wraps(original)
-    def encode(self: Any, x: Any, device: Any = None) -> Any:
-        bits = self._precision_bits
-        is_ring_element = bits == 0 and isinstance(x, torch.Tensor) and not x.is_floating_point()
-        if not is_ring_element and not (size := _size_of_largest(x)) < 2.0 ** (_RING_BITS - bits):
-            if size != size:
-                raise UnencodableError(
-                    "Cannot encode NaN: fixed point has none. Fill in the missing values first, "
-                    "for instance with torch.nan_to_num, and share a mask of them if you need one."
-                )
-            raise UnencodableError(
-                f"Cannot encode an infinity, or any value of 2^{_RING_BITS - bits} or more in "
-                f"size, with {bits} fractional bits. Scale or clamp the values first; in a mask, "
-                "use a large finite number, such as -1e4."
-            )
-        return original(self, x, device)
-
-    return encode
+def require_room(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """The values, if the ring holds them with so many fractional bits."""
+    low, high = map(torch.Tensor.item, values.aminmax()) if values.numel() else (0, 0)
+    if low != low:
+        raise UnencodableError(
+            "Cannot encode NaN: fixed point has none. Fill in the missing values first, "
+            "for instance with torch.nan_to_num, and share a mask of them if you need one."
+        )
+    if max(-low, high) >= 2 ** (_RING_BITS - bits):
+        raise UnencodableError(
+            f"Cannot encode an infinity, or any value of 2^{_RING_BITS - bits} or more in "
+            f"size, with {bits} fractional bits. Scale or clamp the values first, or share whole "
+            "numbers with precision=0. In a mask, use a large finite number, such as -1e4."
+        )
+    return values
 
 
 def _caller_makes_empty_tensors() -> bool:
@@ -104,7 +90,7 @@ class _Unfilled(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def only_the_owner_refuses(original: Method) -> Method:
+def _only_the_owner_refuses(original: Method) -> Method:
     """On the other parties the tensor is a placeholder, which gives nothing but its shape."""
     signature = inspect.signature(original)
 
@@ -126,19 +112,18 @@ def only_the_owner_refuses(original: Method) -> Method:
     return init
 
 
+@seam("front")
+def ring_limits() -> None:
+    """NaN was shared as 0 or nonsense, like a value that the ring cannot hold."""
+    for kind in (ArithmeticSharedTensor, BinarySharedTensor):
+        replace(kind, "__init__", _only_the_owner_refuses)
+
+
 def check_product(first_bits: int, second_bits: int) -> None:
     if first_bits + second_bits >= _PRODUCT_BITS and first_bits and second_bits:
         raise ValueError(
             f"Cannot multiply values with {first_bits} and {second_bits} fractional bits: the "
             f"product has {first_bits + second_bits}, which leaves no room in the 64-bit ring. "
-            "Use fewer bits: with p of them, a product must stay well below 2^(63 - 2p)."
+            "Use fewer bits: with p of them, a product must stay well below 2^(63 - 2p). "
+            "The native engine has no such limit."
         )
-
-
-def room_for_square(original: Method) -> Method:
-    @wraps(original)
-    def square_(self: Any) -> Any:
-        check_product(self.encoder._precision_bits, self.encoder._precision_bits)
-        return original(self)
-
-    return square_

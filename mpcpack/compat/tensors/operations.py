@@ -1,17 +1,15 @@
 """Single operations that crash, warn or give the wrong result."""
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import crypten
-import torch
-from crypten.mpc.primitives import BinarySharedTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, replicated
 
-Method = Callable[..., Any]
+from mpcpack.compat.patching import Method, repair, replace
 
 
-def take(original: Method) -> Method:
+def _take(original: Method) -> Method:
     @wraps(original)
     def take_along(self: Any, index: Any, dimension: int | None = None) -> Any:
         if dimension is None or self.dim() == 0:
@@ -25,7 +23,14 @@ def take(original: Method) -> Method:
     return take_along
 
 
-def power(original: Method) -> Method:
+@repair
+def take() -> None:
+    """take along a dimension indexes with a list, which torch is about to read differently."""
+    for kind in (crypten.CrypTensor, ArithmeticSharedTensor, BinarySharedTensor):
+        replace(kind, "take", _take)
+
+
+def _power(original: Method) -> Method:
     @wraps(original)
     def pow(self: Any, p: Any, **kwargs: Any) -> Any:
         if isinstance(p, int | float) and p >= 5 and p % 2 == 1:
@@ -35,73 +40,23 @@ def power(original: Method) -> Method:
     return pow
 
 
-def divide_scalar(original: Method) -> Method:
-    @wraps(original)
-    def div_(self: Any, y: Any) -> Any:
-        is_fraction = isinstance(y, float) and not y.is_integer()
-        return original(self, torch.tensor(y) if is_fraction and self.dim() == 0 else y)
-
-    return div_
+@repair
+def odd_powers() -> None:
+    """pow raised the cube to (p - 1) / 2 for an odd p, so 2 to the fifth was 64."""
+    replace(crypten.CrypTensor, "pow", _power)
 
 
-def dropout(original: Method) -> Method:
-    @wraps(original)
-    def only_in_training(
-        self: Any, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Any:
-        return original(self, 0.5 if p == 1 and not training else p, training, inplace)
-
-    return only_in_training
-
-
-def cat(original: Method) -> Method:
-    @wraps(original)
-    def cat_along(tensors: Any, dim: int = 0) -> Any:
-        if isinstance(tensors, list) and all(map(torch.is_tensor, tensors)):
-            return torch.cat(tensors, dim)
-        return original(tensors, dim)
-
-    return cat_along
-
-
-def writable_sum(original: Method) -> Method:
-    @wraps(original)
-    def apply(self: Any, y: Any, op: str, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, y, op, *args, **kwargs)
-        if op in ("add", "sub") and isinstance(y, torch.Tensor) and 0 in result.share.stride():
-            result.share = result.share.contiguous()
-        return result
-
-    return apply
-
-
-def decrypt_inverse_variance(original: Method) -> Method:
-    @wraps(original)
-    def encrypt(self: Any, mode: bool = True, src: int = 0) -> Any:
-        original(self, mode, src)
-        if not (mode or self.inv_var is None or torch.is_tensor(self.inv_var)):
-            self.inv_var = self.running_var.add(self.eps).rsqrt()
-        return self
-
-    return encrypt
-
-
-def normalize_plaintext(original: Method) -> Method:
-    @wraps(original)
-    def forward(self: Any, input: Any) -> Any:
-        if self.encrypted or not torch.is_tensor(input):
-            return original(self, input)
-        state = self.running_mean, self.running_var, self.weight, self.bias
-        return torch.nn.functional.batch_norm(input, *state, self.training, self.momentum, self.eps)
-
-    return forward
-
-
-def replicate_shares(original: Method) -> Method:
+def _replicate_shares(original: Method) -> Method:
     return wraps(original)(lambda shares: original([share.contiguous() for share in shares]))
 
 
-def rerandomized(original: Method) -> Method:
+@repair
+def replicated_products() -> None:
+    """The replicated protocol crashed on a transposed operand."""
+    replace(replicated, "replicate_shares", _replicate_shares)
+
+
+def _rerandomized(original: Method) -> Method:
     """Adds a sharing of zero to a replicated product, as ABY3 does.
 
     A party's share of the product is a function of its own and its predecessor's input shares,
@@ -125,10 +80,23 @@ def rerandomized(original: Method) -> Method:
     return product
 
 
-def validate_only_calls(original: Method) -> Method:
+@repair
+def replicated_masks() -> None:
+    """A replicated product's shares were not fresh, so the next product leaked the factors."""
+    for name in ("__replicated_secret_sharing_protocol", "square", "AND"):
+        replace(replicated, name, _rerandomized)
+
+
+def _validate_only_calls(original: Method) -> Method:
     @wraps(original)
     def validate(tensor: Any, attribute: Any, *args: Any, **kwargs: Any) -> Any:
         is_method = callable(attribute) and not isinstance(attribute, type)
         return original(tensor, attribute, *args, **kwargs) if is_method else attribute
 
     return validate
+
+
+@repair
+def validation_mode() -> None:
+    """In validation mode, attributes such as shape and requires_grad turned into functions."""
+    replace(crypten.debug, "validate_correctness", _validate_only_calls)

@@ -1,15 +1,17 @@
 """Options of pooling that CrypTen misreads or drops."""
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import torch
+from crypten import CrypTensor
+from crypten.common.functions import pooling
+from crypten.gradients import AutogradAvgPool2D
 
-Method = Callable[..., Any]
+from mpcpack.compat.patching import Method, repair, replace
 
 
-def padded_windows(original: Method) -> Method:
+def _padded_windows(original: Method) -> Method:
     """CrypTen counts the windows for a padding of (rows, columns), but pads by (columns, rows)."""
 
     @wraps(original)
@@ -30,7 +32,7 @@ def padded_windows(original: Method) -> Method:
     return windows
 
 
-def adaptive(original: Method) -> Method:
+def _adaptive(original: Method) -> Method:
     @wraps(original)
     def pool(self: Any, output_size: Any, *args: Any, **options: Any) -> Any:
         sides = output_size if isinstance(output_size, tuple | list) else (output_size,) * 2
@@ -42,7 +44,7 @@ def adaptive(original: Method) -> Method:
     return pool
 
 
-def recorded_average(original: Method) -> Method:
+def _recorded_average(original: Method) -> Method:
     """Autograd dropped ceil_mode, which CrypTen otherwise refuses."""
 
     @wraps(original)
@@ -63,3 +65,12 @@ def recorded_average(original: Method) -> Method:
         return output
 
     return forward
+
+
+@repair
+def pooling_options() -> None:
+    """max_pool2d swapped the sides of its padding, and other kinds of pooling dropped options."""
+    replace(pooling, "_pool2d_reshape", _padded_windows)
+    for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d"):
+        replace(CrypTensor, name, _adaptive)
+    replace(AutogradAvgPool2D, "forward", _recorded_average)

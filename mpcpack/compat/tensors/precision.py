@@ -1,11 +1,9 @@
-"""Operations on tensors whose numbers of fractional bits differ.
+"""CrypTen's primitives, on tensors whose numbers of fractional bits differ.
 
-A new result has the finer of its operands' precisions, and the operands stay as they were. A write
-into part of a tensor keeps that tensor's precision. A tensor with no fractional bits, which is what
-a comparison returns, gains them when it has to hold a fraction.
+A new result has the finer of its operands' precisions, and the operands stay as they were. A tensor
+with no fractional bits, which is what a comparison returns, gains them to hold a fraction.
 """
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -13,13 +11,14 @@ import crypten
 import torch
 from crypten.common.functions import pooling
 from crypten.encoder import FixedPointEncoder
-from crypten.mpc.primitives import ArithmeticSharedTensor
+from crypten.mpc import MPCTensor
+from crypten.mpc.primitives import ArithmeticSharedTensor, converters
 
-from mpcpack.compat.patching import intercept
-from mpcpack.compat.stubs import Protocols
+from mpcpack.compat import handovers
+from mpcpack.compat.dtypes import from_numpy
+from mpcpack.compat.patching import Method, intercept, repair, replace
+from mpcpack.compat.tensors.engine import is_native
 from mpcpack.compat.tensors.limits import check_product
-
-Method = Callable[..., Any]
 
 _SUMS = ("add", "sub")
 _POOLING_PAD_BITS = 16  # the precision that CrypTen chose max_pool2d's padding value for
@@ -61,31 +60,44 @@ def _make_room_for(value: Any, target: Any) -> Any:
 
 
 def _finish(tensor: Any, product: Any, encoder: Any, inplace: bool) -> Any:
-    result = tensor if inplace else product
-    result.share, result.encoder = product.share, encoder
-    return result
+    if not inplace:
+        product.encoder = encoder
+        return product
+    if product.share.shape == tensor.share.shape and encoder.scale == tensor.encoder.scale:
+        tensor.share.copy_(product.share)
+    else:
+        tensor.share, tensor.encoder = product.share, encoder
+    return tensor
 
 
-def arithmetic(original: Method) -> Method:
+def _natively(op: str, tensor: Any, y: Any, inplace: bool, options: Any = None) -> Any:
+    """For a program that computes on CrypTen's primitives themselves."""
+    if not isinstance(y, ArithmeticSharedTensor | torch.Tensor | int | float):
+        raise TypeError(f"Cannot {op} {type(y)} with {type(tensor)}")
+    result = handovers.methods().on_primitives(op, tensor, y, options)
+    return _finish(tensor, result, result.encoder, inplace)
+
+
+def _arithmetic(original: Method) -> Method:
     @wraps(original)
     def apply(self: Any, y: Any, op: str, inplace: bool = False, *args: Any, **kwargs: Any) -> Any:
+        y = from_numpy(y)
         scale, is_secret = self.encoder._scale, isinstance(y, ArithmeticSharedTensor)
-        if op not in _SUMS:
-            check_product(
-                *(each.encoder._precision_bits for each in (self, y if is_secret else self))
-            )
         mixed = y.encoder._scale != scale if is_secret else scale == 1 and _has_fraction(y)
-        if mixed and op in _SUMS:
-            self = self if inplace else self.shallow_copy()
-            y = _make_room_for(y, self)
-        elif mixed and not is_secret:
+        if op in _SUMS:
+            self = self.shallow_copy() if mixed and not inplace else self
+            result = original(self, _make_room_for(y, self) if mixed else y, op, inplace)
+            if not is_secret and 0 in result.share.stride():  # only rank 0 made a new tensor
+                result.share = result.share.contiguous()
+            return result
+        if is_native():
+            return _natively(op, self, y, inplace, kwargs)
+        check_product(*(each.encoder._precision_bits for each in (self, y if is_secret else self)))
+        if mixed and not is_secret:
             encoder = FixedPointEncoder()
-            if Protocols.engine and Protocols.engine.exact and _has_fraction(y * encoder.scale):
-                product = original(_converted(self, encoder), y, op, False, *args, **kwargs)
-            else:
-                product = original(self, encoder.encode(y, self.device), op, False, *args, **kwargs)
+            product = original(self, encoder.encode(y, self.device), op, False, *args, **kwargs)
             return _finish(self, product, encoder, inplace)
-        elif mixed and min(scale, y.encoder.scale) > 1:
+        if mixed and min(scale, y.encoder.scale) > 1:
             # CrypTen divides a product by the scale of its left operand.
             coarse, fine = sorted((self.encoder, y.encoder), key=lambda encoder: encoder.scale)
             product = original(_relabelled(self, coarse), y, op, False, *args, **kwargs)
@@ -95,7 +107,29 @@ def arithmetic(original: Method) -> Method:
     return apply
 
 
-def divide(original: Method) -> Method:
+def _square(original: Method) -> Method:
+    @wraps(original)
+    def square_(self: Any) -> Any:
+        if is_native():
+            return _natively("mul", self, self, True)
+        check_product(self.encoder._precision_bits, self.encoder._precision_bits)
+        return original(self)
+
+    return square_
+
+
+def _divide_share(original: Method) -> Method:
+    @wraps(original)
+    def div_(self: Any, y: Any) -> Any:
+        if is_native() and not isinstance(y, ArithmeticSharedTensor):
+            return _natively("div", self, y, True)
+        is_fraction = isinstance(y, float) and not y.is_integer()
+        return original(self, torch.tensor(y) if is_fraction and self.dim() == 0 else y)
+
+    return div_
+
+
+def _divide(original: Method) -> Method:
     @wraps(original)
     def div(self: Any, y: Any) -> Any:
         is_public = isinstance(y, int | float | torch.Tensor)
@@ -107,7 +141,7 @@ def divide(original: Method) -> Method:
     return div
 
 
-def average_pool(original: Method) -> Method:
+def _average_pool(original: Method) -> Method:
     @wraps(original)
     def avg_pool2d(self: Any, *args: Any, **kwargs: Any) -> Any:
         tensor = _converted(self, FixedPointEncoder()) if self.encoder.scale == 1 else self
@@ -116,7 +150,17 @@ def average_pool(original: Method) -> Method:
     return avg_pool2d
 
 
-def max_pool(original: Method) -> Method:
+@repair
+def mixed_precision_arithmetic() -> None:
+    """Products had the wrong scale, sums rescaled an operand, and 0.5 * (x > 0) was 0."""
+    replace(ArithmeticSharedTensor, "_arithmetic_function", _arithmetic)
+    replace(ArithmeticSharedTensor, "square_", _square)
+    replace(ArithmeticSharedTensor, "div_", _divide_share)
+    replace(ArithmeticSharedTensor, "avg_pool2d", _average_pool)
+    replace(MPCTensor, "div", _divide)
+
+
+def _max_pool(original: Method) -> Method:
     @wraps(original)
     def max_pool2d(self: Any, *args: Any, **kwargs: Any) -> Any:
         extra_bits = self.encoder._precision_bits - _POOLING_PAD_BITS
@@ -134,7 +178,7 @@ def max_pool(original: Method) -> Method:
     return max_pool2d
 
 
-def comparison(original: Method) -> Method:
+def _comparison(original: Method) -> Method:
     """A sign does not depend on the scale, but CrypTen's is 0 or 1 only at the default one."""
 
     @wraps(original)
@@ -148,7 +192,7 @@ def comparison(original: Method) -> Method:
     return compare
 
 
-def binary_to_arithmetic(original: Method) -> Method:
+def _binary_to_arithmetic(original: Method) -> Method:
     @wraps(original)
     def convert(binary: Any, precision: int | None = None, bits: int | None = None) -> Any:
         wanted = FixedPointEncoder(precision)
@@ -160,7 +204,16 @@ def binary_to_arithmetic(original: Method) -> Method:
     return convert
 
 
-def join(original: Method) -> Method:
+@repair
+def mixed_precision_comparisons() -> None:
+    """Comparisons, and so max, relu and the rest, were right only at the default precision."""
+    replace(MPCTensor, "_ltz", _comparison)
+    replace(MPCTensor, "_eqz_2PC", _comparison)
+    replace(MPCTensor, "max_pool2d", _max_pool)
+    replace(converters, "_B2A", _binary_to_arithmetic)
+
+
+def _join(original: Method) -> Method:
     @wraps(original)
     def joined(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if tensors and all(isinstance(tensor, ArithmeticSharedTensor) for tensor in tensors):
@@ -171,7 +224,7 @@ def join(original: Method) -> Method:
     return joined
 
 
-def accumulate(original: Method) -> Method:
+def _accumulate(original: Method) -> Method:
     """For `index_add_`, `scatter_add_` and `scatter_`, which MPCTensor calls on a fresh clone."""
 
     @wraps(original)
@@ -182,7 +235,7 @@ def accumulate(original: Method) -> Method:
     return write
 
 
-def pad(original: Method) -> Method:
+def _pad(original: Method) -> Method:
     @wraps(original)
     def padded(self: Any, pad: Any, mode: str = "constant", value: Any = 0) -> Any:
         self = self.shallow_copy()
@@ -198,7 +251,7 @@ def pad(original: Method) -> Method:
     return padded
 
 
-def set_shared_item(original: Method) -> Method:
+def _set_shared_item(original: Method) -> Method:
     @wraps(original)
     def set_item(self: Any, index: Any, value: Any) -> None:
         if isinstance(value, ArithmeticSharedTensor):
@@ -210,22 +263,7 @@ def set_shared_item(original: Method) -> Method:
     return set_item
 
 
-def set_public_item(original: Method) -> Method:
-    @wraps(original)
-    def set_item(self: Any, index: Any, value: Any) -> None:
-        if not crypten.is_encrypted_tensor(value) and self.ptype == crypten.mpc.arithmetic:
-            bits = self.encoder._precision_bits
-            # The value is shared as rank 0's secret, so only its type may decide the precision.
-            if bits > 0 or not torch.as_tensor(value).is_floating_point():
-                value = self.new(value, device=self.device, precision=bits)
-        original(self, index, value)
-
-    return set_item
-
-
-def copy(original: Method) -> Method:
-    """Every in-place operation on an MPCTensor ends in this copy."""
-
+def _copy(original: Method) -> Method:
     @wraps(original)
     def copy_(self: Any, other: Any) -> None:
         if isinstance(other, ArithmeticSharedTensor) and other.encoder.scale != self.encoder.scale:
@@ -237,3 +275,15 @@ def copy(original: Method) -> Method:
         original(self, other)
 
     return copy_
+
+
+@repair
+def mixed_precision_writes() -> None:
+    """cat, stack, pad, scatter and assignment copied shares without regard to their scales."""
+    for name in ("cat", "stack"):
+        replace(ArithmeticSharedTensor, name, _join)
+    for name in ("index_add_", "scatter_add_", "scatter_"):
+        replace(ArithmeticSharedTensor, name, _accumulate)
+    replace(ArithmeticSharedTensor, "pad", _pad)
+    replace(ArithmeticSharedTensor, "copy_", _copy)
+    replace(ArithmeticSharedTensor, "__setitem__", _set_shared_item)

@@ -1,15 +1,13 @@
 """Options of reductions that CrypTen ignores or reads the wrong way round."""
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import crypten
+from crypten import gradients
 from crypten.common.functions import regular
 
-from mpcpack.compat.patching import intercept
-
-Method = Callable[..., Any]
+from mpcpack.compat.patching import Method, intercept, repair, replace
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -41,7 +39,7 @@ def _call(var: Method, operands: tuple[Any, ...], dim: Any, biased: bool, keepdi
     return var(*operands, unbiased=biased) if dim is None else var(*operands, dim, biased, keepdim)
 
 
-def variance(original: Method) -> Method:
+def _variance(original: Method) -> Method:
     @wraps(original)
     def var(self: Any, *args: Any, **options: Any) -> Any:
         return _call(original, (self,), *var_arguments(*args, **options))
@@ -49,19 +47,27 @@ def variance(original: Method) -> Method:
     return var
 
 
-def recorded_variance(original: Method) -> Method:
+def _recorded_variance(original: Method) -> Method:
     @wraps(original)
     def forward(ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
         # The function goes on to call var, and counts on CrypTen's meaning of `unbiased`.
-        with intercept(crypten.CrypTensor, "var", lambda _: regular.var):
+        with intercept(type(tensor), "var", lambda _: regular.var):
             return _call(original, (ctx, tensor), *var_arguments(*args, **options))
 
     return forward
 
 
-def cosine_similarity(original: Method) -> Method:
+def _cosine_similarity(original: Method) -> Method:
     @wraps(original)
     def forward(ctx: Any, x1: Any, x2: Any, dim: int = 1, eps: Any = None) -> Any:
         return original(ctx, x1, x2, dim + max(x1.dim(), 1) if dim < 0 else dim, eps)
 
     return forward
+
+
+@repair
+def reduction_options() -> None:
+    """var took unbiased the wrong way round, and it and other reductions misread dimensions."""
+    replace(crypten.CrypTensor, "var", _variance)
+    replace(gradients.AutogradVariance, "forward", _recorded_variance)
+    replace(gradients.AutogradCosineSimilarity, "forward", _cosine_similarity)

@@ -11,8 +11,18 @@ from mpcpack.secret import powers
 from mpcpack.secret.arithmetic import add, mul, neg, sub
 from mpcpack.secret.comparisons import absolute, below, floor, less, polarity
 from mpcpack.secret.curves import curve
-from mpcpack.secret.layout import broadcast, unbroadcast
-from mpcpack.secret.values import Value, differentiable, is_secret, precision
+from mpcpack.secret.layout import broadcast, summed, unbroadcast
+from mpcpack.secret.values import (
+    Value,
+    common_bits,
+    differentiable,
+    fraction_bits,
+    is_secret,
+    is_whole,
+    lift,
+    precision,
+    reinterpret,
+)
 from mpcpack.torch_ops import tracing
 from mpcpack.torch_ops.refusals import Refusal
 from mpcpack.torch_ops.registry import primitive, rule
@@ -21,10 +31,6 @@ _HIGHEST_EXACT_POWER = 64
 
 
 def _scaled(x: Value, alpha: Any) -> Value:
-    if isinstance(x, bool):
-        x = int(x)
-    elif torch.is_tensor(x) and x.dtype is torch.bool:
-        x = x.long()
     return x if alpha == 1 else mul(x, alpha)
 
 
@@ -34,15 +40,15 @@ def _either(a: Tensor, b: Any, alpha: Any = 1) -> Tensor:
     return a.logical_or(torch.as_tensor(b)) if is_logical else NotImplemented
 
 
-primitive("add")(lambda a, b, alpha=1: add(_scaled(a, 1), _scaled(b, alpha)))
-primitive("sub")(lambda a, b, alpha=1: sub(_scaled(a, 1), _scaled(b, alpha)))
-primitive("rsub")(lambda a, b, alpha=1: sub(_scaled(b, 1), _scaled(a, alpha)))
+primitive("add")(lambda a, b, alpha=1: add(a, _scaled(b, alpha)))
+primitive("sub")(lambda a, b, alpha=1: sub(a, _scaled(b, alpha)))
+primitive("rsub")(lambda a, b, alpha=1: sub(b, _scaled(a, alpha)))
 primitive("mul")(mul)
 primitive("neg")(neg)
 primitive("div.Tensor", "div.Scalar")(powers.divide)
 primitive("reciprocal")(lambda x: powers.divide(1, x))
 primitive("clone", "alias_copy", "lift_fresh_copy")(lambda x: x)
-primitive("detach")(lambda x: x.detach())
+primitive("detach")(lambda x: x.shallow_copy())
 
 
 def _flat(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -52,16 +58,16 @@ def _flat(function: Callable[..., Value]) -> Callable[..., Value]:
         with crypten.no_grad():
             result = function(*operands).shallow_copy()
 
-        def zeros_like(x: Value) -> Callable[[Value], Value]:
-            return lambda _: crypten.cryptensor(torch.zeros(x.shape))
+        def zeros(shape: torch.Size) -> Callable[[Value], Value]:
+            return lambda _: lift(torch.zeros(shape))
 
-        return differentiable(result, *[(x, zeros_like(x)) for x in operands if is_secret(x)])
+        return differentiable(result, *[(x, zeros(x.shape)) for x in operands if is_secret(x)])
 
     return evaluate
 
 
 def sign(x: Value) -> Value:
-    return sub(1, below(x, [0, 2.0 ** -precision()]).sum(0))
+    return sub(1, summed(below(x, [0, 2.0 ** -fraction_bits(x)]), 0))
 
 
 def _floor_quotient(a: Value, b: Value) -> Value:
@@ -71,7 +77,7 @@ def _floor_quotient(a: Value, b: Value) -> Value:
     negative = less(a, 0) if is_secret(a) else (a < 0).long()
     # For a negative a, floor(a / b) = -1 - floor((-a - one step) / b).
     mirror = sub(1, mul(negative, 2))
-    size = sub(mul(a, mirror), mul(negative, 2.0 ** -precision()))
+    size = sub(mul(a, mirror), mul(negative, 2.0 ** -max(common_bits(a, b), precision())))
     return sub(mul(powers.whole_quotient(size, b), mirror), negative)
 
 
@@ -80,7 +86,15 @@ primitive("floor")(_flat(floor))
 primitive("floor_divide")(_flat(_floor_quotient))
 primitive("abs")(curve(torch.abs, absolute, lambda x, _: sign(x)))
 rule("ceil")(lambda x: -(-x).floor())
-rule("trunc")(lambda x: x.abs().floor() * x.sign())
+
+
+@primitive("trunc")
+@_flat
+def _trunc(x: Value) -> Value:
+    if is_whole(x):
+        return x
+    bits = fraction_bits(x)
+    return floor(add(x, reinterpret(mul(less(x, 0), 2**bits - 1), bits)))
 
 
 @rule("round")

@@ -12,7 +12,7 @@ from mpcpack.secret import layout, powers
 from mpcpack.secret.comparisons import largest
 from mpcpack.secret.convolution import convolve, convolve_transposed, with_bias
 from mpcpack.secret.norms import standardize, unit_rms
-from mpcpack.secret.values import INFINITY, Value
+from mpcpack.secret.values import INFINITY, Value, fraction_bits, precision, with_bits
 from mpcpack.secret.windows import (
     PADDING,
     Windows,
@@ -20,6 +20,7 @@ from mpcpack.secret.windows import (
     window_sums,
     without_padding,
 )
+from mpcpack.torch_ops import tracing
 from mpcpack.torch_ops.operators.reductions import first_largest
 from mpcpack.torch_ops.registry import primitive, rule
 
@@ -217,6 +218,10 @@ def _group_norm(
     return _affine(unit.reshape(x.shape), weight, bias, _channels(x)), *statistics
 
 
+def _with_bits_of(value: Value, like: Value) -> Value:
+    return with_bits(value, fraction_bits(like) or precision())
+
+
 @rule("native_batch_norm")
 def _batch_norm(
     x: Tensor,
@@ -230,6 +235,8 @@ def _batch_norm(
 ) -> Any:
     if not training:
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+        if tracing.is_secret(x) and tracing.is_secret(scale):  # a variance may have more bits
+            scale = tracing.through(_with_bits_of, scale, x)
         return _affine(x - mean.reshape(_channels(x)), scale, bias, _channels(x)), None, None
     by_channel = x.transpose(0, 1)
     unit, average, inverse = _standardize(rows := by_channel.flatten(1), eps)
@@ -242,7 +249,7 @@ def _batch_norm(
 
 @primitive("_softmax")
 def _softmax(x: Value, dim: int, half_to_float: bool) -> Value:
-    return powers.softmax(x if x.dim() else x.reshape(1), dim)
+    return powers.softmax(x if x.dim() else layout.reshape(x, [1]), dim)
 
 
 rule("_log_softmax")(lambda x, dim, half_to_float: x - x.logsumexp(dim, keepdim=True))

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpcpack.secret.arithmetic import sub
+from mpcpack.secret.layout import reshape
 from mpcpack.secret.norms import mean_square
 from mpcpack.secret.values import Value
 from mpcpack.torch_ops.registry import STAND_INS, primitive, rule
+from mpcpack.torch_ops.tracing import within
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
@@ -22,7 +24,7 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 @primitive("mse_loss")
 def _mse_loss(x: Value, target: Value, reduction: int = 1) -> Value:
     """No square is formed by itself, so only the answer has to fit."""
-    errors = sub(x, target).reshape((1, -1) if reduction else (-1, 1))
+    errors = reshape(sub(x, target), (1, -1) if reduction else (-1, 1))
     return mean_square(errors, errors.shape[1] if reduction == 1 else 1)
 
 
@@ -33,6 +35,7 @@ def _binary_cross_entropy(
     def log(x: Tensor) -> Tensor:
         return torch.where(x > 0, x.log(), -100)
 
+    p, target = (within(x, 0, 1, "a probability") for x in (p, target))
     losses = (target - 1) * log(1 - p) - target * log(p)
     return _reduced(losses if weight is None else losses * weight, reduction)
 

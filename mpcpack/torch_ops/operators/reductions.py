@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from mpcpack.compat.autograd.graph import is_recording
 from mpcpack.secret import powers
-from mpcpack.secret.arithmetic import mean, mul, neg
+from mpcpack.secret.arithmetic import mean, mul, neg, sub
 from mpcpack.secret.comparisons import (
     fold,
     largest,
@@ -20,12 +20,10 @@ from mpcpack.secret.comparisons import (
     less,
     negation,
 )
-from mpcpack.secret.layout import (
-    gather_axes,
-    total,
-)
-from mpcpack.secret.norms import length
+from mpcpack.secret.layout import gather_axes, running_total, total, unsqueeze
+from mpcpack.secret.norms import length, mean_square
 from mpcpack.secret.values import Value, differentiable
+from mpcpack.torch_ops.refusals import NOT_A_NUMBER, Refusal
 from mpcpack.torch_ops.registry import axes_of, last, primitive, rule
 
 _LONGEST_ROW = 2**12  # the product of two such rows fits a truncation
@@ -55,7 +53,7 @@ primitive("sum")(lambda x, dim=None, keepdim=False: total(x, axes_of(x, dim)))
 primitive("mean")(lambda x, dim=None, keepdim=False: mean(x, axes_of(x, dim)))
 primitive("prod")(lambda x, dim=None, keepdim=False: fold(_rows(x, dim), mul))
 primitive("logsumexp")(lambda x, dim, keepdim=False: powers.log_sum_exp(_rows(x, dim)))
-primitive("cumsum")(lambda x, dim: x.cumsum(dim) if x.dim() else x)
+primitive("cumsum")(lambda x, dim: running_total(x, dim) if x.dim() else x)
 
 
 @rule("any")
@@ -72,7 +70,7 @@ def _amax(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     """As in torch, equal maxima share the gradient."""
     rows = _rows(x, dim)
     with crypten.no_grad():
-        result = largest(rows).unsqueeze(-1)
+        result = unsqueeze(largest(rows), -1)
     peak = result.shallow_copy()
 
     def gradient(grad: Value) -> Value:
@@ -99,7 +97,7 @@ def first_largest(rows: Value, labels: Tensor) -> tuple[Value, Value]:
     if not is_recording():
         return largest_and_label(rows, labels)
     peak, place = largest_and_place(rows)
-    return peak, mul(place, labels).sum(-1)
+    return peak, total(mul(place, labels), [-1])
 
 
 @primitive("max.dim")
@@ -163,16 +161,12 @@ def _std(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = 
     return torch.linalg.vector_norm(x - x.mean(axes, keepdim=True), dim=axes) * freedom**-0.5
 
 
-def _large_product(a: Tensor, b: Tensor) -> Tensor:
-    """A whole factor needs no truncation, so the result may use all of the ring."""
-    whole = a.detach().floor()
-    return whole * b + (a - whole) * b
-
-
-@rule("var.correction")
-def _var(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
-    deviation = _std(x, dim, correction=correction)
-    return _large_product(deviation, deviation)
+@primitive("var.correction")
+def _var(x: Value, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Value:
+    rows = _rows(x, dim)
+    if (freedom := rows.shape[-1] - (1 if correction is None else correction)) <= 0:
+        raise Refusal(NOT_A_NUMBER)
+    return mean_square(sub(rows, mean(rows, [-1])), freedom)
 
 
 def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -183,7 +177,7 @@ def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Ten
 
 
 rule("std_mean.correction")(_with_mean(_std))
-rule("var_mean.correction")(_with_mean(_var))
+rule("var_mean.correction")(_with_mean(torch.var))
 
 
 @rule("corrcoef")
@@ -210,7 +204,7 @@ def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any 
     size = (centred.detach() * weights.detach().sqrt()).norm(dim=1, keepdim=True)
     scale = (size / _LONGEST_ROW).ceil().clamp(min=1)
     shrunk = centred / scale
-    return _large_product((shrunk * weights) @ shrunk.T / freedom * scale, scale.T)
+    return (shrunk * weights) @ shrunk.T / freedom * scale * scale.T
 
 
 def _running(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

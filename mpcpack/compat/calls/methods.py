@@ -1,0 +1,297 @@
+"""The one way of a call of an MPCTensor's method, decided by its name and arguments.
+
+    x.add(y) ──> an argument that only torch takes? ──> torch_ops.calls
+             ──> does it only move elements?        ──> moves
+             ──> in the native engine's table?      ──> torch_ops.methods
+             ──> CrypTen's own method, with its gradient function
+
+On the native engine the last are those that send nothing, or are written in other methods.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import crypten
+import numpy as np
+import torch
+from crypten import CrypTensor, gradients
+from crypten.common import functions
+from crypten.gradients import FUNCTION_REGISTRY, BaseAutogradContext
+from crypten.mpc import MPCTensor
+
+from mpcpack.compat import handovers
+from mpcpack.compat.autograd import formulas, layers, views
+from mpcpack.compat.autograd.graph import inherit
+from mpcpack.compat.autograd.recording import is_needed, record
+from mpcpack.compat.calls import moves, results, writes
+from mpcpack.compat.calls.torch_calls import has_secret, torchs_attribute, torchs_method
+from mpcpack.compat.dtypes import from_numpy, promoted, set_dtype
+from mpcpack.compat.fast.config import setting
+from mpcpack.compat.patching import Method, replace, seam
+from mpcpack.compat.tensors.engine import as_crypten, is_native
+
+_ARITHMETIC = crypten.mpc.arithmetic
+_STOCK = frozenset(FUNCTION_REGISTRY)
+_NOT_OPERATIONS = {"__len__", "__setitem__", "cat", "dim", "nelement", "numel", "randn", "size"}
+_NOT_OPERATIONS |= {"__rtruediv__", "_eix", "_max_pool2d_backward", "stack"}
+# Gradients that CrypTen lacks. Its registry stays open to a program's own of the same name.
+_MORE_GRADIENTS = {
+    "conv_transpose1d": layers.transposed_convolution(1),
+    "conv_transpose2d": layers.transposed_convolution(2),
+    "index_add": formulas.IndexAdd,
+    "inv_sqrt": formulas.InverseRoot,
+    "scatter_add": formulas.ScatterAdd,
+}
+_TORCHS_KEYWORDS = frozenset(
+    """alpha dtype exponent generator other out reduce rounding_mode source
+    split_size_or_sections""".split()  # noqa: SIM905
+)
+_BEYOND_THE_RING = 2.0**44
+
+
+def _is_unusual(x: MPCTensor, y: Any = None, *more: Any, **named: Any) -> bool:
+    """An operand that CrypTen cannot encode."""
+    if isinstance(y, CrypTensor | int) or named:
+        return bool(more)
+    if isinstance(y, torch.Tensor) and y.is_floating_point() and y.numel():
+        y = y.detach().abs().max().item()
+    return not abs(y) < _BEYOND_THE_RING if type(y) is float else not torch.is_tensor(y)
+
+
+def _is_empty(x: MPCTensor, *args: Any, **kwargs: Any) -> bool:
+    return not x._tensor._tensor.numel()
+
+
+def _picks_secretly(place: int) -> Callable[..., bool]:
+    return lambda x, *args, index=None, **_: has_secret((args[place : place + 1], index))
+
+
+def _scatters_oddly(x: MPCTensor, *args: Any, **kwargs: Any) -> bool:
+    is_number = isinstance([*args, *kwargs.values()][-1], int | float)
+    return is_number or _picks_secretly(1)(x, *args, **kwargs)
+
+
+# The calls that go to torch although CrypTen has a method of the name.
+_FOR_TORCH: dict[str, Callable[..., bool]] = {
+    **dict.fromkeys(["add", "div", "matmul", "mul", "sub", "__rsub__"], _is_unusual),
+    **dict.fromkeys(results.COMPARISONS, _is_unusual),
+    **dict.fromkeys(["argmax", "argmin", "log_softmax", "mean", "softmax"], _is_empty),
+    **dict.fromkeys(["max", "min"], lambda x, y=0, *_, **__: _is_empty(x) or hasattr(y, "shape")),
+    **dict.fromkeys(["gather", "index_select"], _picks_secretly(1)),
+    **dict.fromkeys(["index_add", "scatter", "scatter_add"], _scatters_oddly),
+    **dict.fromkeys(["__getitem__", "take"], _picks_secretly(0)),
+    **dict.fromkeys(["narrow", "select"], lambda x, *args, **_: has_secret(args)),
+    "clone": lambda x, **kwargs: bool(kwargs),
+    "bernoulli": lambda x, *args, **kwargs: bool(args or kwargs),
+    "norm": lambda x, p=2, *_, **__: _is_empty(x) or p in (None, "nuc") or (p != "fro" and p < 1),
+    "pow": lambda x, p=0, **_: not (isinstance(p, int | float) and p % 1 == 0),
+    "prod": lambda x, *_, **__: _is_empty(x) or not x.dim(),
+    "var": lambda x, *_, correction=None, **__: _is_empty(x) or correction not in (None, 0, 1),
+}
+
+
+def _cryptens(name: str, own: Method | None, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    function = FUNCTION_REGISTRY.get(name) or _MORE_GRADIENTS.get(name)
+    if function is not None and is_needed(*args, *kwargs.values()):
+        return as_crypten(record, name, function, args, kwargs)
+    if own is not None:
+        return as_crypten(own, *args, **kwargs)
+    return as_crypten(function.forward, BaseAutogradContext(), *args, **kwargs)  # type: ignore[union-attr]
+
+
+def _front(name: str, own: Method | None) -> Method:
+    for_torch, is_move = _FOR_TORCH.get(name), name in moves.NAMES
+    in_torch = hasattr(torch.Tensor, name)
+    is_validated = in_torch and name[0] != "_"
+    finish = results.finisher(name)
+
+    def method(x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if is_validated and setting("debug", "validation_mode"):
+            return _validated(x, name, partial(method, x), *args, **kwargs)
+        is_arithmetic = x.ptype is _ARITHMETIC
+        if not is_move and args and isinstance(args[0], np.ndarray | np.generic):
+            args = from_numpy(args[0]), *args[1:]
+        if in_torch and is_arithmetic:
+            is_torchs = kwargs and not _TORCHS_KEYWORDS.isdisjoint(kwargs)
+            is_torchs = is_torchs or torch.dtype in map(type, args)
+            if is_torchs or (for_torch and for_torch(x, *args, **kwargs)):
+                return _by_torch(name, x, args, kwargs)
+        if is_move:
+            return moves.move(name, x, *args, **kwargs)
+        native = is_arithmetic and is_native() and handovers.methods().TABLE.get(name)
+        result = native(x, *args, **kwargs) if native else NotImplemented
+        if result is NotImplemented:
+            result = _cryptens(name, own, x, *args, **kwargs)
+        return finish(result, x, args, kwargs) if is_arithmetic else result
+
+    method.__name__, method.__doc__ = name, own and own.__doc__
+    return method
+
+
+def _by_torch(name: str, x: MPCTensor, args: Any, kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    result = torchs_method(name, x, *args, **kwargs)
+    if name == "__getitem__":
+        items = args[0] if isinstance(args[0], tuple) else args
+        if not any(isinstance(item, list) or getattr(item, "ndim", 0) for item in items):
+            writes.remember_origin(result, x, args[0])
+    return result
+
+
+def _validated(x: MPCTensor, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return crypten.debug.validate_correctness(x, method, name)(*args, **kwargs)
+    finally:
+        MPCTensor.__getattribute__ = _watched_look_up  # for the methods that a program replaces
+
+
+def _watched_look_up(x: MPCTensor, name: str) -> Any:
+    """In place only while it is needed, since it slows every attribute of every secret."""
+    found = object.__getattribute__(x, name)
+    if name in FUNCTION_REGISTRY and name not in _STOCK and inspect.ismethod(found):
+        found = partial(_cryptens, name, found.__func__, x)
+    if setting("debug", "validation_mode"):
+        is_operation = name in FUNCTION_REGISTRY and name[0] != "_" and hasattr(torch.Tensor, name)
+        return partial(_validated, x, name, found) if is_operation else found
+    if len(FUNCTION_REGISTRY) == len(_STOCK):
+        MPCTensor.__getattribute__ = object.__getattribute__
+    return found
+
+
+def _registering(original: Method) -> Method:
+    """A program's own gradient function may be that of a method which it adds to the class."""
+
+    @wraps(original)
+    def register_function(name: str) -> Method:
+        def register(function: type) -> type:
+            original(name)(function)
+            MPCTensor.__getattribute__ = _watched_look_up
+            return function
+
+        return register
+
+    return register_function
+
+
+def _missing(x: MPCTensor, name: str) -> Any:
+    if name in FUNCTION_REGISTRY:
+        return partial(_cryptens, name, None, x)
+    stem = name.removesuffix("_")
+    if stem != name and name[0] != "_" and not hasattr(torch.Tensor, name) and hasattr(x, stem):
+        return partial(writes.in_place, stem, x)
+    return torchs_attribute(x, name)
+
+
+def _joining(name: str, own: Method) -> Method:
+    def join(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        result = _cryptens(name, own, tensors, *args, **kwargs)
+        return inherit(set_dtype(result, promoted(tensors)), tensors)
+
+    return join
+
+
+def _joining_any(name: str, original: Method) -> Method:
+    """CrypTen's gave a lone tensor back uncopied, and ignored `dim` for plain ones."""
+
+    @wraps(original)
+    def join(tensors: Any, dim: int = 0) -> Any:
+        if isinstance(tensors, list) and all(map(torch.is_tensor, tensors)) and name == "cat":
+            return torch.cat(tensors, dim)
+        if isinstance(tensors, list) and tensors and {*map(type, tensors)} == {MPCTensor}:
+            return vars(MPCTensor)[name](list(tensors), dim=dim)
+        return original(tensors, dim)
+
+    return join
+
+
+def _setting_item(original: Method) -> Method:
+    @wraps(original)
+    def set_item(x: MPCTensor, index: Any, value: Any) -> None:
+        __tracebackhide__ = True
+        if x.ptype is not _ARITHMETIC:
+            original(x, index, value)
+        elif has_secret(index):
+            torchs_method("__setitem__", x, index, value)
+        else:
+            writes.write(x, index, value)
+
+    return set_item
+
+
+def _copying(original: Method) -> Method:
+    @wraps(original)
+    def copy_(x: MPCTensor, other: Any, non_blocking: bool = False) -> MPCTensor:
+        if x.ptype is _ARITHMETIC and getattr(other, "ptype", _ARITHMETIC) is _ARITHMETIC:
+            writes.write(x, ..., other)
+        else:
+            original(x, other)
+        return x
+
+    return copy_
+
+
+def _converting(original: Method) -> Method:
+    @wraps(original)
+    def to(x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        if any(isinstance(each, torch.dtype | torch.Tensor | CrypTensor) for each in given):
+            return torchs_method("to", x, *args, **kwargs)
+        return original(x, *args, **kwargs)
+
+    return to
+
+
+def _updating(original: Method) -> Method:
+    @wraps(original)
+    def update_parameters(model: crypten.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if model.encrypted and is_native():
+            assert model.training, "module not in training mode"
+            return handovers.optimizers().update_parameters(model, *args, **kwargs)
+        return original(model, *args, **kwargs)
+
+    return update_parameters
+
+
+def _bound(function: Method, name: str) -> Method:
+    def method(x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return function(name, x, *args, **kwargs)
+
+    return method
+
+
+_FRONTS = {name for module in functions.__all__ for name in getattr(functions, module).__all__}
+_FRONTS = (
+    _FRONTS | {*_STOCK, *_MORE_GRADIENTS, *moves.NAMES, "_ltz", "_eqz_2PC"}
+) - _NOT_OPERATIONS
+
+
+@seam("front")
+def method_calls() -> None:
+    """Methods called CrypTen's protocols by name, gave no dtype, and lost writes to views."""
+    for name in _FRONTS:
+        setattr(MPCTensor, name, _front(name, inspect.getattr_static(MPCTensor, name, None)))
+        if name in moves.IN_PLACE:
+            setattr(MPCTensor, f"{name}_", _bound(moves.move_in_place, name))
+        elif name[0] != "_" and name != "bernoulli":
+            setattr(MPCTensor, f"{name}_", _bound(writes.in_place, name))
+    for name in ("cat", "stack"):
+        replace(MPCTensor, name, partial(_joining, name))
+        replace(crypten, name, partial(_joining_any, name))
+    replace(MPCTensor, "__setitem__", _setting_item)
+    replace(MPCTensor, "copy_", _copying)
+    replace(MPCTensor, "to", _converting)
+    replace(gradients, "register_function", _registering)
+    # A state dict of CrypTen's is a snapshot, as `detach` in its own code makes one.
+    replace(crypten.nn.Module, "_save_to_state_dict", lambda save: _bound(as_crypten, save))
+    replace(crypten.nn.Module, "update_parameters", _updating)
+    MPCTensor.detach = moves.detach
+    MPCTensor.data = property(writes.get_data, writes.set_data)
+    MPCTensor.__getattribute__ = object.__getattribute__
+    MPCTensor.__getattr__ = _missing
+    # Code that walks over a tensor's attributes expects no other secret among them.
+    MPCTensor.__dir__ = lambda x: set(object.__dir__(x)) - {"data", *views.LINKS}
