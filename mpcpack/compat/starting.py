@@ -119,7 +119,7 @@ def native_dealer() -> None:
     """CrypTen's dealer served only its own protocols."""
     from crypten.mpc.provider import TTPServer
 
-    TTPServer.corrections = lambda *args: handovers.target("corrections")(*args)
+    TTPServer.corrections = handovers.corrections
 
 
 @repair

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from mpcpack.protocols.with_dealer import dealer
-from mpcpack.torch_ops.engines import native as engine  # noqa: F401  (engine registers the recipes)
+from mpcpack.torch_ops import methods  # noqa: F401  (it registers the recipes)
 
 SOUND = [
     ["truncation", 5, [16]],

@@ -7,9 +7,10 @@ from typing import Any
 
 import crypten
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mpcpack.compat.patching import Method
+from mpcpack.compat.patching import Method, repair, replace
 
 # The module and the name under which each parameter was last listed.
 _places: Any = WeakIdKeyDictionary()
@@ -68,3 +69,11 @@ def following(original: Method) -> Method:
         return original(self, *args, **kwargs)
 
     return zero_grad
+
+
+@repair
+def replaced_parameters() -> None:
+    """An optimizer that was made before encrypt() went on holding the plain parameters."""
+    replace(crypten.nn.Module, "named_parameters", noting_places)
+    replace(crypten.optim.Optimizer, "zero_grad", following)
+    register_optimizer_step_pre_hook(follow)

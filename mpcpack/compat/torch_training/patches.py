@@ -53,7 +53,8 @@ def _ours_for_secrets(name: str, original: Method) -> Method:
     @wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_cryptens = isinstance(self, crypten.optim.SGD) and setting("mpc", "engine") == "crypten"
-        chosen = handovers.target(name) if _holds_secrets(self) and not is_cryptens else original
+        is_ours = _holds_secrets(self) and not is_cryptens
+        chosen = getattr(handovers.optimizers(), name) if is_ours else original
         return chosen(self, *args, **kwargs)
 
     return method

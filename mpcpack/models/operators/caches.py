@@ -9,11 +9,11 @@ from itertools import accumulate
 
 import torch
 
+from mpcpack import protocols
 from mpcpack.models.operators.registry import operator
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, matmul, transposed
 from mpcpack.secret.values import Value, is_secret
-from mpcpack.torch_ops import engines as engine
 
 _BLOCK_TOKENS = 32  # until it has as many, the last block grows, and so is opened at each step
 
@@ -38,7 +38,7 @@ def append(cache: Value, new: Value) -> Value:
     full = len(cache) - (cache[-1].shape[2] < _BLOCK_TOKENS)
     last = layout.concat([*cache[full:], new], 2)
     if last.shape[2] >= _BLOCK_TOKENS and is_secret(last):
-        engine.current().keep_open(last.share)
+        protocols.current().keep(last.share)
     return Blocks([*cache[:full], last])
 
 

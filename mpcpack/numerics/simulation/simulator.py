@@ -18,12 +18,9 @@ from mpcpack.compat.patching import Method
 from mpcpack.compat.standing_in import instead, standing_alone
 from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.errors import MpcpackError
-from mpcpack.numerics.settings import ENGINE, Settings, using_settings
+from mpcpack.numerics.settings import Settings, using_settings
 from mpcpack.runtime import identity
 from mpcpack.runtime.ranges.watcher import Watcher
-from mpcpack.torch_ops.engines import using
-from mpcpack.torch_ops.engines.crypten import CrypTenEngine
-from mpcpack.torch_ops.engines.native import NativeEngine
 
 # These choose how parties cooperate, never what they compute.
 _WITHOUT_PARTIES = {"mpc.provider": "TFP", "mpc.protocol": "beaver", "mpc.active_security": False}
@@ -137,9 +134,6 @@ def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[N
         stack.enter_context(using_settings(settings | _WITHOUT_PARTIES))
         stack.enter_context(standing_alone(_LoneCommunicator(world_size), seed))
         stack.enter_context(identity.posing_as(identity.Party(0, world_size)))
-        stack.enter_context(
-            using(NativeEngine() if settings[ENGINE] == "native" else CrypTenEngine())
-        )
         stack.enter_context(Watcher().watching())
         stack.enter_context(crypten.enable_grad())
         stack.enter_context(observing("simulation", _HOOKS))

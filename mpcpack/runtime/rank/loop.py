@@ -42,9 +42,7 @@ from mpcpack.runtime.processes.worker import STACK_SIGNAL
 from mpcpack.runtime.ranges.watcher import watching_job
 from mpcpack.runtime.rank import relay, seeding, uplink
 from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
-from mpcpack.torch_ops.engines import using
-from mpcpack.torch_ops.engines.crypten import CrypTenEngine
-from mpcpack.torch_ops.engines.native import NativeEngine
+from mpcpack.torch_ops import methods  # noqa: F401  (so that no job waits for the import)
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import Mailbox
@@ -226,16 +224,12 @@ class Rank:
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
             self._seed(job, steps)  # after the imports that loading did, which may draw numbers
             self._stage = ""
-            engine = using(
-                NativeEngine() if job.config["mpc"]["engine"] == "native" else CrypTenEngine()
-            )
             if seat.has_dealer and seat.all_local:
                 steps.wake_dealer = partial(uplink.send, DealerNeeded())
             try:
                 with (
                     known_by_name(uplink.callers_classes),
                     registered(entries),
-                    engine,
                     providers.in_job(steps),
                     watching_job(self._channel, steps, job.check_overflow),
                 ):
