@@ -32,6 +32,7 @@ if _TYPE_CHECKING:
     )
     from mpcpack.numerics import Comparison, compare, simulate
     from mpcpack.packing import pack_values, unpack_values
+    from mpcpack.protocols.own import dealt
     from mpcpack.runtime import (
         Parties,
         Party,
@@ -62,6 +63,7 @@ __all__ = [
     "compare",
     "convert",
     "current_party",
+    "dealt",
     "encrypt_module",
     "generate",
     "join",
@@ -85,6 +87,7 @@ _load = _lazy_names(
     __name__,
     {
         "packing": "pack_values unpack_values",
+        "protocols.own": "dealt",
         "wire": "Fault Network",
         "runtime": "Parties Party current_party join launch per_rank run_multiprocess run_party",
         "models": "convert pack_model unpack_model share_model reveal_model "

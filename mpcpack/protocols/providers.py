@@ -11,6 +11,7 @@ from mpcpack.compat.keystreams import Keys
 from mpcpack.compat.launching.masks import FixedKeys, current_keys
 from mpcpack.compat.parties import add_provider
 from mpcpack.protocols.operations import Operations
+from mpcpack.protocols.simulated import Simulated
 from mpcpack.protocols.two_party.tuples import TwoPartyTuples
 from mpcpack.protocols.with_dealer.dealer import Dealer
 from mpcpack.protocols.with_dealer.operations import WithDealer
@@ -48,6 +49,8 @@ def _keys_of_rank_0(keys: Keys) -> list[bytes]:
 
 
 def _dealt_by_rank_0(keys: Keys) -> Operations:
+    if keys.world_size == 1:
+        return Simulated(keys.pairs[0])
     supply = OwnDealer(Dealer(_keys_of_rank_0(keys))) if keys.rank == 0 else None
     return WithDealer(keys.pairs[0], supply, keys.world_size == 2)
 

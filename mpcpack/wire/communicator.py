@@ -144,7 +144,9 @@ class PartyCommunicator(DistributedCommunicator):
             if len(tensors) != self.world_size or len({describe([one]) for one in tensors}) != 1:
                 raise ValueError("scatter needs one tensor for each party, all of the same shape.")
             outgoing = [(peer, [to_bytes(tensors[peer])]) for peer in self._others]
-            self._steps.collective(f"{start} {describe(tensors[:1])}", outgoing, (), len(outgoing))
+            self._steps.collective(
+                f"{start} {describe(tensors[:1])}", outgoing, (), len(outgoing), likes=tensors[:1]
+            )
             return scatter_list[src].data
         given = scatter_list[self.rank] if scatter_list else None
         if given is None and size is None:
@@ -211,7 +213,7 @@ class PartyCommunicator(DistributedCommunicator):
         if src == self.rank:
             parts = [to_bytes(tensor) for tensor in tensors]
             if outgoing := [(peer, parts) for peer in self._others]:
-                self._steps.collective(label, outgoing, (), len(outgoing))
+                self._steps.collective(label, outgoing, (), len(outgoing), likes=tensors)
             return
         received = self._open("broadcast", src, self._await(label, src, tensors), tensors)
         for target, tensor in zip(targets, received, strict=True):
@@ -256,11 +258,13 @@ class PartyCommunicator(DistributedCommunicator):
         parts = [to_bytes(tensor) for tensor in tensors]
         if dst is None:
             outgoing = [(peer, parts) for peer in others]
-            bodies = self._steps.collective(label, outgoing, others, self.world_size * len(others))
+            bodies = self._steps.collective(
+                label, outgoing, others, self.world_size * len(others), likes=tensors
+            )
         elif dst == self.rank:
             bodies = self._steps.collective(label, (), others, len(others), sum(map(len, parts)))
         else:
-            self._steps.collective(label, [(dst, parts)], (), len(others))
+            self._steps.collective(label, [(dst, parts)], (), len(others), likes=tensors)
             return []
         gathered = [self._open(name, *pair, tensors) for pair in zip(others, bodies, strict=True)]
         gathered.insert(self.rank, tensors)
@@ -282,7 +286,7 @@ class PartyCommunicator(DistributedCommunicator):
 
     def _send(self, name: str, tensor: torch.Tensor, dst: int, *, wait: bool) -> None:
         label = f"{name} dst={self._peer(dst)} {describe([tensor])}"
-        self._steps.send(label, _content(tensor), dst, to_bytes(tensor), wait=wait)
+        self._steps.send(label, _content(tensor), dst, tensor, wait=wait)
 
     def _receive_into(self, target: torch.Tensor, src: int | None) -> Request:
         self._steps.mailbox.expected.update(self._senders(src))

@@ -28,6 +28,7 @@ from mpcpack.wire.cost import Ledger
 from mpcpack.wire.mailbox import COLLECTIVE, DIRECT, SERVICE, Mailbox
 from mpcpack.wire.records import Event, Span
 from mpcpack.wire.sites import UNKNOWN_SITE, Site, current_layer, user_site
+from mpcpack.wire.tensors import from_bytes, to_bytes
 from mpcpack.wire.transports.interface import Bytes
 
 _KEPT_STEPS = 1024
@@ -96,15 +97,16 @@ class Steps:
         sources: Sequence[int],
         messages: int,
         size: int | None = None,
+        likes: Sequence[torch.Tensor] = (),
     ) -> list[Bytes]:
         """A step of all ranks, with `messages` of one size among them. Returns the bodies.
 
-        A rank that sends nothing gives the `size` that it expects.
+        A rank that sends nothing gives the `size` that it expects. The parts are shaped as `likes`.
         """
         size = sum(map(len, outgoing[0][1])) if outgoing else size
         self._begin()
         header = self._checked_header(label) if self._checks else COLLECTIVE
-        self._send(header, outgoing)
+        self._send(header, outgoing, likes)
         bodies = [self._take(peer, header, size) for peer in sources]
         for peer, _ in outgoing:
             self.mailbox.settle(peer)
@@ -119,10 +121,13 @@ class Steps:
             self._untested += b"end"
             self._checked_header("returned")
 
-    def send(self, label: str, content: str, peer: int, part: Bytes, *, wait: bool) -> None:
+    def send(
+        self, label: str, content: str, peer: int, tensor: torch.Tensor, *, wait: bool
+    ) -> None:
+        part = to_bytes(tensor)
         self._begin_direct(label)
         expected = self._numbered(content, "to", peer)
-        self._send(_DIRECT_HEADER.pack(DIRECT, self._number) + expected, [(peer, [part])])
+        self._send(_DIRECT_HEADER.pack(DIRECT, self._number) + expected, [(peer, [part])], [tensor])
         if wait:
             self.mailbox.settle(peer)
         self._end(label, len(part), 1, 0, 1)
@@ -279,15 +284,20 @@ class Steps:
         self._direct_messages[direction, peer] += 1
         return f"{self._direct_messages[direction, peer]} {content}".encode()
 
-    def _send(self, header: bytes, outgoing: Sequence[tuple[int, Sequence[Bytes]]]) -> None:
+    def _send(
+        self,
+        header: bytes,
+        outgoing: Sequence[tuple[int, Sequence[Bytes]]],
+        likes: Sequence[torch.Tensor],
+    ) -> None:
         if outgoing and self.on_the_record and (self._network or self.pending_faults):
             size = sum(map(len, outgoing[0][1]))
             self._delay(1, size)
             if self._due("drop"):
                 self._dropped = self._dropped or self._number
                 return
-            if size and self._due("corrupt"):
-                outgoing = [(peer, [_corrupted(parts)]) for peer, parts in outgoing]
+            if size and (fault := self._due("corrupt")):
+                outgoing = [(peer, _corrupted(parts, likes, fault)) for peer, parts in outgoing]
         for peer, parts in outgoing:
             self.mailbox.send(peer, header, parts)
 
@@ -328,10 +338,12 @@ class Steps:
         raise OutOfStep
 
 
-def _corrupted(parts: Sequence[Bytes]) -> Bytes:
+def _corrupted(parts: Sequence[Bytes], likes: Sequence[torch.Tensor], fault: Fault) -> list[Bytes]:
     body = np.concatenate(parts)
+    if fault.change is not None:
+        return [to_bytes(fault.changed(tensor)) for tensor in from_bytes(body, likes)]
     body[:8] ^= 0x55
-    return body
+    return [body]
 
 
 def current_steps(caller: str) -> Steps:
