@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpcpack.protocols import Operations, public_factors, statistics, wide_ring
+from mpcpack.protocols.simulated import Simulated
 from mpcpack.protocols.with_dealer import loops, products
 from mpcpack.protocols.with_dealer.comparison import below
 
@@ -198,6 +199,23 @@ def test_the_first_maximum_wins(among, parties, x):
     peak, place = among(parties, statistics.largest_and_place, x[None]).result
     assert peak == x.max()
     assert (place[0] == (np.arange(len(x)) == x.argmax())).all()
+
+
+@quick
+@given(ring(62, 24), ring(62, 24), shifts, st.sampled_from([("mul", (24,), (24,), {}), *LAYERS]))
+def test_a_simulation_gives_the_real_results_but_for_rounding(among, x, y, shift, layer):
+    op, left, right, options = layer
+
+    def protocol(ops, x, y):
+        found = ops.below(x, (0, 5), y, times_x=True)
+        wide = ops.multiply(x.reshape(left), y.reshape(right), shift, op, options, wide=True)
+        return found.bits, *found.products, wide, ops.shift(x, shift), ops.multiply(x, y)
+
+    simulated = protocol(Simulated(bytes(16)), x, y)
+    gaps = [
+        abs(a - b).max() for a, b in zip(simulated, among(2, protocol, x, y).result, strict=True)
+    ]
+    assert (np.array(gaps) <= [0, 0, 0, shift > 0, shift > 0, 0]).all()
 
 
 def test_numpy_gives_the_bits_of_the_c_loops(among, monkeypatch):
