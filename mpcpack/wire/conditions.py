@@ -1,8 +1,8 @@
 """The network that a job pretends to run on, and the faults that it is made to suffer."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 FaultKind = Literal["kill", "stall", "drop", "corrupt"]
@@ -58,12 +58,14 @@ class Fault:
 
     "kill" ends the rank with SIGKILL. "stall" holds it for `seconds`, or for ever. "drop" loses
     and "corrupt" damages what the rank sends in that step, or in its next step that sends.
+    A "corrupt" fault sends `change(tensor)` for each tensor, if that is given.
     """
 
     kind: FaultKind
     rank: int
     step: int = 1
     seconds: float | None = None
+    change: Callable[[Any], Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(FaultKind):
@@ -73,10 +75,34 @@ class Fault:
             raise ValueError(f"a fault's rank must be an integer, 0 or more, not {self.rank!r}")
         if not (is_count(self.step) and self.step >= 1):
             raise ValueError(f"a fault's step is counted from 1, so it cannot be {self.step!r}")
+        if self.change is not None and (self.kind != "corrupt" or not callable(self.change)):
+            raise ValueError('change is a function for a "corrupt" fault: lambda share: share + 1')
         if self.seconds is None:
             return
         if self.kind != "stall" or not (is_number(self.seconds) and self.seconds >= 0):
             raise ValueError('seconds is the length of a "stall" fault, 0 or more')
+
+    def __reduce__(self) -> Any:
+        """Plain pickle carries a job's options, and knows no lambda."""
+        change = self.change
+        if change is not None:
+            from mpcpack._by_value import Pickled
+
+            if not isinstance(change, Pickled):
+                change = Pickled(change, getattr(change, "__module__", None))
+        return Fault, (self.kind, self.rank, self.step, self.seconds, change)
+
+    def changed(self, tensor: Any) -> Any:
+        """What is sent in place of a tensor, which the receivers' step must still fit."""
+        assert self.change is not None
+        result = self.change(tensor.clone())
+        if getattr(result, "shape", None) != tensor.shape or result.dtype != tensor.dtype:
+            found = getattr(result, "dtype", type(result).__name__)
+            raise TypeError(
+                f"A fault's change must return what it is given, a {tensor.dtype} tensor of shape "
+                f"{list(tensor.shape)}, not {found} {list(getattr(result, 'shape', ()))}."
+            )
+        return result
 
 
 def as_faults(faults: Any) -> tuple[Fault, ...]:

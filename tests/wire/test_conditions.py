@@ -86,6 +86,30 @@ def test_a_corrupt_message_spoils_one_value_on_the_receiver_repeatably(transport
     assert [got == sent for got, sent in zip(receiver, sender, strict=True)] == [True, False, True]
 
 
+def three_kinds_of_step():
+    wire, rank = comm.get(), comm.get().get_rank()
+    total = wire.all_reduce([torch.ones(2, 1), torch.tensor(5)], batched=True)
+    told = wire.broadcast(torch.tensor([7], dtype=torch.int16), 1)
+    last = wire.send(torch.tensor([2.5]), 0) if rank else wire.recv(torch.zeros(1), 1).item()
+    return [each.tolist() for each in (*total, told)], last
+
+
+def test_a_change_is_applied_to_each_tensor_that_a_rank_sends():
+    faults = [
+        Fault("corrupt", 1, step, change=lambda x, k=step: x.mul_(k + 1)) for step in (1, 2, 3)
+    ]
+    deceived, cheat = mpcpack.launch(three_kinds_of_step, faults=faults)
+    assert deceived == ([[[3.0], [3.0]], 15, [21]], 10.0)
+    assert cheat == ([[[2.0], [2.0]], 10, [7]], None)
+
+
+def test_a_change_that_does_not_fit_is_named():
+    with pytest.raises(ValueError, match='function for a "corrupt" fault'):
+        Fault("drop", rank=1, change=abs)
+    with pytest.raises(mpcpack.PartyError, match=r"int64 tensor .* not torch.float32"):
+        mpcpack.launch(open_three, faults=Fault("corrupt", rank=1, change=lambda x: x + 0.5))
+
+
 def test_a_fault_that_never_strikes_is_reported():
     with pytest.warns(RuntimeWarning, match="never struck: rank 0 took 3 steps"):
         mpcpack.launch(open_three, faults=Fault("kill", rank=0, step=4))

@@ -2,18 +2,21 @@
 
 import json
 import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mpcpack.compat.keystreams import Keystream
+from mpcpack.compat.keystreams import Keystream, derive
 from mpcpack.protocols.wide_ring import Wide, is_under
 from mpcpack.protocols.with_dealer.tuple_requests import MOST_ELEMENTS
+from mpcpack.wire.sites import is_library_file
 
 Shape = int | Sequence[int]
 Request = tuple[Any, ...]  # a recipe's name, and then sizes
 Corrections = Iterator[np.ndarray]
+Layout = tuple[bool, list[list[int]]]  # of the results of a user's function: is it one, and shapes
 Combine = Callable[..., Any]  # as np.add, with `out`
 Recipe = TypeVar("Recipe", bound=Callable[..., Corrections])
 
@@ -38,6 +41,7 @@ class Dealer:
 
     def __init__(self, keys: Sequence[bytes]) -> None:
         self._streams = list(map(party_stream, keys))
+        self.private = Keystream(derive(keys[0], b"".join(keys).hex()), "dealer")  # no party's
         self.weight_masks: dict[int, Any] = {}
 
     def random(self, shape: Shape, combine: Combine = np.add) -> np.ndarray:
@@ -65,6 +69,20 @@ class Dealer:
             yield from _RECIPES[request[0]](self, *request[1:])
         except Exception as error:  # NumPy and torch have checked the sizes, each in its way
             raise ValueError(f"The dealer cannot make {request!s:.120}: {error}") from None
+
+    def run(self, call: "OwnCall") -> tuple[Layout | str, Corrections]:
+        """A user's function. If it fails, nothing is dealt, and its traceback stands for shapes."""
+        try:
+            return call(self)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if not is_library_file(frame.filename)]
+            return "".join(
+                traceback.format_list(own) + traceback.format_exception_only(error)
+            ), iter(())
+
+
+OwnCall = Callable[[Dealer], tuple[Layout, Corrections]]
 
 
 def _combined(streams: Sequence[Keystream], shape: Shape, combine: Combine) -> np.ndarray:

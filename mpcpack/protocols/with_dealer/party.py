@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpcpack.protocols.operations import Operations
-from mpcpack.protocols.with_dealer.dealer import Request, Shape, party_stream
+from mpcpack.protocols.with_dealer.dealer import Layout, OwnCall, Request, Shape, party_stream
 from mpcpack.protocols.with_dealer.supply import Supply
 
 
@@ -30,6 +30,11 @@ class Party(Operations):
                 "must follow from shapes and plain operands alone."
             )
         return True
+
+    def ask_to_run(self, call: OwnCall, module: str) -> Layout | str | None:
+        """Starts a function of the user's. Rank 0 learns its results' shapes, or why it failed."""
+        self._send([])
+        return None if self.supply is None else self.supply.ask_to_run(call, module)
 
     def random(self, shape: Shape) -> np.ndarray:
         """A share, by sum or by xor, of a fresh mask."""

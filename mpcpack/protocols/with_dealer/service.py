@@ -14,7 +14,7 @@ from mpcpack.protocols.with_dealer.dealer import Dealer
 from mpcpack.protocols.with_dealer.tuple_requests import MOST_REQUEST_BYTES, read_request
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import SERVICE, Mailbox
-from mpcpack.wire.steps import Steps
+from mpcpack.wire.steps import Steps, refuse_between_hosts
 from mpcpack.wire.tensors import on_cpu, to_bytes
 
 _FAILED = b"!"  # in place of an answer's shape
@@ -88,6 +88,10 @@ def serve_requests(mailbox: Mailbox, keys: list[bytes]) -> None:
             return
         if header == SERVICE + supply.NATIVE:
             supply.answer(mailbox, native, request.tobytes())
+            continue
+        if header == SERVICE + supply.CODE:
+            refuse_between_hosts("@mpcpack.dealt", "a dealer runs no code that it is sent")
+            supply.run_code(mailbox, native, request.tobytes())
             continue
         function, args, kwargs, _ = read_request(request.tobytes())
         try:

@@ -3,22 +3,34 @@
 import json
 import math
 import operator
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, Request, Shape, read_requests
+from mpcpack._by_value import Pickled
+from mpcpack.protocols.with_dealer.dealer import (
+    Corrections,
+    Dealer,
+    Layout,
+    OwnCall,
+    Request,
+    Shape,
+    read_requests,
+)
 from mpcpack.wire.mailbox import SERVICE, Mailbox
-from mpcpack.wire.steps import Steps
+from mpcpack.wire.steps import Steps, off_the_record
 
-NATIVE = b"n"  # in the header of a request
+NATIVE, CODE = b"n", b"f"  # in the header of a request
 # The dealer joins smaller corrections into messages of about this size.
 _MESSAGE_BYTES = 1 << 19
 
 
 class Supply(Protocol):
     def ask(self, requests: Sequence[Request]) -> None: ...
+
+    def ask_to_run(self, call: OwnCall, module: str) -> Layout | str: ...
 
     def take(self, shape: Shape) -> np.ndarray: ...
 
@@ -32,9 +44,17 @@ class OwnDealer:
 
     def ask(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            for _ in self._corrections:  # a recipe that deals nothing has yet to draw its masks
-                raise AssertionError("a protocol left part of its recipe unused")
+            self._finish()
             self._corrections = self._dealer.deal(request)
+
+    def ask_to_run(self, call: OwnCall, module: str) -> Layout | str:
+        self._finish()
+        layout, self._corrections = self._dealer.run(call)
+        return layout
+
+    def _finish(self) -> None:
+        for _ in self._corrections:  # a recipe that deals nothing has yet to draw its masks
+            raise AssertionError("a protocol left part of its recipe unused")
 
     def take(self, shape: Shape) -> np.ndarray:
         return next(self._corrections).reshape(shape)
@@ -50,6 +70,15 @@ class RemoteDealer:
     def ask(self, requests: Sequence[Request]) -> None:
         text = json.dumps(requests, separators=(",", ":"), default=operator.index)  # NumPy's ints
         self._steps.order_from_dealer(np.frombuffer(bytearray(text, "ascii"), np.uint8), NATIVE)
+
+    def ask_to_run(self, call: OwnCall, module: str) -> Layout | str:
+        try:
+            pickled = Pickled(call, module).data
+        except Exception as error:  # the other parties must hear of it too
+            return f"It could not be sent there: {error}"
+        self._steps.order_from_dealer(np.frombuffer(bytearray(pickled), np.uint8), CODE)
+        with off_the_record():
+            return json.loads(self._steps.collect_from_dealer(_MESSAGE_BYTES)[1].tobytes())
 
     def take(self, shape: Shape) -> np.ndarray:
         count = shape if isinstance(shape, int) else math.prod(shape)
@@ -78,10 +107,22 @@ def _messages(corrections: Corrections) -> Iterator[list[np.ndarray]]:
         yield parts
 
 
+def _send(mailbox: Mailbox, corrections: Corrections) -> None:
+    for parts in _messages(corrections):
+        mailbox.settle(0)  # only now, so that this message was made while the last one went
+        mailbox.send(0, SERVICE, parts)
+
+
 def answer(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
     """The dealer's process answers one message from rank 0."""
     for request in read_requests(body):
-        for parts in _messages(dealer.deal(request)):
-            mailbox.settle(0)  # only now, so that this message was made while the last one went
-            mailbox.send(0, SERVICE, parts)
+        _send(mailbox, dealer.deal(request))
+    mailbox.settle(0)
+
+
+def run_code(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
+    """Only for a rank 0 of the dealer's own launcher, which runs the user's code anyway."""
+    layout, corrections = dealer.run(lambda dealer: pickle.loads(body)(dealer))
+    mailbox.send(0, SERVICE, [np.frombuffer(bytearray(json.dumps(layout), "ascii"), np.uint8)])
+    _send(mailbox, corrections)
     mailbox.settle(0)

@@ -1,0 +1,42 @@
+"""A user's function as bytes, for another process of the same launcher."""
+
+import io
+import marshal
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import CodeType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from mpcpack.compat.job_pickling import JobPickler
+from mpcpack.packing import refuse_encrypted
+
+
+class _Pickler(JobPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
+            return marshal.loads, (marshal.dumps(obj),)
+        refuse_encrypted(obj)
+        return super().reducer_override(obj)
+
+
+class Pickled:
+    """Stands for `value`, and is unpickled only when called. `module` goes along by value.
+
+    That is the user's script or test, which the other process must not import.
+    """
+
+    def __init__(self, value: Callable[..., Any], module: str | None) -> None:
+        file = io.BytesIO()
+        with ExitStack() as undo:
+            if module in sys.modules and module not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(namesake := ModuleType(str(module)))
+                undo.callback(cloudpickle.unregister_pickle_by_value, namesake)
+            _Pickler(file).dump(value)
+        self.data = file.getvalue()
+
+    def __call__(self, *args: Any) -> Any:
+        return pickle.loads(self.data)(*args)
