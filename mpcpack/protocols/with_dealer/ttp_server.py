@@ -12,6 +12,7 @@ import torch
 from mpcpack.protocols.with_dealer.dealer import (
     Corrections,
     Dealer,
+    OwnCall,
     Request,
     Shape,
     read_requests,
@@ -29,6 +30,11 @@ class ServerSupply:
     def ask(self, requests: Sequence[Request]) -> None:
         text = json.dumps(requests, default=operator.index)
         self._unread = self._client.ttp_request("corrections", None, text).numpy()
+
+    def ask_to_run(self, call: OwnCall, module: str) -> str:
+        return (
+            "CrypTen's TTPServer runs no code that it is sent. Start the job with mpcpack.launch()."
+        )
 
     def take(self, shape: Shape) -> np.ndarray:
         count = shape if isinstance(shape, int) else math.prod(shape)
