@@ -23,8 +23,6 @@ from mpcpack.wire.tensors import describe
 
 _FLOAT_SCALE = 2.0**16
 _SHARED = (MPCTensor, ArithmeticSharedTensor, BinarySharedTensor)
-# The frames between a line that reads an attribute of a CrypTensor and the property.
-_LOOK_UPS = ("__getattribute__", "getattribute", "look_up", "validate_attribute", "observed")
 
 
 @contextmanager
@@ -74,7 +72,7 @@ def _noting_more(steps: Steps) -> AbstractContextManager[None]:
 
     def on_reading(share: Method) -> Method:
         def noted(self: Any) -> Any:
-            if _called_by_user():
+            if not is_library_file(sys._getframe(2).f_code.co_filename):
                 note_held(self)
             return share(self)
 
@@ -99,13 +97,6 @@ def _noting_more(steps: Steps) -> AbstractContextManager[None]:
     hooks += [(owner, "share", on_reading) for owner in _SHARED]
     hooks += [(PartyCommunicator, name, partial(on_receiving, name=name)) for name in RECEIVING]
     return observing("leaks", hooks)
-
-
-def _called_by_user() -> bool:
-    frame: Any = sys._getframe(2)
-    while frame.f_code.co_name in _LOOK_UPS:
-        frame = frame.f_back
-    return not is_library_file(frame.f_code.co_filename)
 
 
 def _innermost(shared: Any) -> Any:

@@ -72,6 +72,7 @@ RULES = {
     "sum": Rule(np.sum, is_sum=True),
     "cumsum": Rule(np.cumsum, is_sum=True),
     "index_add": Rule(_spread, is_sum=True),
+    "spread": Rule(lambda x, at, _: np.bincount(at.ravel() + 1, x.ravel())[1:], is_sum=True),
     "rescale": Rule(lambda x, _: x, is_sum=True),
     "mul": Rule(lambda a, b, *_: a * b, 2, is_product=True),
     "matmul": Rule(lambda a, b, *_: a @ b, 2, is_product=True),
@@ -86,17 +87,13 @@ RULES = {
     "sqrt": _of_positive(np.sqrt),
     "rsqrt": _of_positive(lambda x: x**-0.5),
     "mean_square": Rule(lambda x, divisor: np.square(x).sum(-1) / divisor),
-    "unit_rms": Rule(lambda x, _: np.sqrt(np.square(x).mean(-1))),
+    **dict.fromkeys(("length", "unit_rms"), Rule(lambda x, *_: np.linalg.norm(x, axis=-1))),
     "require_within": Rule(
         lambda *_: np.empty(0), bounds=lambda low, high, what: (low, high, f"torch refuses {what}")
     ),
 }
-_SHOWN_AS = {
-    "divide": "div",
-    "mean_square": "var",
-    "unit_rms": "norm",
-    "require_within": "a secret's value",
-}
+_SHOWN_AS = {"divide": "div", "length": "norm", "mean_square": "var", "unit_rms": "norm"}
+_SHOWN_AS["require_within"] = "the call"
 
 
 def largest(values: Array) -> float:
@@ -145,7 +142,7 @@ def fault_in(step: Step, numbers: Sequence[Array]) -> Finding | None:
     if abs(value := largest(result_of(step, numbers))) >= step.limit:
         finding = place_of(step).overflow(value, step.limit, step.precision, 1 + (step.room < 62))
         if step.room < 62:
-            return replace(finding, problem="it overflows the narrow product of a model's layer")
+            return replace(finding, problem="it overflows the narrower range of a model's layer")
         return finding
     for each, bits in zip(numbers, step.operand_bits, strict=True):
         if bits and step.room < 63 and abs(value := largest(each)) >= 2.0 ** (62 - bits):

@@ -188,22 +188,21 @@ class Reporter(Watcher):
             held.clear()
 
 
-def _room(name: str, numbers: list[tuple[torch.Tensor, int | None]], bits: int) -> int:
+def _room(name: str, numbers: list[tuple[torch.Tensor, int | None]]) -> int:
     """The bits of the ring that the step's result may fill."""
-    rule, shift = RULES[name], min(own or 0 for _, own in numbers)
-    if rule.is_sum or (
-        rule.is_product and any(not (b or x.is_floating_point()) for x, b in numbers)
-    ):
+    rule, shift = RULES[name], min(bits or 0 for _, bits in numbers)
+    is_whole = (not (bits or x.is_floating_point()) for x, bits in numbers)
+    if rule.is_sum or (rule.is_product and any(is_whole)):
         return 63  # nothing is truncated
-    if name != "mul" and 0 < shift <= 16 and protocols.current().in_model and precision() <= 16:
-        return bits + 23 if name == "unit_rms" else 62 - shift * rule.is_product
-    return 62
+    if rule.is_product and shift and protocols.current().is_narrow(name, shift):
+        return 62 - shift
+    return 47 if name == "unit_rms" and protocols.current().narrow_layers else 62
 
 
 def _step(name: str, operands: Sequence[Any], bits: int) -> tuple[Step, list[torch.Tensor]]:
     count = RULES[name].operands
     numbers = [parts(x) if is_secret(x) else (as_public(x), None) for x in operands[:count]]
-    scale = bits, _room(name, numbers, bits), precision(), tuple(own for _, own in numbers)
+    scale = bits, _room(name, numbers), precision(), tuple(own for _, own in numbers)
     parameters = tuple(x.numpy() if torch.is_tensor(x) else x for x in operands[count:])
     return Step(name, user_site(), current_layer(), *scale, parameters), [x for x, _ in numbers]
 
@@ -267,7 +266,9 @@ _HOOKS: list[stubs.Hook] = [
     (BinarySharedTensor, "reveal", _then_settle),
     (crypten, "save", _first_settle),
     (MPCTensor, "from_shares", _on_raw_shares),
+    (MPCTensor, "share=", _on_raw_shares),
     (ArithmeticSharedTensor, "from_shares", _on_raw_shares),
+    (ArithmeticSharedTensor, "share=", _on_raw_shares),
 ]
-for _owner, _name, _ in _HOOKS:
-    stubs.observable(_owner, _name)
+stubs.observable(crypten, "save")
+stubs.observable(MPCTensor, "from_shares")

@@ -169,13 +169,13 @@ def test_the_first_fault_is_named_even_if_nothing_is_opened(ranks, size):
         ranks.run(job)
 
 
-def test_a_rank_that_saves_alone_does_not_wait_for_ever(ranks, tmp_path):
+def test_a_rank_does_not_wait_for_ever_for_one_that_waits_for_it(ranks, tmp_path):
     def job():
         x = many(1e9) * many(1e9)
-        if mpcpack.current_party().rank == 0:
-            crypten.save(x, tmp_path / "share")
-        while not (tmp_path / "share").exists():
+        while mpcpack.current_party().rank == 1 and not (tmp_path / "sent").exists():
             time.sleep(0.02)
+        x[0].get_plain_text(dst=1)
+        (tmp_path / "sent").touch()
 
     with pytest.raises(RangeError, match=r"1e\+18"):
         ranks.run(job)
