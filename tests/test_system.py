@@ -138,5 +138,5 @@ def test_jobs_run_and_end_without_the_calls_that_only_linux_has(tmp_path, wait_u
         except psutil.NoSuchProcess:
             return True
 
-    assert len(ranks) == 2
+    assert len(ranks) == 3  # with the dealer
     assert wait_until(lambda: all(map(is_gone, ranks)))

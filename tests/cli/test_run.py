@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,15 +52,15 @@ def test_a_script_runs_on_every_rank_with_its_own_arguments(script, tmp_path):
     assert sorted(result.stdout.splitlines()) == [
         f"[rank {rank}] {line}" for rank in range(3) for line in ("['-n', '--seed'] 9.0 20", "bye")
     ]
-    assert result.stderr.count("rank 0 is the dealer") == 1
+    assert "dealer" not in result.stderr
     assert "9.0 20\n" in (logs / "rank2.log").read_text()
 
 
-def test_a_module_runs_with_a_dealer_and_a_seed(script, monkeypatch):
+def test_a_module_runs_with_a_seed_and_a_warning_about_tfp(script, monkeypatch):
     monkeypatch.chdir(script.parent)
-    first, again = (invoke("run", "--provider", "TTP", "--seed", 5, "-m", "job", "a") for _ in "12")
+    first, again = (invoke("run", "--provider", "tfp", "--seed", 5, "-m", "job", "a") for _ in "12")
     assert "[rank 1] ['a'] 9.0 16" in first.stdout
-    assert "dealer" not in first.stderr
+    assert first.stderr.count("rank 0 is the dealer") == 1
     assert sorted(first.stderr.splitlines()) == sorted(again.stderr.splitlines()) != []
 
 
@@ -97,9 +98,9 @@ def test_cost_and_trace(script, tmp_path):
     result = invoke(
         "run", "--cost", "--trace", tmp_path / "trace.json", "--transport", "shm", script
     )
-    assert "2 rounds, 48 bytes" in result.stdout
+    assert "2 rounds, 32 bytes" in result.stdout
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    spans = [(event["pid"], event["args"]["line"]) for event in events if event["ph"] == "X"]
+    spans = [(event["pid"], event["args"]["line"]) for event in events if "int64" in event["name"]]
     assert spans == [(1, "job.py:12")] * 2 + [(2, "job.py:12")] * 2
 
 
@@ -127,7 +128,8 @@ def test_bad_input_is_named_before_anything_starts(
     assert message in result.stderr
 
 
-def test_party_takes_its_place_from_slurm_and_counts_all_hosts(script, free_port):
+def test_party_takes_its_place_from_slurm_and_counts_all_hosts(script, free_port, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(script.parent))
     slurm = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_JOB_NODELIST": "127.0.0.[1-2]"}
 
     def rank_zero():
@@ -141,7 +143,13 @@ def test_party_takes_its_place_from_slurm_and_counts_all_hosts(script, free_port
         result = invoke("party", "--master-port", free_port, "--cost", script, **slurm)
         other.result()
     assert "[rank 1] [] 9.0 16" in result.stdout
-    assert "2 rounds, 48 bytes" in result.stdout
+    assert "dealer" not in result.output
+    total = re.search(r"rounds, ([\d,]+) bytes", result.stdout)[1]
+    sent = re.findall(r"^[01] +([\d,]+)", result.stdout, re.MULTILINE)
+    assert [int(total.replace(",", "")), 2] == [
+        sum(int(s.replace(",", "")) for s in sent),
+        len(sent),
+    ]
 
 
 def test_doctor_lists_versions_and_repairs_and_multiplies():

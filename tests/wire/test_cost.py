@@ -18,8 +18,9 @@ def ones(*shape):
 @pytest.mark.parametrize("n", [2, 3])
 def test_rounds_and_bytes_follow_from_the_protocol(warm, n):
     def spent(job):
-        warm(n).run(job)
-        return warm(n).cost.rounds, warm(n).cost.bytes
+        parties = warm(n, engine="crypten")
+        parties.run(job)
+        return parties.cost.rounds, parties.cost.bytes
 
     def opening(elements):
         return n * (n - 1) * 8 * elements
@@ -50,10 +51,23 @@ def test_bytes_are_true_sizes_by_rank(warm):
 
 
 def test_dealer_traffic_is_counted_apart(warm):
-    warm(provider="TTP").run(lambda: (ones(100) * ones(100)).size())
-    cost = warm(provider="TTP").cost
+    warm().run(lambda: (ones(100) * ones(100)).size())
+    cost = warm().cost
     assert (cost.rounds, cost.bytes, cost.dealer_requests) == (1, 3200, 1)
-    assert 800 < cost.dealer_bytes < 1600
+    assert 800 < cost.dealer_bytes < cost.bytes
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_cryptens_statistics_give_the_counts_since_their_reset(warm, verbose):
+    def job():
+        crypten.cfg.communicator.verbose = verbose
+        ones(3).get_plain_text()
+        crypten.reset_communication_stats()
+        ones(100) * ones(100)
+        return comm.get().get_communication_stats()
+
+    for stats in warm().run(job):
+        assert (stats["rounds"], stats["bytes"], stats["time"] > 0) == (1, 3200, True)
 
 
 def test_cost_is_broken_down_by_line_and_layer(warm):
@@ -69,8 +83,8 @@ def test_cost_is_broken_down_by_line_and_layer(warm):
         y = Net().encrypt()(ones(1, 3))
         y.get_plain_text()
 
-    warm().run(job)
-    cost = warm().cost
+    warm(engine="crypten").run(job)
+    cost = warm(engine="crypten").cost
     assert cost.by_layer.keys() == {"body.0", "body.1"}
     assert cost.by_layer["body.0"] == (1, 2 * 8 * (3 + 6))
     assert cost.by_line[f"test_cost.py:{job.__code__.co_firstlineno + 2}"] == (1, 32)
@@ -101,9 +115,9 @@ def test_a_budget_counts_its_own_block_and_shows_what_spent_it(warm):
         with cost_budget(**limits):
             (x * x).get_plain_text()
 
-    warm().run(job, rounds=2, bytes=480)
-    for limits in ({"rounds": 1}, {"bytes": 479}):
-        with pytest.raises(PartyError, match=r"(?s)over budget.*2 +480  \(x \* x\)") as caught:
+    warm().run(job, rounds=2, bytes=320)
+    for limits in ({"rounds": 1}, {"bytes": 319}):
+        with pytest.raises(PartyError, match=r"(?s)over budget.*2 +320  \(x \* x\)") as caught:
             warm().run(job, **limits)
         assert isinstance(caught.value.__cause__, AssertionError)
 

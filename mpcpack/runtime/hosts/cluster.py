@@ -103,7 +103,8 @@ class Cluster:
         try:
             for _ in self._waiting(directory, deadline, entries):
                 for rank, hello in gate.hellos.copy().items():
-                    entry = hello["facts"]
+                    if "address" not in (entry := hello["facts"]):
+                        continue  # another job's host, which had this port from an old list
                     self._refuse_mismatch(own, rank, entry)
                     if entry in replaced:  # so it had not died when the other one came
                         raise PartyError(

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import signal
 import sys
 
 import crypten
@@ -76,6 +77,8 @@ def test_the_callers_config_reaches_the_ranks_under_the_jobs_own(warm):
 
 def test_what_the_caller_registered_with_crypten_holds_in_the_ranks(warm, monkeypatch):
     class Doubling(crypten.gradients.AutogradFunction):
+        name = "doubling"  # as register_function sets it
+
         @staticmethod
         def forward(ctx, x):
             return x * 2
@@ -100,7 +103,7 @@ def test_the_callers_log_handlers_work_in_the_ranks(warm, monkeypatch, tmp_path)
 
 
 def test_the_callers_provider_brings_a_dealer():
-    with mpcpack.Parties() as parties:
+    with mpcpack.Parties(engine="crypten") as parties:
         with cfg.temp_override({"mpc.provider": "TTP"}):
             parties.run(share_of_a_product)
         assert parties.cost.dealer_requests > 0
@@ -108,13 +111,45 @@ def test_the_callers_provider_brings_a_dealer():
         assert parties.cost.dealer_requests == 0
 
 
-def test_a_scripts_own_config_file_does_not_drop_the_dealer(warm, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [({}, ("TTP", "native")), ({"provider": "TTP", "engine": "crypten"}, ("TTP", "crypten"))],
+)
+def test_a_scripts_own_config_file_keeps_the_jobs_provider_and_engine(
+    warm, tmp_path, options, kept
+):
     def load():
         crypten.init(tmp_path / "own.yaml")
-        return cfg.encoder.precision_bits, cfg.mpc.provider
+        cfg.load_config(tmp_path / "own.yaml")
+        return cfg.encoder.precision_bits, cfg.mpc.provider, cfg.mpc.engine
 
     (tmp_path / "own.yaml").write_text("encoder: {precision_bits: 18}")
-    assert warm(provider="TTP").run(load) == [(18, "TTP")] * 2
+    assert warm(**options).run(load) == [(18, *kept)] * 2
+
+
+def test_torchs_collectives_do_not_wait_for_the_dealer(warm):
+    def job():
+        dist, x, ranks = torch.distributed, torch.ones(1), [None, None]
+        dist.all_reduce(x)
+        dist.barrier()
+        dist.all_gather_object(ranks, dist.get_rank(), dist.new_group([0, 1]))
+        sizes = dist.get_world_size(), crypten.comm.get().get_world_size()
+        return x.item(), ranks, *sizes, os.environ["WORLD_SIZE"]
+
+    assert warm().run(job) == [(2, [0, 1], 2, 2, "2")] * 2
+
+
+def test_a_job_that_needs_no_masks_does_not_reach_the_dealer(warm):
+    parties = warm()
+    parties.run(share_of_a_product)
+    dealer = parties._pool._workers[-1].pid
+    os.kill(dealer, signal.SIGSTOP)
+    try:
+        assert parties.run(lambda: crypten.cryptensor([1.0]).get_plain_text().item()) == [1, 1]
+    finally:
+        os.kill(dealer, signal.SIGCONT)
+    parties.run(share_of_a_product)
+    assert (parties.cost.dealer_requests > 0, parties._pool._workers[-1].pid) == (True, dealer)
 
 
 def test_switching_to_ttp_without_a_dealer_says_what_to_pass(warm):
@@ -123,7 +158,7 @@ def test_switching_to_ttp_without_a_dealer_says_what_to_pass(warm):
         share_of_a_product()
 
     with pytest.raises(mpcpack.PartyError, match='Pass provider="TTP"'):
-        warm().run(switch)
+        warm(provider="TFP").run(switch)
 
 
 def test_nothing_carries_over_between_jobs(warm):
