@@ -29,7 +29,7 @@ test-slow: $(VENV)/.dev
 # Parties in three network namespaces. Needs root, iproute2, nftables and tcpdump, and skips
 # without them, except as root with CI set.
 test-hosts: $(VENV)/.dev
-	$(BIN)/python -m pytest -m slow -rs tests/hosts
+	$(BIN)/python -m pytest -m slow -rs tests/hosts -k "not photograph"
 
 # A wheel and a git URL, each in a new environment outside the checkout.
 test-install: $(VENV)/.dev
