@@ -193,9 +193,8 @@ INLINE void offer_strip(const Products *work, size_t start, size_t lanes) {
     Wide chosen = {0}, flipped = {0}, offered = {0};
     for (size_t row = 0; row < work->term_count; row++) {
         Term term = work->terms[row];
-        int up = term.shift > 0 ? term.shift : 0, down = up - term.shift;
+        int up = term.shift;
         Lanes number = load(AT(work->values, term.value), lanes);
-        number = signed_shift(number + ((Word)1 << down >> 1), down);
         Word mask = up < 64 ? ~(Word)0 << up : 0;
         Wide value = {number << (up & 63) & mask, signed_shift(number, up ? 64 - up : 63)};
         const Word *pads = AT(work->pads, row);
@@ -233,7 +232,7 @@ INLINE void collect_strip(const Products *work, size_t start, size_t lanes) {
     Wide offered = {load(AT(work->sums, 2), lanes), load(AT(work->sums, 3), lanes)};
     for (size_t row = 0; row < work->term_count; row++) {
         Term term = work->terms[row];
-        int up = term.shift > 0 ? term.shift : 0;
+        int up = term.shift;
         Lanes choice = load(AT(work->choices, term.choice), lanes) >> term.bit & 1;
         Lanes flip = get(&got, 0, 1, lanes);
         get(&kept, 0, 1, lanes);
@@ -327,10 +326,10 @@ static int complete(Products *work, const Py_buffer *terms, int bits, int has_va
     size_t length = 0, count = work->sums.count;
     for (size_t row = 0; row < work->term_count; row++) {
         Term term = work->terms[row];
-        if ((Word)term.choice >= work->choices.rows || (Word)term.bit > 63 || term.shift < -63 ||
+        if ((Word)term.choice >= work->choices.rows || (Word)term.bit > 63 || term.shift < 0 ||
             term.shift > work->low_bits || (has_values && (Word)term.value >= work->values.rows))
             return 0;
-        length += 1 + bits - (term.shift > 0 ? term.shift : 0);
+        length += 1 + bits - term.shift;
     }
     return work->sums.rows == 4 && work->choices.count == count && work->message.count == count &&
            work->kept.count == count && work->message.rows == (length + 63) / 64 &&

@@ -18,7 +18,7 @@ _MESSAGE_WORDS = 1 << 20
 
 
 class Term(NamedTuple):
-    """A bit of a row of choices, times a row of signed values that is shifted left and rounded."""
+    """A bit of a row of choices, times a row of signed values that is shifted left."""
 
     choice: int
     bit: int

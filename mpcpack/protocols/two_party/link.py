@@ -60,6 +60,12 @@ class Link:
         """The same for ones and zeros, which travel 64 to a word."""
         return unpack(self.exchange(pack(bits))[0], bits.shape)
 
+    def exchange_digits(self, digits: np.ndarray) -> np.ndarray:
+        """The same for a row of bytes under 16."""
+        pairs = np.append(digits, np.zeros(len(digits) % 2, np.uint8)).reshape(2, -1)
+        [packed] = self.exchange(pairs[0] | pairs[1] << 4)
+        return np.concatenate([packed & 15, packed >> 4])[: len(digits)]
+
     def random(self, *shape: int) -> Words:
         return self.private.draw(shape).view(np.uint64)
 

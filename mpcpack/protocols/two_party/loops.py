@@ -10,8 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mpcpack.protocols.ring import shifted
+from mpcpack.protocols.wide_ring import Wide
+
 Words: TypeAlias = np.ndarray
-Wide: TypeAlias = tuple[Words, Words]  # the low and high words of numbers modulo 2^128
 Encrypt: TypeAlias = Callable[[Any, Any], int]  # AES of each block, into a longer buffer
 
 ONE = np.uint64(1)
@@ -21,7 +23,7 @@ CHUNK = TREES << DEPTH  # the transfers that are hashed under one tweak
 PLANES = 7
 
 
-def _hash(encrypt: Encrypt, blocks: Words) -> Words:
+def hashed(encrypt: Encrypt, blocks: Words) -> Words:
     """AES(x) xor x, which hides x xor Delta from whoever knows x."""
     encrypted = np.empty(blocks.size + 2, np.uint64)
     encrypt(np.ascontiguousarray(blocks).reshape(-1).view(np.uint8), encrypted.view(np.uint8))
@@ -30,14 +32,14 @@ def _hash(encrypt: Encrypt, blocks: Words) -> Words:
 
 def hash_blocks(encrypt: Encrypt, delta: Words, blocks: Words, pads: Words) -> None:
     for plane, each in enumerate([blocks[:, :2], blocks[:, :2] ^ delta, blocks[:, 2:]]):
-        pads[2 * plane : 2 * plane + 2] = _hash(encrypt, each).T
+        pads[2 * plane : 2 * plane + 2] = hashed(encrypt, each).T
     pads[6] = blocks[:, 2] & ONE
 
 
 def _children(encrypt: Encrypt, nodes: Words) -> tuple[Words, Words]:
     """All left children and then all right ones, and the sum of the left."""
     # The mixing keeps the hash safe although it is itself added to Delta.
-    left = _hash(encrypt, np.stack([nodes[..., 1], nodes[..., 0] ^ nodes[..., 1]], axis=-1))
+    left = hashed(encrypt, np.stack([nodes[..., 1], nodes[..., 0] ^ nodes[..., 1]], axis=-1))
     return np.concatenate([left, left ^ nodes]), np.bitwise_xor.reduce(left)
 
 
@@ -68,25 +70,19 @@ def encode(table: Words, columns: np.ndarray, own: Words, theirs: Words, blocks:
         blocks ^= table.take(rows, axis=0)
 
 
-def add(a: Wide, b: Wide) -> Wide:
-    low = a[0] + b[0]
-    return low, a[1] + b[1] + (low < a[0])
-
-
-def total(a: Wide) -> Wide:
+def total(numbers: Wide) -> Wide:
     """The sum over the first axis."""
-    half = np.uint64(32)
-    carry = ((a[0] << half >> half).sum(0) >> half) + (a[0] >> half).sum(0) >> half
-    return a[0].sum(0), a[1].sum(0) + carry
+    lower, upper = (numbers.low & 0xFFFFFFFF).sum(0), shifted(numbers.low, 32).sum(0)
+    return Wide(numbers.low.sum(0), numbers.high.sum(0) + ((lower >> 32) + upper >> 32))
 
 
-def _negated(a: Wide) -> Wide:
-    return -a[0], ~a[1] + (a[0] == 0)
+def _negated(numbers: Wide) -> Wide:
+    return Wide(-numbers.low, ~numbers.high + (numbers.low == 0))
 
 
 def widths(terms: np.ndarray, bits: int) -> np.ndarray:
     """For each term the bits that it sends: of its choice, its low word and its high word."""
-    low = min(bits, 64) - terms[:, 3].clip(0)
+    low = min(bits, 64) - terms[:, 3]
     return np.stack([np.ones_like(low), low, np.full_like(low, max(bits - 64, 0))], axis=1)
 
 
@@ -94,68 +90,50 @@ def _fields(terms: np.ndarray, bits: int) -> tuple[np.ndarray, Words, Words, Wor
     """Each field's word and first bit in a message, its place in its number, and its mask."""
     sizes = widths(terms, bits).reshape(-1, 1).astype(np.uint64)
     words, offsets = np.divmod(sizes.cumsum(axis=0) - sizes, np.uint64(64))
-    places = (terms[:, 3:].clip(0) * [0, 1, 0]).reshape(-1, 1).astype(np.uint64)
+    places = (terms[:, 3:] * [0, 1, 0]).reshape(-1, 1).astype(np.uint64)
     return words[:, 0].astype(np.intp), offsets, places, (ONE << sizes) - ONE
 
 
-def _write(terms: np.ndarray, bits: int, flags: Words, numbers: Wide, message: Words) -> None:
+def _write(terms: Words, bits: int, flags: Words, numbers: Wide, message: Words) -> None:
     words, offsets, places, masks = _fields(terms, bits)
-    fields = np.stack([flags, *numbers], axis=1).reshape(len(words), -1) >> places & masks
-    firsts = np.unique(words, return_index=True)[1]
+    fields = np.stack([flags, *numbers], axis=1).reshape(len(words), -1).view(np.uint64)
+    fields, firsts = fields >> places & masks, np.unique(words, return_index=True)[1]
     padded = np.zeros((len(firsts) + 1, message.shape[1]), np.uint64)
     padded[:-1] = np.bitwise_or.reduceat(fields << offsets, firsts)
     padded[1:] |= np.bitwise_or.reduceat(fields >> np.uint64(64) - offsets, firsts)
     message[:] = padded[: len(message)]
 
 
-def _read(terms: np.ndarray, bits: int, message: Words) -> Words:
+def _read(terms: Words, bits: int, message: Words) -> Words:
     words, offsets, places, masks = _fields(terms, bits)
     first, second = (message.take(rows, axis=0, mode="clip") for rows in (words, words + 1))
     fields = (first >> offsets | second << np.uint64(64) - offsets) & masks
-    return (fields << places).reshape(len(terms), 3, -1).swapaxes(0, 1)
+    return (fields << places).view(np.int64).reshape(len(terms), 3, -1).swapaxes(0, 1)
 
 
-def _chosen(terms: np.ndarray, choices: np.ndarray) -> Words:
-    return (choices[terms[:, 0]] >> terms[:, 1:2] & 1).view(np.uint64)
+def _chosen(terms: Words, choices: Words) -> Words:
+    return choices[terms[:, 0]] >> terms[:, 1:2] & 1
 
 
-def offer(
-    terms: np.ndarray,
-    bits: int,
-    pads: Words,
-    choices: np.ndarray,
-    values: np.ndarray,
-    sent: Words,
-    kept: Words,
-    sums: np.ndarray,
-) -> None:
-    """Makes the message, and the part of each share that does not depend on the peer's."""
-    up, down = terms[:, 3:].clip(0), (-terms[:, 3:]).clip(0)
-    rounded = values[terms[:, 2]] + (1 << down >> 1) >> down
-    value = (rounded << up).view(np.uint64), (rounded >> 64 - up).view(np.uint64)
-    mask = ~np.uint64(0) << up.view(np.uint64)
-    zero, one, own = ((pads[plane] & mask, pads[plane + 1]) for plane in (0, 2, 4))
+def offer(terms: Words, bits: int, pads: Words, choices: Words, values: Words, *out: Words) -> None:
+    """Makes the message, the notes for `collect`, and what it can of the shares without it."""
+    (sent, kept, sums), pads, shifts = out, pads.view(np.int64), terms[:, 3:]
+    value = Wide(values[terms[:, 2]] << shifts, values[terms[:, 2]] >> 64 - shifts)
+    zero, one, own = (Wide(pads[plane] & -1 << shifts, pads[plane + 1]) for plane in (0, 2, 4))
     flips = _chosen(terms, choices) ^ pads[6]
-    _write(terms, bits, flips, add(add(value, zero), _negated(one)), sent)
-    _write(terms, bits, flips, add(zero, one), kept)
-    low, high = np.where(flips, _negated(own), own)
-    sums.view(np.uint64)[:] = *total((low, high)), *_negated(total(zero))
+    _write(terms, bits, flips, value.plus(zero).plus(_negated(one)), sent)
+    _write(terms, bits, flips, zero.plus(one), kept)
+    sums[:] = *total(Wide(*np.where(flips, _negated(own), own))), *_negated(total(zero))
 
 
-def collect(
-    terms: np.ndarray,
-    bits: int,
-    choices: np.ndarray,
-    received: Words,
-    kept: Words,
-    sums: np.ndarray,
-) -> None:
+def collect(terms: Words, bits: int, choices: Words, got: Words, kept: Words, sums: Words) -> None:
+    """Completes the shares with the peer's message."""
     for start in range(0, sums.shape[1], step := 8 * CHUNK // len(terms)):
         some = slice(start, start + step)
-        theirs, own = (_read(terms, bits, message[:, some]) for message in (received, kept))
+        theirs, own = (_read(terms, bits, message[:, some]) for message in (got, kept))
         parts = theirs[1:] * _chosen(terms, choices[:, some]), own[1:] * theirs[0]
-        for share, part in zip(np.split(sums.view(np.uint64)[:, some], 2), parts, strict=True):
-            share[:] = add((share[0], share[1]), total((part[0], part[1])))
+        for share, part in zip(np.split(sums[:, some], 2), parts, strict=True):
+            share[:] = Wide(*share).plus(total(Wide(*part)))
 
 
 IN_NUMPY = {

@@ -1,35 +1,55 @@
-"""Puts the protocols on oblivious transfer behind the five operations."""
+"""Puts the protocols for two parties behind the five operations."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from mpcpack.compat.keystreams import Keys
-from mpcpack.protocols.operations import Below, Operations, Share
+from mpcpack.protocols.operations import Below, Operations, Share, as_array
 from mpcpack.protocols.ring import bilinear, result_shape
-from mpcpack.protocols.two_party import comparison, products, waves
+from mpcpack.protocols.two_party import comparison, lattice, products, waves
+from mpcpack.protocols.two_party.kept import Recurring
+from mpcpack.protocols.two_party.lattice_layout import as_matrices
 from mpcpack.protocols.two_party.link import Link, pack, unpack
 from mpcpack.protocols.two_party.transfers import Transfers
+from mpcpack.protocols.wide_ring import Wide, wide_bilinear
 
+Options = dict[str, Any]
 _WORDS_AT_ONCE = 1 << 16
+_PRODUCT_BYTES, _BYTES_A_BIT = 585, 17  # by transfers: of two numbers, and more if it is wide
+_FEW_BYTES = 1 << 20  # no more than the lattice's keys and its smallest product
 
 
 class TwoParty(Operations):
     frugal = is_pair = True
 
     def __init__(self, keys: Keys) -> None:
-        link = Link(keys)
-        self.is_first = link.is_first
-        self.transfers = Transfers(link)
+        self.link = Link(keys)
+        self.is_first = self.link.is_first
+        self.transfers = Transfers(self.link)
+        self._lattice = lattice.Lattice(self.link.private, self.link.exchange)
+        self._recurring = Recurring(self.link)
+
+    def widen(self, x: Share, bits: int = 64) -> Wide:
+        # Rounding is unbiased only for random shares, which those of a public number are not.
+        noise = self.link.common.draw(x.shape)
+        return products.lift(self.transfers, x + noise if self.is_first else x - noise, bits)
 
     def truncate(self, x: Share, *shifts: int) -> list[Share]:
-        return products.truncate(self.transfers, x, shifts)
+        lifted = self.widen(x, max(shifts))
+        return [self.round(lifted.up(64 - shift)) for shift in shifts]
 
     def below(
         self, x: Share, bounds: Sequence[int] = (0,), *others: Share, times_x: bool = False
     ) -> Below:
         return comparison.below(self.transfers, x, bounds, (x, *others)[not times_x :])
+
+    def series(self, name: str, x: Share, bits: int, result_bits: int, factor: float = 1) -> Share:
+        return self.shift(*waves.series(self.transfers, name, x, bits, result_bits, factor))
 
     def times_bit(self, x: Share, bit: Share) -> Share:
         x, bit = np.broadcast_arrays(x, bit & 1)  # the lowest bits are shares by xor
@@ -49,8 +69,19 @@ class TwoParty(Operations):
             some[0] = pack(comparison.conjunction(self.transfers, bits[0], bits[1:]))
         return words[0]
 
-    def series(self, name: str, x: Share, bits: int, result_bits: int, factor: float = 1) -> Share:
-        return self.shift(*waves.series(self.transfers, name, x, bits, result_bits, factor))
+    def keep(self, share: torch.Tensor) -> None:
+        self._recurring.marked.add(share.untyped_storage())
+
+    def is_kept(self, share: torch.Tensor) -> bool:
+        storage = share.untyped_storage()
+        return storage in self._recurring.marked or storage in self._recurring.seen
+
+    def product(
+        self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: Options
+    ) -> Share:
+        left, wide = as_array(x), not self.is_narrow(op, shift)
+        right, find = left if x is y else as_array(y), partial(self._recurring.find, x, y, op)
+        return self.multiply(left, right, shift, op, options, wide=wide, find_kept=find)
 
     def multiply(
         self,
@@ -58,29 +89,65 @@ class TwoParty(Operations):
         y: Share,
         shift: int = 0,
         op: str = "mul",
-        options: dict[str, Any] | None = None,
+        options: Options | None = None,
         *,
         wide: bool = False,
+        find_kept: Callable[[], lattice.Kept | None] = lambda: None,
     ) -> Share:
-        options = options or {}
-        shape = result_shape(op, x, y, options)
-        wide = wide and shift > 0
-        if x is y and not wide and op in ("mul", "gram"):
-            rows = x[..., None, None] if op == "mul" else x
-            crossed = products.cross_terms_with_itself(self.transfers, rows).reshape(shape)
-            return self.shift(bilinear(op, x, y, options) + crossed, shift)
+        options, bits = options or {}, max(shift, 0) * wide
+        is_symmetric = x is y and not bits and op in ("mul", "gram")
+        if _suits_the_lattice(op, x, y, options, bits, is_symmetric):
+            result = self._by_lattice(op, x, y, options, bits, find_kept())
+            return self.round(result.up(64 - bits)) if bits else self.shift(result.low, shift)
+        if is_symmetric and op == "gram":
+            return self.shift(products.gram(self.transfers, x), shift)
+        if is_symmetric:
+            return self.shift(products.gram(self.transfers, x[..., None, None])[..., 0, 0], shift)
         left, right, finish = _pairs(op, x, y, options)
-        if wide:
-            return finish(products.wide_dot(self.transfers, left, right, shift))
-        crossed = products.cross_terms(self.transfers, left, right)
-        return self.shift(finish((left * right + crossed).sum(0)), shift)
+        if bits:
+            result = products.wide_dot(self.transfers, left, right, bits)
+            return finish(self.round(result.up(64 - bits)))
+        return self.shift(finish(products.narrow(self.transfers, left, right).sum(0)), shift)
+
+    def _by_lattice(
+        self, op: str, x: Share, y: Share, options: Options, bits: int, kept: lattice.Kept | None
+    ) -> Wide:
+        def lifted(side: int, share: Share) -> Wide:
+            if kept is None or kept.side != side:
+                return products.lift(self.transfers, share, bits)
+            turn = np.transpose if kept.transposed else np.asarray
+            if ("high", bits) not in kept.store:  # the ciphertexts are of these very words
+                kept.store["high", bits] = turn(products.lift(self.transfers, share, bits).high)
+            return Wide(share, turn(kept.store["high", bits]))
+
+        a, b = lifted(0, x), lifted(1, y)
+        highs = (a.high, b.high) if bits else (None, None)
+        crossed = Wide(*self._lattice.cross_terms(op, x, y, options, bits, *highs, kept))
+        own = (
+            wide_bilinear(op, a, b, bits, options) if bits else Wide.of(bilinear(op, x, y, options))
+        )
+        return own.plus(crossed)
 
 
-def _pairs(op, x, y, options):
+def _suits_the_lattice(
+    op: str, x: Share, y: Share, options: Options, bits: int, half: bool
+) -> bool:
+    """Whether it would send fewer bytes. Raises torch's error for shapes that do not fit."""
+    outputs = math.prod(result_shape(op, x, y, options))
+    if op == "mul" or bits > lattice.MOST_EXTRA_BITS:
+        return False
+    terms = y[:, :1].size if "transpose" in op else y[:1].size if "conv" in op else x.shape[-1]
+    by_transfers = outputs * terms * (_PRODUCT_BYTES + _BYTES_A_BIT * bits) >> half
+    return by_transfers > _FEW_BYTES and by_transfers > lattice.bytes_for(op, x, y, options, bits)
+
+
+def _pairs(
+    op: str, x: Share, y: Share, options: Options
+) -> tuple[Share, Share, Callable[[Share], Share]]:
+    """The factors of a product's terms, and what makes its result of their sum over axis 0."""
     if op == "mul":
-        return *(each[None] for each in np.broadcast_arrays(x, y)), lambda z: z
-    from mpcpack.protocols.two_party.lattice_layout import as_matrices
-
+        left, right = np.broadcast_arrays(x, y)
+        return left[None], right[None], np.asarray
     left, right, finish = as_matrices(op, x[..., None], y[..., None], options)
-    pairs = np.broadcast_arrays(left[:, :, :, None], right[:, None])
-    return *(np.moveaxis(each, 2, 0) for each in pairs), lambda z: finish(z)[..., 0]
+    left, right = np.broadcast_arrays(left[:, :, :, None], right[:, None])
+    return np.moveaxis(left, 2, 0), np.moveaxis(right, 2, 0), lambda sums: finish(sums)[..., 0]

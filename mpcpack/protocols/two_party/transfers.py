@@ -9,6 +9,8 @@ from mpcpack.protocols.two_party.link import Link
 from mpcpack.protocols.two_party.loops import CHUNK, PLANES, Words
 from mpcpack.protocols.two_party.softspoken import SoftSpoken, new_delta
 
+ENTRIES = 16
+BIT_PLACES = np.arange(4, dtype=np.uint64)[:, None]
 _FEWEST = 1 << 11
 _MOST_WITHOUT_FERRET = 1 << 17  # about where its start has paid for itself
 
@@ -56,3 +58,19 @@ class Transfers:
         pads = np.empty((PLANES, len(blocks)), np.uint64)
         loops.hash_blocks(self.link.next_tweak(), self._delta, blocks, pads)
         return pads
+
+
+def entry_keys(transfers: Transfers, count: int) -> tuple[Words, Words, np.ndarray]:
+    """1-of-16 transfers: the blocks that this party offers, the one that it chose, and which.
+
+    An entry's block is the xor of four pads, one for each bit of its number.
+    """
+    keys, own = np.empty((ENTRIES, count, 2), np.uint64), np.empty((count, 2), np.uint64)
+    entries = np.empty(count, np.uint8)
+    for some, pads in transfers.take(4, count):
+        zero, one, chosen = np.moveaxis(pads[:6].reshape(3, 2, 4, -1), 1, -1)
+        keys[0, some], own[some] = np.bitwise_xor.reduce(zero), np.bitwise_xor.reduce(chosen)
+        for bit, change in enumerate(zero ^ one):
+            keys[1 << bit : 2 << bit, some] = keys[: 1 << bit, some] ^ change
+        entries[some] = (pads[6] << BIT_PLACES).sum(0)
+    return keys.swapaxes(0, 1), own, entries

@@ -33,7 +33,7 @@ class TwoPartyTuples(TupleProvider):
         return self
 
     def _random(self, size: Size) -> np.ndarray:
-        return self._operations().transfers.link.private.draw(tuple(size) or 1)
+        return self._operations().link.private.draw(tuple(size) or 1)
 
     def generate_additive_triple(
         self, size0: Size, size1: Size, op: str, device: Any = None, **options: Any

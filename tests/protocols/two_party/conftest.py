@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import numpy as np
+import pytest
 
 from mpcpack.compat.keystreams import Keys, key_from_seed
 from mpcpack.protocols.two_party.operations import TwoParty
@@ -17,7 +18,7 @@ class Pair:
         self.random = np.random.default_rng(seed)
         self._inboxes = [SimpleQueue(), SimpleQueue()]
         for rank, party in enumerate(self.parties):
-            party.transfers.link._swap = lambda words, rank=rank: self._swap(rank, words)
+            party.link._swap = lambda words, rank=rank: self._swap(rank, words)
 
     def _swap(self, rank, words):
         self._inboxes[1 - rank].put(words.copy())
@@ -55,3 +56,8 @@ class Pair:
     @property
     def bytes(self):
         return 2 * sum(message.nbytes for message in self.received[0])
+
+
+@pytest.fixture(scope="session")
+def new_pair():
+    return Pair
