@@ -44,7 +44,7 @@ def parties(warm):
 
 @pytest.fixture(params=["native", pytest.param("crypten", marks=pytest.mark.slow)])
 def either_engine(request, warm, parties):
-    return parties if request.param == "native" else warm(2, seed=0)
+    return parties if request.param == "native" else warm(2, engine="crypten", seed=0)
 
 
 @pytest.fixture

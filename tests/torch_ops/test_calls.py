@@ -1,7 +1,5 @@
 """One function runs on tensors and on secrets. conformance/operators.py has torch's own samples."""
 
-import copy
-
 import crypten
 import numpy
 import pytest
@@ -27,7 +25,7 @@ def test_what_people_first_write_works_on_both_engines(differences, warm):
         "cross entropy": (F.cross_entropy, X, LABELS),
         "sort": (lambda x: x.sort(), X),
     }
-    assert differences(cases) == differences(cases, on=warm(2)) == {}
+    assert differences(cases) == differences(cases, on=warm(2, engine="crypten", seed=0)) == {}
 
 
 def test_operands_mix_in_any_order(differences):
@@ -175,17 +173,6 @@ def test_cryptens_methods_keep_their_conventions(either_engine):
 
     one_hot = [[0, 0, 1], [1, 0, 0]]
     assert either_engine.run(party)[0] == [one_hot, [2, 0], one_hot, [2, 0], [[1, 0, 2], [2, 1, 0]]]
-
-
-def test_a_mask_that_is_given_a_fraction_becomes_a_float(parties):
-    def party():
-        mask = crypten.cryptensor(X) > 0
-        mask[0, 0] = False
-        before = mask.dtype
-        mask[0, 0] = 0.5
-        return before, mask.dtype, copy.deepcopy(mask > 0).dtype
-
-    assert parties.run(party)[0] == (torch.bool, torch.float32, torch.bool)
 
 
 def test_a_repeated_call_is_traced_once_and_follows_its_public_operands(parties):

@@ -30,7 +30,13 @@ _MAY_RETURN_SELF = ("dropout", "_feature_dropout")
 
 
 def _counting(operands: Operands) -> Label:
-    """To CrypTen masks are numbers, so their sum counts, and `1 - mask` may be either."""
+    """To CrypTen masks are numbers, so their sum is a count."""
+    label = promoted(operands)
+    return int if label is torch.bool else label
+
+
+def _difference(operands: Operands) -> Label:
+    """Torch has none of masks, and `1 - mask` may be meant as a mask or as a number."""
     label = promoted(operands)
     is_of_masks = all(label_of(x) is torch.bool for x in operands if isinstance(x, CrypTensor))
     return int if is_of_masks and label in (torch.bool, torch.int64) else label
@@ -54,7 +60,8 @@ _LABELS: dict[str, Callable[[Operands], Label]] = {
     **dict.fromkeys([*COMPARISONS, "_ltz", "_eqz_2PC"], lambda _: torch.bool),
     **dict.fromkeys(_names("argmax argmin bernoulli weighted_index"), lambda _: int),
     **dict.fromkeys(_names("cumsum prod sum trace"), _total),
-    **dict.fromkeys(_names("__rsub__ add dot ger matmul neg sign sub"), _counting),
+    **dict.fromkeys(_names("__rsub__ neg sub"), _difference),
+    **dict.fromkeys(_names("add dot ger matmul sign"), _counting),
     **dict.fromkeys(_names("conv1d conv2d conv_transpose1d conv_transpose2d"), _counting),
     **dict.fromkeys(_names("abs adaptive_max_pool2d hardtanh max max_pool2d min"), _of_tensors),
     **dict.fromkeys(_names("index_add pad relu relu6 scatter scatter_add square"), _of_tensors),

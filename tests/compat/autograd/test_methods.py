@@ -231,7 +231,7 @@ def batchnorms():
     [(selections, 1e-3), (products, 0.01), (layers, 0.02), (elementwise, 0.04), (reductions, 0.04)],
 )
 def test_values_and_gradients_are_torchs(differences_from_torch, cases, tolerance, size):
-    assert differences_from_torch(cases(), tolerance, size) == {}
+    assert differences_from_torch(cases(), tolerance, size, engine="crypten") == {}
 
 
 @pytest.mark.parametrize("cases", [selections, products, layers, elementwise, reductions])
@@ -245,7 +245,9 @@ def test_the_mean_of_many_elements_has_a_gradient(warm):
         (x.mean() * 7000).backward()
         return x.grad.get_plain_text()
 
-    torch.testing.assert_close(warm(2).run(party)[0], torch.full((70_000,), 0.1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        warm(2, engine="crypten").run(party)[0], torch.full((70_000,), 0.1), atol=1e-4, rtol=0
+    )
 
 
 def test_a_polynomial_leaves_its_coefficients_alone(differences_from_torch):

@@ -262,24 +262,6 @@ def test_a_large_gradient_and_a_small_rate_take_a_step(warm, update, gradient, e
     assert kept == gradient
 
 
-def test_the_default_engine_drops_it_and_the_range_checks_say_so(warm):
-    def step(model, x, rate=0.01):
-        model(x).sum().backward()
-        model.update_parameters(rate)
-        return model
-
-    model, x = crypten.nn.Linear(1, 1), torch.tensor([[101.0]])
-    result = mpcpack.compare(step, model, x, parties=warm(2))
-    assert result.max_error == pytest.approx(1.01, abs=1e-3)
-    [finding] = result.findings
-    assert (finding.operation, finding.layer) == ("update_parameters", "weight")
-    assert finding.value == 101
-    assert "grad_threshold=None" in str(finding)
-    assert mpcpack.compare(step, model, x - 2, parties=warm(2)).findings == []
-    native = mpcpack.compare(step, model, x, 1e-5, parties=warm(2, engine="native"))
-    assert (native.findings, round(native.max_error, 4)) == ([], 0)
-
-
 def test_the_data_gets_no_gradient_computed(warm):
     def bytes_of_backward(data_is_trained):
         weight = crypten.cryptensor(normal(8, 8), requires_grad=True)

@@ -59,17 +59,19 @@ def check_with_gradient(parties, encrypted, plain, data=CUBE):
     ids=repr,
 )
 def test_options_are_read_as_torch_reads_them(warm, call):
-    check_with_gradient(warm(2), call, call)
+    check_with_gradient(warm(2, engine="crypten"), call, call)
 
 
 def test_the_gradient_of_a_fractional_power(warm):
-    check_with_gradient(warm(2), lambda x: x.pos_pow(1.5), lambda x: x**1.5, CUBE.abs() + 0.5)
+    check_with_gradient(
+        warm(2, engine="crypten"), lambda x: x.pos_pow(1.5), lambda x: x**1.5, CUBE.abs() + 0.5
+    )
 
 
 def test_cosine_similarity_along_the_last_dimension(warm):
     first, second = CUBE[:2, :2, :2]
     check_with_gradient(
-        warm(2),
+        warm(2, engine="crypten"),
         lambda x: x.cosine_similarity(crypten.cryptensor(second), dim=-1),
         lambda x: functional.cosine_similarity(x, second, dim=-1),
         first,
@@ -80,7 +82,7 @@ def test_a_view_takes_a_transposed_gradient(warm):
     def turned(x):
         return x.view(9, 3).t()
 
-    check_with_gradient(warm(2), turned, turned, CUBE.flatten())
+    check_with_gradient(warm(2, engine="crypten"), turned, turned, CUBE.flatten())
 
 
 def test_a_correction_that_crypten_lacks_is_not_ignored(warm):
@@ -88,7 +90,9 @@ def test_a_correction_that_crypten_lacks_is_not_ignored(warm):
         return crypten.cryptensor(CUBE).var(0, correction=0.5).get_plain_text()
 
     expected = CUBE.var(0, correction=0.5)
-    torch.testing.assert_close(warm(2).run(party)[0], expected, atol=0.01, rtol=0.01)
+    torch.testing.assert_close(
+        warm(2, engine="crypten").run(party)[0], expected, atol=0.01, rtol=0.01
+    )
 
 
 def test_batchnorm_still_normalizes_by_the_biased_variance(warm):
@@ -99,7 +103,7 @@ def test_batchnorm_still_normalizes_by_the_biased_variance(warm):
     def plain(x):
         return functional.batch_norm(x, None, None, training=True)
 
-    check_with_gradient(warm(2), encrypted, plain, CUBE[0])
+    check_with_gradient(warm(2, engine="crypten"), encrypted, plain, CUBE[0])
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
@@ -108,18 +112,22 @@ def test_a_comparison_has_no_gradient(warm, world_size, comparison):
     def masked(x):
         return x * getattr(x, comparison)(1.0)
 
-    check_with_gradient(warm(world_size), masked, masked, torch.tensor([1.0, -2.0, 3.0]))
+    check_with_gradient(
+        warm(world_size, engine="crypten"), masked, masked, torch.tensor([1.0, -2.0, 3.0])
+    )
 
 
 def test_where_sends_each_gradient_to_the_chosen_side(warm):
     check_with_gradient(
-        warm(2), lambda x: x.where(x > 0, x * 0.25), lambda x: functional.leaky_relu(x, 0.25)
+        warm(2, engine="crypten"),
+        lambda x: x.where(x > 0, x * 0.25),
+        lambda x: functional.leaky_relu(x, 0.25),
     )
 
 
 def test_argmax_has_no_gradient(warm):
     check_with_gradient(
-        warm(3),
+        warm(3, engine="crypten"),
         lambda x: x * x.argmax(),
         lambda x: x * (x == x.max()),
     )
@@ -142,7 +150,7 @@ def test_pooling_keeps_height_and_width_apart(warm, name, size, options):
         return getattr(crypten.cryptensor(IMAGES), name)(size, **options).get_plain_text()
 
     expected = getattr(functional, name)(IMAGES, size, **options)
-    torch.testing.assert_close(warm(2).run(party)[0], expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(warm(2, engine="crypten").run(party)[0], expected, atol=1e-3, rtol=0)
 
 
 def test_autograd_refuses_a_ceil_mode_that_it_would_ignore(warm):
@@ -152,4 +160,4 @@ def test_autograd_refuses_a_ceil_mode_that_it_would_ignore(warm):
             x.avg_pool2d(2, ceil_mode=True)
         return x.avg_pool2d((5, 2), ceil_mode=True).shape
 
-    assert warm(2).run(party)[0] == (1, 2, 1, 3)
+    assert warm(2, engine="crypten").run(party)[0] == (1, 2, 1, 3)

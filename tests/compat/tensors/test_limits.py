@@ -83,7 +83,7 @@ def test_every_party_refuses_nan_as_a_public_operand(warm):
     warm(2).run(party)
 
 
-def test_a_product_with_no_room_is_refused(warm):
+def test_cryptens_engine_refuses_a_product_with_no_room(warm):
     def party():
         two, three = (crypten.cryptensor([value], precision=32) for value in (2.0, 3.0))
         for product in (lambda: two * three, two.square, lambda: two @ three):
@@ -91,4 +91,13 @@ def test_a_product_with_no_room_is_refused(warm):
                 product()
         return ((two * 1.5 + two) * 3 * (two > 0)).get_plain_text().item()
 
-    assert warm(2).run(party)[0] == 15
+    assert warm(2, engine="crypten").run(party)[0] == 15
+
+
+@pytest.mark.parametrize("bits", [28, 30, 32])
+def test_the_native_engine_has_room_for_it(warm, bits):
+    def party():
+        x, y = (crypten.cryptensor([value], precision=bits) for value in (25.0, 40.0))
+        return [each.get_plain_text().item() for each in (x * y, x.square(), x @ y)]
+
+    assert warm(2).run(party)[0] == [1000, 625, 1000]

@@ -19,7 +19,9 @@ def test_take_and_torch_cat_work_without_torchs_warnings(warm):
             torch.set_warn_always(False)
         return [result.get_plain_text() for result in results]
 
-    torch.testing.assert_close(warm(2).run(party)[0], [X[:, [2, 0]], torch.cat([X, X], 1)])
+    torch.testing.assert_close(
+        warm(2, engine="crypten").run(party)[0], [X[:, [2, 0]], torch.cat([X, X], 1)]
+    )
 
 
 def test_whole_powers_agree_with_torch(warm):
@@ -29,7 +31,9 @@ def test_whole_powers_agree_with_torch(warm):
         return [crypten.cryptensor(base).pow(p).get_plain_text() for p in exponents]
 
     expected = [base.pow(p) for p in exponents]
-    torch.testing.assert_close(warm(2).run(party)[0], expected, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        warm(2, engine="crypten").run(party)[0], expected, atol=1e-3, rtol=1e-3
+    )
 
 
 def test_cat_of_plain_tensors_honours_dim():
@@ -43,7 +47,7 @@ def test_a_sum_broadcast_by_a_public_tensor_can_be_written_to(warm):
         total += 1
         return total.get_plain_text().tolist()
 
-    assert warm(2).run(party) == [[[10, 3, 4], [5, 6, 7]]] * 2
+    assert warm(2, engine="crypten").run(party) == [[[10, 3, 4], [5, 6, 7]]] * 2
 
 
 def test_validation_mode_leaves_plain_attributes_alone(warm):
@@ -52,4 +56,4 @@ def test_validation_mode_leaves_plain_attributes_alone(warm):
         with cfg.temp_override({"debug.validation_mode": True}):
             return list(x.shape), x.requires_grad
 
-    assert warm(2).run(party)[0] == ([2, 3], False)
+    assert warm(2, engine="crypten").run(party)[0] == ([2, 3], False)

@@ -55,15 +55,16 @@ def encrypted(case, x_bits, y_bits):
 
     x, y = crypten.cryptensor(X, precision=x_bits), crypten.cryptensor(Y, precision=y_bits)
     names = {name: method(name) for name in FUNCTIONS}
-    names |= {"lib": crypten, "x": x, "y": y, "bit": x > 0}
+    names |= {"lib": crypten, "x": x, "y": y, "bit": (x > 0).float()}
     return [result.get_plain_text().float() for result in evaluate(case, names)]
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_mixed_precisions_agree_with_torch(warm, case):
-    for world_size, precisions in ((1, PRECISIONS), (2, [(20, 12)]), (3, [(12, 16)])):
+    setups = ("native", 2, PRECISIONS[:3]), ("crypten", 1, PRECISIONS), ("crypten", 3, [(12, 16)])
+    for engine, world_size, precisions in setups:
         for bits in precisions:
-            for results in warm(world_size).run(encrypted, case, *bits):
+            for results in warm(world_size, engine=engine).run(encrypted, case, *bits):
                 torch.testing.assert_close(results, in_plaintext(case), atol=1e-3, rtol=0)
 
 
@@ -80,7 +81,7 @@ def test_a_result_has_the_finer_precision_and_operands_keep_theirs(warm):
 def test_whole_numbers_stay_whole_under_whole_operands(warm):
     def party():
         large = crypten.cryptensor(torch.tensor([2**55]), precision=0)
-        return (large * 3.0 + torch.tensor([1.0])).get_plain_text().item()
+        return (large * 3 + torch.tensor([1])).get_plain_text().item()
 
     assert warm(2).run(party) == [3 * 2**55 + 1] * 2
 

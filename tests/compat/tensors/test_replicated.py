@@ -24,7 +24,7 @@ def test_a_product_of_the_same_shares_has_fresh_shares_at_the_same_cost(warm):
             assert (first.share != second.share).all()
             assert second.reveal().equal(expected)
 
-    parties = warm(3, config=REPLICATED)
+    parties = warm(3, engine="crypten", config=REPLICATED)
     parties.run(party)
     assert (parties.cost.rounds, parties.cost.bytes) == (41, 2544)  # as without the repair
 
@@ -37,7 +37,7 @@ def test_a_party_cannot_solve_a_share_that_it_receives_for_the_secret(warm):
         missing = torch.arange(50) - own - before  # what a right guess of the secret implies
         return (received == before**2 + 2 * before * missing).any().item()
 
-    assert warm(3, config=REPLICATED).run(party) == [False] * 3
+    assert warm(3, engine="crypten", config=REPLICATED).run(party) == [False] * 3
 
 
 def test_four_parties_are_refused_where_the_product_was_wrong():
@@ -46,4 +46,4 @@ def test_four_parties_are_refused_where_the_product_was_wrong():
         return (x * x).reveal()
 
     with pytest.raises(PartyError, match="exactly 3 parties"):
-        launch(party, world_size=4, config=REPLICATED)
+        launch(party, world_size=4, engine="crypten", config=REPLICATED)
