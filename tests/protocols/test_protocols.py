@@ -225,7 +225,8 @@ def test_numpy_gives_the_bits_of_the_c_loops(among, monkeypatch):
     def protocol(ops, x):
         wide = [ops.multiply(x, y, shift, wide=True) for y in (x, x[0]) for shift in (9, 32, 62)]
         scaled = [public_factors.scale(ops, x, np.ones(1), d) for d in (np.r_[3.0], np.r_[1.0:68])]
-        return statistics.softmax(ops, x, 16), *wide, *scaled
+        found = ops.below(big := np.tile(x, 40), (0, 9), 3 * big, times_x=True)
+        return statistics.softmax(ops, x, 16), found.bits, *found.products, *wide, *scaled
 
     def view():
         run = among(2, protocol, x)

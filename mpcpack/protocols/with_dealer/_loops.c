@@ -155,6 +155,46 @@ WIDEST static void gates_of(const Word *opened, const Word *masks, const Word *p
     else evaluate_gates(opened, masks, products, joined, groups, one, 6, 1);
 }
 
+/* All ones for each of 64 values whose bit is set. */
+INLINE void spread(Word plane, Word *restrict bits) {
+    for (Word i = 0; i < 64; i++) bits[i] = -(plane >> i & 1);
+}
+
+/* `shares` is [1 + factors, bounds, count]. */
+WIDEST static void flips_of(const Word *flips, const Word *masks, Word *restrict shares,
+                            size_t factors, size_t bounds, size_t count) {
+    for (size_t row = 0; row < bounds; row++)
+        for (size_t start = 0; start < count; start += 64) {
+            Word set[64], *restrict own = shares + row * count + start;
+            size_t size = at_most(64, count - start);
+            spread(flips[start / 64 * bounds + row], set);
+            for (size_t i = 0; i < size; i++) own[i] = -set[i] - own[i];
+            for (size_t f = 0; f < factors; f++) {
+                own += bounds * count;
+                for (size_t i = 0; i < size; i++) own[i] = (set[i] & masks[f * count + start + i]) - own[i];
+            }
+        }
+}
+
+/* The rows of `dealt` have `count` values, and the others are `length` apart. */
+WIDEST static void unflipped(const Word *flipped, const Word *dealt, const Word *opened,
+                             const Word *shares, Word *restrict bits, Word *restrict products,
+                             size_t factors, size_t bounds, size_t count, size_t length, Word one) {
+    for (size_t row = 0; row < bounds; row++)
+        for (size_t start = 0; start < count; start += 64) {
+            const Word *flip = dealt + row * count + start;
+            size_t size = at_most(64, count - start), place = row * length + start;
+            Word set[64];
+            spread(flipped[start / 64 * bounds + row], set);
+            for (size_t i = 0; i < size; i++) bits[place + i] = choose(set[i], flip[i], one - flip[i]);
+            for (size_t f = 0; f < factors; f++)
+                for (size_t i = 0, own = f * length + start; i < size; i++) {
+                    Word part = opened[own + i] * flip[i] - flip[(f + 1) * bounds * count + i];
+                    products[f * bounds * length + place + i] = choose(set[i], part, shares[own + i] - part);
+                }
+        }
+}
+
 /* ---- Series ---- */
 
 INLINE int64_t rounded(int64_t product) { return (product + (1 << (WAVE_BITS - 1))) >> WAVE_BITS; }
@@ -326,6 +366,31 @@ static PyObject *run_gates(PyObject *module, PyObject *args) {
            gates_of(DATA(0), DATA(1), DATA(2), DATA(3), groups, -(Word)first, inputs));
 }
 
+static PyObject *add_flips(PyObject *module, PyObject *args) {
+    Py_buffer arrays[3];
+    Py_ssize_t bounds;
+    if (!PyArg_ParseTuple(args, "y*y*w*n", arrays, arrays + 1, arrays + 2, &bounds)) return NULL;
+    size_t row = bounds > 0 ? WORDS(2) / bounds : 0, count = row > WORDS(1) ? row - WORDS(1) : 0;
+    FINISH(count && WORDS(1) % count == 0 && WORDS(0) == planes(count) * bounds,
+           flips_of(DATA(0), DATA(1), DATA(2), WORDS(1) / count, bounds, count));
+}
+
+static PyObject *unflip(PyObject *module, PyObject *args) {
+    Py_buffer arrays[6];
+    Py_ssize_t bounds, start;
+    int first;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*w*nnp", arrays, arrays + 1, arrays + 2, arrays + 3,
+                          arrays + 4, arrays + 5, &bounds, &start, &first))
+        return NULL;
+    size_t length = bounds > 0 ? WORDS(4) / bounds : 0, factors = length ? WORDS(2) / length : 0;
+    size_t count = length ? WORDS(1) / bounds / (1 + factors) : 0;
+#define FROM_START(index) ((Word *)DATA(index) + start)
+    FINISH(start >= 0 && start + count <= length && WORDS(0) == planes(count) * bounds &&
+               WORDS(3) == WORDS(2) && WORDS(5) == factors * WORDS(4),
+           unflipped(DATA(0), DATA(1), FROM_START(2), FROM_START(3), FROM_START(4), FROM_START(5),
+                     factors, bounds, count, length, first));
+}
+
 static PyObject *add_harmonics(PyObject *module, PyObject *args) {
     Py_buffer arrays[3];
     if (!PyArg_ParseTuple(args, "y*y*w*", arrays, arrays + 1, arrays + 2)) return NULL;
@@ -377,6 +442,8 @@ static PyMethodDef functions[] = {
     {"read_tables", read_tables, METH_VARARGS},
     {"add_mask_products", add_mask_products, METH_VARARGS},
     {"run_gates", run_gates, METH_VARARGS},
+    {"add_flips", add_flips, METH_VARARGS},
+    {"unflip", unflip, METH_VARARGS},
     {"add_harmonics", add_harmonics, METH_VARARGS},
     {"add_waves", add_waves, METH_VARARGS},
     {NULL},

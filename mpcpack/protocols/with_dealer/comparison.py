@@ -5,17 +5,18 @@ of c is below the rest of r. They read from dealt tables how each of 16 digits c
 levels of gates join the digits. Bits are held in planes: one word for 64 values.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from mpcpack.protocols.operations import Below
 from mpcpack.protocols.with_dealer import loops
-from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, recipe
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, recipe
 from mpcpack.protocols.with_dealer.loops import GATE_INPUTS, TABLE_WORDS, mask_product_count
 from mpcpack.protocols.with_dealer.party import Party
 
-_CHUNK_WORDS = 256
+_INPUTS = np.array(GATE_INPUTS)
 _XOR = np.bitwise_xor
 # (how many inputs a gate opens, how many gates there are); the last gate need not say "equal"
 _LEVELS = ((7, 4), (6, 1))
@@ -25,16 +26,10 @@ def _words(count: int) -> int:
     return -(-count // 64)
 
 
-def _chunks(count: int) -> Iterator[tuple[slice, slice]]:
+@lru_cache(maxsize=256)
+def _chunks(count: int) -> list[tuple[slice, slice]]:
     """The values of each chunk, and their words."""
-    for word in range(0, _words(count), _CHUNK_WORDS):
-        yield slice(64 * word, 64 * (word + _CHUNK_WORDS)), slice(word, word + _CHUNK_WORDS)
-
-
-def _unpacked(planes: np.ndarray, count: int) -> np.ndarray:
-    """From [words, bounds] to ones and zeros in [bounds, count]."""
-    octets = np.ascontiguousarray(planes.T).view(np.uint8)
-    return np.unpackbits(octets, axis=1, count=count, bitorder="little")
+    return [(part, slice(part.start // 64, _words(part.stop))) for part in chunks(count)]
 
 
 @recipe
@@ -56,10 +51,10 @@ def deal_comparison(
             yield products
     flips = dealer.random((_words(count), bounds), _XOR)
     for values, words in _chunks(count):
-        flip = _unpacked(flips[words], len(masks[0, values]))
-        yield dealer.correction(flip)
-        for mask in masks[not times_x :, values]:
-            yield dealer.correction(flip * mask)
+        own = np.ascontiguousarray(masks[not times_x :, values])
+        shares = dealer.others((1 + len(own), bounds, own.shape[1]))
+        loops.add_flips(flips[words], own, shares, bounds)
+        yield shares
 
 
 def _join_digits(party: Party, digits: np.ndarray, count: int) -> np.ndarray:
@@ -69,7 +64,7 @@ def _join_digits(party: Party, digits: np.ndarray, count: int) -> np.ndarray:
         # The top digit's "below" only joins the result by xor, so it stays closed.
         digits = digits.reshape(words, bounds, 8, gates)
         masks = party.random((words, bounds, inputs, gates))
-        [opened] = party.open(digits.take(GATE_INPUTS[:inputs], axis=2) ^ masks, xor=True)
+        [opened] = party.open(digits.take(_INPUTS[:inputs], 2) ^ masks, xor=True)
         joined = np.empty((words, bounds, 2, gates), np.int64)
         for _, some in _chunks(count):
             products = party.dealt((len(masks[some]), bounds, mask_product_count(inputs), gates))
@@ -81,12 +76,6 @@ def _join_digits(party: Party, digits: np.ndarray, count: int) -> np.ndarray:
     return digits[:, :, 0, 0]
 
 
-def _unflip(is_set: np.ndarray, part: np.ndarray, whole: np.ndarray | int, out: np.ndarray) -> None:
-    """`part`, or `whole - part` where `is_set` is all ones."""
-    np.bitwise_xor(part, is_set, out=out)
-    out += is_set & (whole + 1)
-
-
 def below(
     party: Party,
     x: np.ndarray,
@@ -96,15 +85,14 @@ def below(
 ) -> Below:
     """Whether x - bound is negative, and that times x if `times_x` and times each of `others`."""
     shape, count, rows = (len(bounds), *x.shape), x.size, len(bounds)
-    factors = [factor.reshape(-1) for factor in (x, *others)]
     if not party.ask("comparison", count, rows, times_x, len(others)):
         bits, *products = np.zeros((1 + times_x + len(others), *shape), np.int64)
         return Below(bits, products)
-    masked = party.random((len(factors), count))
-    for row, factor in zip(masked, factors, strict=True):
-        row += factor
+    factors = np.ascontiguousarray([x, *others] if others else x).reshape(1 + len(others), count)
+    masked = party.random(factors.shape)
+    masked += factors
     [opened] = party.open(masked)
-    del masked, row
+    del masked
 
     digits = np.empty((_words(count), rows, 2, 16), np.int64)
     signs, limits = np.empty((_words(count), rows), np.int64), np.array(bounds, np.int64)
@@ -118,15 +106,19 @@ def below(
     signs ^= party.random(signs.shape)
     [flipped] = party.open(signs, xor=True)
 
-    # The bit is t xor s, with t public: s itself where t is 0, and 1 - s where t is 1.
-    bits = np.empty((rows, count), np.int64)
-    products = [np.empty_like(bits) for _ in factors[not times_x :]]
+    opened, factors = opened[not times_x :], factors[not times_x :]
+    bits, products = np.empty(shape, np.int64), np.empty((len(factors), *shape), np.int64)
     for values, words in _chunks(count):
-        is_set = -_unpacked(flipped[words], len(factors[0][values])).astype(np.int64)
-        flip = party.dealt(is_set.shape)
-        _unflip(is_set, flip, int(party.is_first), bits[:, values])
-        for row, product in enumerate(products, start=not times_x):
-            times_flip = opened[row, values] * flip
-            times_flip -= party.dealt(flip.shape)
-            _unflip(is_set, times_flip, factors[row][values], product[:, values])
-    return Below(bits.reshape(shape), [product.reshape(shape) for product in products])
+        dealt = party.dealt((1 + len(factors), rows, values.stop - values.start))
+        loops.unflip(
+            flipped[words],
+            dealt,
+            opened,
+            factors,
+            bits,
+            products,
+            rows,
+            values.start,
+            party.is_first,
+        )
+    return Below(bits, list(products))

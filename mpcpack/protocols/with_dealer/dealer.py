@@ -4,6 +4,7 @@ import json
 import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -91,7 +92,10 @@ def _combined(streams: Sequence[Keystream], shape: Shape, combine: Combine) -> n
         return np.zeros(shape, np.int64)
     total = streams[0].draw(shape)
     for stream in streams[1:]:
-        stream.mix_into(total, combine)
+        if total.size <= _CHUNK:
+            combine(total, stream.draw(shape), out=total)
+        else:
+            stream.mix_into(total, combine)
     return total
 
 
@@ -124,6 +128,7 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
     return value is None or isinstance(value, str)
 
 
+@lru_cache(maxsize=1024)
 def read_requests(body: bytes) -> list[Request]:
     try:
         requests = json.loads(body)

@@ -30,6 +30,7 @@ _TAU = 6588397  # with 20 fractional bits
 TRIPLE_ROWS = 7
 
 
+@cache
 def mask_product_count(inputs: int) -> int:
     return sum(2**above - 1 for above in _ABOVE[:inputs])
 
@@ -107,6 +108,40 @@ def run_gates(
         for level in reversed(range(above)):
             terms = (opened[:, :, level, None] & terms[:, :, : 2**level]) ^ terms[:, :, 2**level :]
         joined[:, :, int(row == 6)] ^= terms[:, :, 0]
+
+
+def _unpacked(planes: np.ndarray, count: int) -> np.ndarray:
+    """From [words, bounds] to ones and zeros in [bounds, count]."""
+    octets = np.ascontiguousarray(planes.T).view(np.uint8)
+    return np.unpackbits(octets, axis=1, count=count, bitorder="little")
+
+
+def add_flips(flips: np.ndarray, masks: np.ndarray, shares: np.ndarray, bounds: int) -> None:
+    """Turns the others' shares of each flip s, and of s times each mask, into rank 0's."""
+    flip = _unpacked(flips, shares.shape[2])
+    shares[0] = flip - shares[0]
+    shares[1:] = flip * masks[:, None] - shares[1:]
+
+
+def unflip(
+    flipped: np.ndarray,
+    dealt: np.ndarray,
+    opened: np.ndarray,
+    factors: np.ndarray,
+    bits: np.ndarray,
+    products: np.ndarray,
+    bounds: int,
+    start: int,
+    is_first: bool,
+) -> None:
+    """Fills in a chunk of bits, and of products. A bit is s where `flipped` is 0, or else 1 - s."""
+    is_set, chunk = _unpacked(flipped, dealt.shape[2]), slice(start, start + dealt.shape[2])
+    bits.reshape(bounds, -1)[:, chunk] = np.where(is_set, is_first - dealt[0], dealt[0])
+    for masked, factor, times_mask, product in zip(
+        opened, factors, dealt[1:], products, strict=True
+    ):
+        part = masked[chunk] * dealt[0] - times_mask
+        product.reshape(bounds, -1)[:, chunk] = np.where(is_set, factor[chunk] - part, part)
 
 
 @cache
@@ -188,8 +223,11 @@ def use_wide_triples(
     a[...], e[...] = total.plus(Wide(low, high + x_wraps * tb + y_wraps * ua)).up(64 - shift)
 
 
-_LOOPS = add_tables, read_tables, add_mask_products, run_gates, add_harmonics, add_waves
-IN_NUMPY = {loop.__name__: loop for loop in (*_LOOPS, add_wide_triples, use_wide_triples)}
+_LOOPS = (
+    *(add_tables, read_tables, add_mask_products, run_gates, add_flips, unflip),
+    *(add_harmonics, add_waves, add_wide_triples, use_wide_triples),
+)
+IN_NUMPY = {loop.__name__: loop for loop in _LOOPS}
 if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
     with suppress(ImportError):  # built only where there is a compiler
         from mpcpack.protocols.with_dealer import _loops  # type: ignore[attr-defined]

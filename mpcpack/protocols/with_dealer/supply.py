@@ -5,6 +5,7 @@ import math
 import operator
 import pickle
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -25,6 +26,11 @@ from mpcpack.wire.steps import Steps, off_the_record
 NATIVE, CODE = b"n", b"f"  # in the header of a request
 # The dealer joins smaller corrections into messages of about this size.
 _MESSAGE_BYTES = 1 << 19
+_JSON = json.JSONEncoder(separators=(",", ":"), default=operator.index)  # takes NumPy's ints
+
+
+def _as_json(value: object) -> np.ndarray:
+    return np.frombuffer(bytearray(_JSON.encode(value), "ascii"), np.uint8)
 
 
 class Supply(Protocol):
@@ -68,8 +74,7 @@ class RemoteDealer:
         self._unread = np.empty(0, np.int64)
 
     def ask(self, requests: Sequence[Request]) -> None:
-        text = json.dumps(requests, separators=(",", ":"), default=operator.index)  # NumPy's ints
-        self._steps.order_from_dealer(np.frombuffer(bytearray(text, "ascii"), np.uint8), NATIVE)
+        self._steps.order_from_dealer(_as_json(requests), NATIVE)
 
     def ask_to_run(self, call: OwnCall, module: str) -> Layout | str:
         try:
@@ -111,18 +116,16 @@ def _send(mailbox: Mailbox, corrections: Corrections) -> None:
     for parts in _messages(corrections):
         mailbox.settle(0)  # only now, so that this message was made while the last one went
         mailbox.send(0, SERVICE, parts)
+    mailbox.settle(0)
 
 
 def answer(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
     """The dealer's process answers one message from rank 0."""
-    for request in read_requests(body):
-        _send(mailbox, dealer.deal(request))
-    mailbox.settle(0)
+    _send(mailbox, chain.from_iterable(map(dealer.deal, read_requests(body))))
 
 
 def run_code(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
     """Only for a rank 0 of the dealer's own launcher, which runs the user's code anyway."""
     layout, corrections = dealer.run(lambda dealer: pickle.loads(body)(dealer))
-    mailbox.send(0, SERVICE, [np.frombuffer(bytearray(json.dumps(layout), "ascii"), np.uint8)])
+    mailbox.send(0, SERVICE, [_as_json(layout)])
     _send(mailbox, corrections)
-    mailbox.settle(0)
