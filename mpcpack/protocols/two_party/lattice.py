@@ -6,7 +6,7 @@ by its share of the other, and replies with a masked product. What is sent follo
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -144,15 +144,15 @@ class Lattice:
         hidden, bits = operands[kept.side], other.bits
         shape = (*hidden.shape[:3], operands[1 - kept.side].shape[1])
         way = kept.transposed != bool(kept.side)
-        if bits not in kept.store:
+        if (self, bits) not in kept.store:  # ciphertexts are good only under these keys
             plan = cheapest(shape, bits)
             ciphertexts, *rest = plan.cost()
             if ciphertexts // _USES + sum(rest) > sum(other.cost()):
                 return None
             held = self._swapped(_tiles(hidden, plan.rows, plan.depth), bits)
-            kept.store[bits] = way, plan.rows, plan.depth, held
+            kept.store[self, bits] = way, plan.rows, plan.depth, held
             return plan, held
-        first_way, rows, depth, held = kept.store[bits]
+        first_way, rows, depth, held = kept.store[self, bits]
         plan = fitted(shape, bits, rows, depth)
         if way != first_way:
             plan, held = plan._replace(rows=depth, depth=rows, by_rows=True), held.swapaxes(1, 2)
@@ -195,9 +195,11 @@ class Lattice:
         blocks = result.reshape(batch, down, across, plan.columns, plan.rows, 2)
         return blocks.transpose(0, 1, 4, 2, 3, 5).reshape(batch, down * plan.rows, -1, 2)[:, :m, :n]
 
-    def _add_shares(self, plan: Plan, tasks: list[tuple[np.ndarray, ...]]) -> None:
+    def _add_shares(self, plan: Plan, tasks: Sequence[tuple[np.ndarray, ...]]) -> None:
         """One round of replies. A task has ciphertexts, their factors, and where the shares go."""
-        places, replies, targets = plan.places()[1], [], []
+        places = plan.places()[1]
+        replies: list[np.ndarray] = []
+        targets: list[tuple[int, np.ndarray]] = []
         for ciphertexts, factors, shares in tasks:
             targets += itertools.product(plan.limbs(), shares)
             sums = _sums(plan, ciphertexts, factors)

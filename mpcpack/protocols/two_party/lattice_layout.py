@@ -54,7 +54,7 @@ def _convolution(
     filters = weights.reshape(groups, len(weights) // groups, *weights.shape[1:])
     before, spread = np.resize(padding, len(axes)), np.ones_like(stride)
     if is_transposed:  # a convolution of the pixels, spread out, with the filters turned round
-        filters = np.flip(filters.swapaxes(1, 2), [axis + 1 for axis in axes])
+        filters = np.flip(filters.swapaxes(1, 2), tuple(axis + 1 for axis in axes))
         before, spread, stride = reach - before, stride, spread
     for axis, count, step, gap, start, extra in zip(
         axes, positions, stride, spread, before, reach, strict=True
@@ -64,7 +64,7 @@ def _convolution(
         images = images.take(pixel, axis, mode="clip")
         np.moveaxis(images, axis, 0)[~inside] = 0
     windows = np.moveaxis(sliding_window_view(images, reach + 1, axes), len(axes) + 2, -1)
-    windows = windows[(..., *(slice(None, None, by) for by in (*stride, *dilation)), slice(None))]
+    windows = windows[tuple(slice(None, None, by) for by in (1, 1, *stride, *dilation))]
     count, depth = len(images), math.prod(filters.shape[2:-1])
     left = np.moveaxis(windows, 1, len(axes) + 1)
     left = left.reshape(count * math.prod(positions), groups, depth, words).swapaxes(0, 1)

@@ -147,6 +147,7 @@ def test_kept_filters_are_encrypted_once():
     (_, first), (total, second) = (pair.cross_terms(*case, kept) for _ in range(2))
     assert np.array_equal(total, expected(*case))
     assert first - second >= 4 * cipher.CIPHERTEXT_BYTES
+    assert Pair().cross_terms(*case, kept)[1] == first  # not for other keys
 
 
 def test_the_bytes_are_known_beforehand_and_keys_are_made_once():
