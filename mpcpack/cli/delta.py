@@ -31,8 +31,9 @@ def command() -> None:
 @click.argument("base", type=_PATH)
 @click.argument("tuned", type=_PATH)
 @click.option("-o", "--out", type=_PATH, required=True, metavar="DELTA", help="The file to write.")
+@click.option("--hidden", is_flag=True, help="Also take names that start with a dot, such as .git.")
 @_force
-def create(base: Path, tuned: Path, out: Path, force: bool) -> None:
+def create(base: Path, tuned: Path, out: Path, hidden: bool, force: bool) -> None:
     """Write the difference between BASE and TUNED, each a file or a folder.
 
     A delta is not encryption. The report lists the bytes that are readable without BASE.
@@ -40,7 +41,7 @@ def create(base: Path, tuned: Path, out: Path, force: bool) -> None:
     from mpcpack.weights.deltas import create_delta
 
     with _progress_bar("Creating") as progress:
-        report = create_delta(base, tuned, out, overwrite=force, progress=progress)
+        report = create_delta(base, tuned, out, overwrite=force, hidden=hidden, progress=progress)
     click.echo(report)
 
 

@@ -38,6 +38,8 @@ def apply_delta(
     values = reader.manifest()
     try:
         manifest = from_json(values, base)
+    except (LookupError, TypeError) as error:
+        raise reader.damaged("its manifest is malformed") from error
     except ValueError as error:
         raise reader.damaged(str(error)) from error
 

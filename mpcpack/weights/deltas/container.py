@@ -1,4 +1,4 @@
-"""The bytes of a delta file: signature, blocks, manifest, checksum. See docs/deltas.md."""
+"""A delta's bytes: signature, blocks, manifest, checksum. See docs/publishing.md."""
 
 import json
 import struct

@@ -25,8 +25,11 @@ class Unmatched:
 
     def __str__(self) -> str:
         what = f"{self.file}  bytes {self.start:,} to {self.start + self.size:,}"
-        line = f"{what}  {self.tensor}" if self.tensor else what
-        return line if line.isprintable() else ascii(line)
+        return _printable(f"{what}  {self.tensor}" if self.tensor else what)
+
+
+def _printable(line: str) -> str:
+    return line if line.isprintable() else ascii(line)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class DeltaReport:
     tuned_bytes: int
     delta_bytes: int
     unmatched: tuple[Unmatched, ...]
+    left_out: tuple[str, ...] = ()
 
     @property
     def unmatched_bytes(self) -> int:
@@ -41,6 +45,9 @@ class DeltaReport:
 
     def __str__(self) -> str:
         sizes = f"The delta takes {self.delta_bytes:,} bytes for {self.tuned_bytes:,} tuned bytes."
+        if self.left_out:
+            sizes += "\nLeft out as hidden (--hidden takes them):"
+            sizes += "".join(f"\n  {_printable(name)}" for name in self.left_out)
         if not self.unmatched:
             return f"{sizes}\nEvery byte had a counterpart in the base."
         heading = (
@@ -56,14 +63,16 @@ def create_delta(
     out: str | os.PathLike[str],
     *,
     overwrite: bool = False,
+    hidden: bool = False,
     progress: Progress | None = None,
 ) -> DeltaReport:
     """Writes the file `out`, from which `apply_delta` and `base` rebuild `tuned` exactly.
 
     `base` and `tuned` are files or folders. `progress(done, total)` is called with byte counts.
+    Names in a folder that start with a dot are left out, unless `hidden` is set.
     A delta is not encryption: see the report's `unmatched` before publishing one.
     """
-    base_tree, tuned_tree = list_tree(Path(base)), list_tree(Path(tuned))
+    base_tree, tuned_tree = list_tree(Path(base), hidden), list_tree(Path(tuned), hidden)
     refuse_replacing_inputs(Path(out), (f.path for f in base_tree.files + tuned_tree.files))
     with atomic_write(out, overwrite=overwrite) as stream:
         plan = plan_spans(base_tree, tuned_tree)
@@ -75,7 +84,7 @@ def create_delta(
         writer = Writer(stream)
         entries = [_write_file(writer, file, spans, meter) for file, spans in plan.items()]
         writer.finish(to_json(Manifest(digests, tuned_tree.is_folder, tuned_tree.folders, entries)))
-    return DeltaReport(tuned_bytes, writer.size, tuple(_unmatched(plan)))
+    return DeltaReport(tuned_bytes, writer.size, tuple(_unmatched(plan)), (*tuned_tree.left_out,))
 
 
 def _write_file(writer: Writer, file: File, spans: list[Span], meter: Meter) -> Entry:

@@ -55,14 +55,7 @@ def to_json(manifest: Manifest) -> dict[str, Any]:
 
 
 def from_json(values: Any, base: Path) -> Manifest:
-    """Places the base's files under `base`. Raises ValueError for anything out of order."""
-    try:
-        return _parse(values, base)
-    except (KeyError, IndexError, TypeError) as error:
-        raise ValueError("its manifest is malformed") from error
-
-
-def _parse(values: Any, base: Path) -> Manifest:
+    """Places the base's files under `base`. A ValueError says what is out of order."""
     base_files = [
         File(name, base / name if base.is_dir() else base, _count(each["size"]))
         for each in values["base"]

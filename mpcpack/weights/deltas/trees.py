@@ -58,6 +58,7 @@ class Tree:
     is_folder: bool
     files: list[File] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
 
 def regular_file(path: Path, name: str | None = None) -> File:
@@ -70,7 +71,7 @@ def regular_file(path: Path, name: str | None = None) -> File:
     return File(name or path.name, path, status.st_size, bool(status.st_mode & stat.S_IXUSR))
 
 
-def list_tree(root: Path) -> Tree:
+def list_tree(root: Path, hidden: bool) -> Tree:
     if not root.is_dir():
         return Tree(is_folder=False, files=[regular_file(root)])
     tree = Tree(is_folder=True)
@@ -80,7 +81,9 @@ def list_tree(root: Path) -> Tree:
             raise PackError(f"{folder} links to a folder that holds it. Remove the link.")
         for path in sorted(folder.iterdir()):
             name = path.relative_to(root).as_posix()
-            if path.is_dir():
+            if path.name.startswith(".") and not hidden:
+                tree.left_out.append(name)
+            elif path.is_dir():
                 tree.folders.append(name)
                 visit(path, (*ancestors, folder.resolve()))
             else:

@@ -36,7 +36,7 @@ def test_report_locates_the_readable_tail(round_trip, tmp_path):
 
 def test_folders_keep_empty_and_oddly_named_entries(round_trip):
     odd = os.fsdecode(b"caf\xe9\n")
-    tuned = {"a": {"b": {}, "empty": b""}, ".hidden": b"1", odd: b"new"}
+    tuned = {"a": {"b": {}, "empty": b""}, "a.": b"1", odd: b"new"}
     report = round_trip({"a": b"a file here", "unused": b"x"}, tuned)
     assert str(report).encode().count(b"\n") == 1 + len(report.unmatched)
 
@@ -95,3 +95,15 @@ def test_progress_rises_to_its_total(tmp_path, write):
 def test_a_version_1_delta_still_applies(tmp_path, contents):
     apply_delta(GOLDEN / "base", GOLDEN / "v1.delta", tmp_path / "out")
     assert contents(tmp_path / "out") == contents(GOLDEN / "tuned")
+
+
+def test_hidden_files_are_left_out_and_listed_unless_asked_for(write, contents, tmp_path):
+    visible = {"weights": b"new", "part": {}}
+    tuned = {**visible, ".env": b"TOKEN=1", ".git": {"config": b"url"}, "part": {".netrc": b"x"}}
+    base, folder = write(".base", {"weights": b"old", ".env": b"TOKEN=0"}), write(".tuned", tuned)
+    for hidden, expected in [(False, visible), (True, tuned)]:
+        report = create_delta(base, folder, tmp_path / "delta", hidden=hidden, overwrite=True)
+        apply_delta(base, tmp_path / "delta", tmp_path / "out", overwrite=True)
+        assert contents(tmp_path / "out") == expected
+        assert report.left_out == (() if hidden else (".env", ".git", "part/.netrc"))
+        assert ("\n  .git\n" in str(report)) != hidden
