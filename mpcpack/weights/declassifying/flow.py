@@ -18,6 +18,7 @@ from mpcpack.weights.declassifying.operators import (
 )
 
 _LISTS = (AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS)
+_DATA = (AttributeProto.FLOATS, AttributeProto.STRING)
 
 
 @dataclass(eq=False)
@@ -161,18 +162,14 @@ class Flow:
     def _attribute(self, node: NodeProto, name: str, message: AttributeProto, known: bool) -> None:
         holds_tensor = message.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
         is_classical = node.domain == "ai.onnx.ml" or node.op_type == "TfIdfVectorizer"
+        is_listed = message.type in _LISTS and (is_classical or not known)
         if is_classical and name.removesuffix("_as_tensor") in LEARNED_ATTRIBUTES:
             edge = Edge(Role.WEIGHT, node.op_type)
-        elif holds_tensor and not known:
+        elif not known and (holds_tensor or message.type in _DATA):
             edge = Edge(Role.UNKNOWN, node.op_type)
         elif holds_tensor and not name.startswith(("keys", "membership", "nodes_modes")):
             edge = Edge(Role.SETTING, node.op_type)
-        elif (
-            holds_tensor
-            or id(message) in self.stored
-            or (is_classical and message.type in _LISTS)
-            or (not known and message.type == AttributeProto.FLOATS)
-        ):
+        elif holds_tensor or id(message) in self.stored or is_listed:
             edge = Edge(Role.STRUCTURE, f"attribute of {node.op_type}")
         else:
             return

@@ -92,7 +92,10 @@ def scrub_model(
     for stored in _stored_in(model, flow):
         message = stored.message
         if isinstance(message, AttributeProto):
-            _set_attribute(message, scrub(stored, _read_attribute(message)))
+            if message.type == AttributeProto.STRING:
+                message.s = scrubber.text(stored.name, message.s)
+            elif (new := scrub(stored, _read_attribute(message))) is not None:
+                _set_attribute(message, new)
             continue
         if sparse := isinstance(message, SparseTensorProto):
             indices = read_tensor(message.indices, folder)
@@ -111,9 +114,7 @@ def _read_attribute(attribute: AttributeProto) -> np.ndarray:
     return np.empty(len(attribute.strings) or (), object)
 
 
-def _set_attribute(attribute: AttributeProto, values: np.ndarray | None) -> None:
-    if values is None:
-        return
+def _set_attribute(attribute: AttributeProto, values: np.ndarray) -> None:
     field = _ATTRIBUTE_FIELDS[attribute.type][0]
     if values.ndim:
         getattr(attribute, field)[:] = values.tolist()

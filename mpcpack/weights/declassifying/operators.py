@@ -8,6 +8,8 @@ class Role(Enum):
     CONDITION = auto()  # decides which nodes run, and how often
     SETTING = auto()  # a bound, exponent or fill: mostly chosen by a person, sometimes learned
     WEIGHT = auto()
+    INGREDIENT = auto()  # goes into a weight that is computed from constants alone
+    CODE = auto()  # chooses each value of such a weight, from a table or between two
     VARIANCE = auto()
     ZERO_POINT = auto()
     OPERAND = auto()  # enters arithmetic, as biases, masks and the numbers in formulas all do
@@ -58,7 +60,8 @@ _OTHER_ROLES = _table(
         BatchNormalization:1,2,3 InstanceNormalization:1,2 LayerNormalization:1,2
         GroupNormalization:1,2 RMSNormalization:1 RNN:1,2,3 GRU:1,2,3 LSTM:1,2,3,7
         QuantizeLinear:1 DequantizeLinear:1 MatMulInteger:0,1 ConvInteger:0,1
-        QLinearConv:0,1,3,4,6,8 QLinearMatMul:0,1,3,4,6 QGemm:0,1,3,4,6,7""",
+        QLinearConv:0,1,3,4,6,8 QLinearMatMul:0,1,3,4,6 QGemm:0,1,3,4,6,7
+        FusedConv:0,1,2 FusedGemm:0,1,2 FusedMatMul:0,1""",
     MOVED="""Identity:0 Cast:0 CastLike:0 Reshape:0 Flatten:0 Squeeze:0 Unsqueeze:0 Transpose:0
         Expand:0 Tile:0 Slice:0 Split:0 Pad:0 Trilu:0 Gather:0 GatherElements:0 GatherND:0
         Compress:0 Where:1,2 Scatter:0,2 ScatterElements:0,2 ScatterND:0,2 Dropout:0
@@ -78,34 +81,19 @@ _ROLE_OF_OTHER_INPUTS = {
 }
 
 LOOKUPS = {"Gather", "GatherElements", "GatherND"}
+CHOICES = {"indices of Gather", "indices of GatherElements", "mask of Where"}
+_FUSED = ("FusedConv", "FusedGemm", "FusedMatMul")
 INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger"}
 # The operators of other domains that the tables above describe.
 FOREIGN_OPERATORS = {
-    "com.microsoft": {"QuantizeLinear", "DequantizeLinear", "QGemm"},
+    "com.microsoft": {"QuantizeLinear", "DequantizeLinear", "QGemm", *_FUSED},
     "mpcpack": {"If", "UnitRms", "CacheAppend", "CacheScores", "CacheAverage"},
 }
 
 # Classical models keep what they learned in attributes.
-LEARNED_ATTRIBUTES = {
-    "base_values",
-    "class_weights",
-    "coefficients",
-    "imputed_value_floats",
-    "intercepts",
-    "leaf_weights",
-    "nodes_hitrates",
-    "nodes_splits",
-    "nodes_values",
-    "offset",
-    "prob_a",
-    "prob_b",
-    "rho",
-    "scale",
-    "support_vectors",
-    "target_weights",
-    "values_floats",
-    "weights",
-}
+LEARNED_ATTRIBUTES = """base_values class_weights coefficients imputed_value_floats intercepts
+    leaf_weights nodes_hitrates nodes_splits nodes_values offset prob_a prob_b rho scale
+    support_vectors target_weights values_floats weights""".split()  # noqa: SIM905
 
 
 def role_of(operator: str, slot: int) -> tuple[Role, str]:

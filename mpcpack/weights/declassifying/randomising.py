@@ -29,6 +29,12 @@ class Randomiser:
             self._scalars[key] = self._unlike(values, positive)
         return self._scalars[key].reshape(values.shape)
 
+    def codes(self, values: np.ndarray) -> np.ndarray:
+        """Within the same range, since they index a table."""
+        low, high = float(values.min()), float(values.max())
+        drawn = self._generator.uniform(low, high + is_integer(values.dtype), values.shape)
+        return (np.floor(drawn) if is_integer(values.dtype) else drawn).astype(values.dtype)
+
     def _unlike(self, values: np.ndarray, positive: bool) -> np.ndarray:
         if values.dtype.kind == "c":
             parts = self._unlike(values.real, False) + 1j * self._unlike(values.imag, False)

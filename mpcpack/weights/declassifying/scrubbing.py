@@ -50,6 +50,14 @@ class Scrubber:
         dtype = "string" if values.dtype.kind in "OSU" else values.dtype.name
         self._kept.append(Kept(name, dtype, values.shape, reason))
 
+    def text(self, name: str, text: bytes) -> bytes:
+        """An unknown operator's attribute. One that is not text may be a whole compiled model."""
+        if b"\0" not in text and text.decode(errors="ignore").encode() == text:
+            self.keep(name, np.empty((), object), "text")
+            return text
+        self._randomised.append(name)
+        return bytes(len(text))
+
     def scrub(
         self, name: str, values: np.ndarray, uses: list[Use], *, sparse: bool = False
     ) -> np.ndarray | None:
@@ -60,6 +68,8 @@ class Scrubber:
             return None
         self._randomised.append(name)
         roles = {use.role for use in uses}
+        if Role.CODE in roles:
+            return self._randomiser.codes(values)
         first = values.ravel()[:1]
         if Role.ZERO_POINT in roles and (values == first).all():
             # onnxruntime's quantized convolution insists on one zero point for all channels.

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from mpcpack.weights.declassifying.flow import Edge, Value
-from mpcpack.weights.declassifying.operators import LOOKUPS, Role
+from mpcpack.weights.declassifying.operators import CHOICES, LOOKUPS, Role
 
+STRUCTURAL = (Role.STRUCTURE, Role.CONDITION)
 _WEIGHT_ROLES = (Role.WEIGHT, Role.VARIANCE, Role.ZERO_POINT)
 
 
@@ -24,7 +25,7 @@ class _Trace(NamedTuple):
     compared: bool = False
 
 
-def find_uses(values: Iterable[Value], *, is_float: bool) -> list[Use]:
+def find_uses(values: Iterable[Value], *, is_float: bool, codes: bool = True) -> list[Use]:
     """The uses, nearest first.
 
     A float is followed until it meets the model's inputs: a bias does not become an index because
@@ -35,7 +36,7 @@ def find_uses(values: Iterable[Value], *, is_float: bool) -> list[Use]:
     uses: dict[Use, None] = {}
     for trace in traces:
         for edge in trace.value.edges:
-            for found in _follow(trace, edge):
+            for found in _follow(trace, edge, codes):
                 if isinstance(found, Use):
                     uses[found] = None
                 elif found not in seen:
@@ -57,7 +58,12 @@ def _role_in_context(edge: Edge, *, float_meets_inputs: bool) -> Role:
     return edge.role
 
 
-def _follow(trace: _Trace, edge: Edge) -> Iterator[Use | _Trace]:
+def _chooses_a_weight(edge: Edge) -> bool:
+    roles = {use.role for use in find_uses(edge.outputs, is_float=True, codes=False)}
+    return bool(roles & {Role.WEIGHT, Role.INGREDIENT} and not roles & set(STRUCTURAL))
+
+
+def _follow(trace: _Trace, edge: Edge, codes: bool) -> Iterator[Use | _Trace]:
     meets_inputs = any(value.follows_inputs for value in edge.outputs)
     role = _role_in_context(edge, float_meets_inputs=trace.is_float and meets_inputs)
 
@@ -66,13 +72,19 @@ def _follow(trace: _Trace, edge: Edge) -> Iterator[Use | _Trace]:
 
     if role is Role.IGNORED:
         return
+    is_table = edge.label in LOOKUPS and meets_inputs
+    is_layer = role is Role.WEIGHT or is_table or edge.label == "DequantizeLinear"
+    if is_layer and not trace.value.follows_inputs:
+        yield Use(Role.INGREDIENT, edge.label, direct=False)
     if trace.compared:
         # Only the outcome of a comparison is left, and any outcome will do, except in a loop.
         if role is Role.CONDITION:
             yield Use(role, edge.label, direct=False)
         elif not meets_inputs:
             yield from onwards()
-    elif role in (Role.STRUCTURE, Role.CONDITION, Role.UNKNOWN):
+    elif codes and edge.label in CHOICES and not meets_inputs and _chooses_a_weight(edge):
+        yield Use(Role.CODE, edge.label, trace.direct)
+    elif role in (*STRUCTURAL, Role.UNKNOWN):
         yield Use(role, edge.label, trace.direct)
     elif role in _WEIGHT_ROLES:
         yield Use(role if trace.direct else Role.OPERAND, edge.label, trace.direct)

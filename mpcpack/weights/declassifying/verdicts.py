@@ -6,7 +6,7 @@ import numpy as np
 
 from mpcpack.weights.declassifying.operators import Role
 from mpcpack.weights.declassifying.randomising import is_integer
-from mpcpack.weights.declassifying.uses import Use
+from mpcpack.weights.declassifying.uses import STRUCTURAL, Use
 
 _GELU = (0.044715, 1.702, math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi))
 _HEAD_WIDTHS = (4, 8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 256, 512)
@@ -30,10 +30,20 @@ def reason_to_keep(values: np.ndarray, uses: list[Use]) -> str | None:
         return "empty"
     is_weight = any(use.role in (Role.WEIGHT, Role.VARIANCE) for use in uses)
     for use in uses:
-        if use.role in (Role.STRUCTURE, Role.CONDITION) and (use.direct or not is_weight):
+        if use.role in STRUCTURAL and (use.direct or not is_weight):
             return f"{use.label}, though ALSO USED AS A WEIGHT" if is_weight else use.label
     if is_weight:
         return None
+    reason = _reason_by_uses(values, [use for use in uses if use.role is not Role.INGREDIENT])
+    # Weights of few values look like masks and indices, but positions and shifts do not repeat.
+    makes_a_weight = any(use.role in (Role.INGREDIENT, Role.CODE) for use in uses)
+    return None if reason and makes_a_weight and len(np.unique(values)) < values.size else reason
+
+
+def _reason_by_uses(values: np.ndarray, uses: list[Use]) -> str | None:
+    codes = [use.label for use in uses if use.role is Role.CODE]
+    if codes and (values.size == 1 or is_integer(values.dtype)):
+        return codes[0]
     if values.dtype == np.bool_:
         return "mask"
     if not uses or values.dtype.kind == "c":

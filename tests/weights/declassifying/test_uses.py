@@ -286,3 +286,71 @@ def test_a_learned_bound_is_not_taken_for_round_in_half_precision(build, declass
         power=np.float16(1.25),
     )
     assert declassified(model)[0].randomised == ("learned",)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layer"),
+    [
+        (f32, "w = Mul(bits, scale) y = MatMul(x, w)"),
+        (f32, "a = Mul(bits, two) b = Sub(a, scale) w = Transpose(b) y = Gemm(x, w)"),
+        (f32, "a = Greater(bits, scale) w = Where(a, scale, two) y = MatMul(x, w)"),
+        (f32, "w = Mul(bits, scale) y = com.microsoft.FusedMatMul(x, w)"),
+        (f32, "w = Mul(bits, scale) ids = ArgMax<axis=1, keepdims=0>(x) y = Gather(w, ids)"),
+        (np.uint8, "ids = ArgMax<axis=1, keepdims=0>(x) a = Gather(bits, ids) y = Cast<to=1>(a)"),
+        (np.int64, "a = Cast<to=1>(bits) w = Div(a, two) y = MatMul(x, w)"),
+        (np.int64, "w = Gather(palette, bits) y = MatMul(x, w)"),
+        (bool, "a = Cast<to=1>(bits) w = Mul(a, scale) y = MatMul(x, w)"),
+        (bool, "w = Where(bits, scale, two) y = MatMul(x, w)"),
+    ],
+)
+def test_binary_weights_are_no_mask_however_they_reach_their_layer(
+    build, normal, declassified, dtype, layer
+):
+    model = build(
+        f"g (float[2,8] x) => (float[2,8] y) {{ {layer} }}",
+        bits=(normal(8, 8) > 0).astype(dtype),
+        scale=f32(0.37),
+        two=f32(2),
+        palette=normal(2),
+    )
+    assert "bits" in declassified(model)[0].randomised
+
+
+def test_a_scaled_mask_and_the_order_of_a_weights_rows_stay(build, normal, declassified):
+    model = build(
+        """g (float[3,3] x) => (float[3,3] y) {
+            hiding = Mul(causal, huge)
+            scores = Add(x, hiding)
+            a = Softmax(scores)
+            w = Gather(weight, order)
+            y = MatMul(a, w)
+        }""",
+        causal=1 - np.tri(3, dtype=f32),
+        huge=f32(-1e4),
+        weight=normal(3, 3),
+        order=[2, 0, 1],
+    )
+    assert declassified(model)[0].randomised == ("weight",)
+
+
+def test_a_table_of_masks_that_ends_in_a_condition_stays(build, declassified):
+    model = build(
+        """g (int64[2] ids) => (float[2,3] y) {
+            rows = Gather(allowed, ids)
+            y = Where(rows, zero, huge)
+        }""",
+        allowed=np.tri(3, dtype=bool),
+        zero=f32(0),
+        huge=f32(-1e4),
+    )
+    assert "allowed" in reasons(declassified(model)[0])
+
+
+def test_a_custom_operators_attributes_are_replaced_or_listed(build, normal, tmp_path):
+    model, blob, floats = build("g (float[2] x) => (float[2] y) {}"), normal(9), normal(4)
+    attributes = {"engine": blob.tobytes(), "taps": floats.tolist(), "mode": "fast", "axes": [1]}
+    model.graph.node.append(helper.make_node("Own", ["x"], ["y"], domain="local", **attributes))
+    onnx.save(model, tmp_path / "in")
+    report = declassify(tmp_path / "in", tmp_path / "out")
+    assert not any(each.tobytes() in (tmp_path / "out").read_bytes() for each in (*blob, *floats))
+    assert set(reasons(report)) == {"y.mode", "y.axes"}
