@@ -83,7 +83,7 @@ def main() -> None:
         Pipeline(BFloat16(), Zstd()),
         Int8(),
         Pipeline(Int8(), Zstd()),
-        Pipeline(Qsgd(127, bucket_size=512), Zstd()),
+        Pipeline(Qsgd(127), Zstd()),
     ):
         ratio, error = ratio_and_error(codec, weights)
         show(repr(codec), f"{ratio:.2f}x", f"{error:.2g}")

@@ -1,5 +1,6 @@
 """Applies and undoes a chain of stages, whose record travels with the data."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from mpcpack.errors import MpcpackError, PackError
 from mpcpack.packing import unpack_document
-from mpcpack.weights.tree import Tree, from_plain_tensors, log, size_of, to_plain_tensors
+from mpcpack.weights.tree import Tree, from_plain_tensors, size_of, to_plain_tensors
 
 KIND = "encoded"
 VERSION_KEY = "codec_chain"
@@ -17,6 +18,8 @@ VERSION = 1
 MAX_STAGES = 32
 _MIN_DECODE_LIMIT = 1 << 30
 _MAX_EXPANSION = 64
+
+log = logging.getLogger("mpcpack.weights")
 
 # Each stage's name in packed bytes, and the module and class that undo it.
 _DECODERS = {

@@ -14,9 +14,12 @@ from mpcpack.weights.batches import as_tensors
 from mpcpack.weights.chain import Receiver
 from mpcpack.weights.ckks_keys import Key
 from mpcpack.weights.codec import Codec
+from mpcpack.weights.roles import names_of, statistics, to_protect
 from mpcpack.weights.tree import FLOATS, Tree, dtype_name
 
 _LEAST_SCALE_PER_SLOT = 32  # the noise of one encryption is then about 0.01
+_WHOLE = ("bool", "uint8", "int8", "int16", "int32", "int64")
+_DTYPES = FLOATS | {name: getattr(torch, name) for name in _WHOLE}
 
 
 class Ckks(Codec):
@@ -24,19 +27,20 @@ class Ckks(Codec):
 
     `key` is another Ckks's `public_key` or `secret_key`, or a TenSEAL context. Without one, a new
     key pair is made. `mask` chooses what to encrypt, and the rest travels in the clear: a list of
-    names, a dict from names to boolean tensors, or one boolean tensor for a lone tensor.
+    names, a dict from names to boolean tensors, or one boolean tensor for a lone tensor. Without
+    a mask, all is encrypted or refused, but for class labels and what `public` names.
     """
 
     _stage = "ckks"
 
-    def __init__(self, key: Any = None, mask: Any = None) -> None:
+    def __init__(self, key: Any = None, mask: Any = None, public: Any = ()) -> None:
         if mask is not None and not isinstance(mask, Collection | torch.Tensor):
             raise TypeError(
                 "mask must be a list of names, a dict from names to boolean tensors or one "
                 f"boolean tensor, not {type(mask).__name__}."
             )
         self._key: Key = key._key if isinstance(key, Ckks) else Key(key)
-        self.mask = mask
+        self.mask, self.public = mask, names_of(public)
 
     def __repr__(self) -> str:
         return f"Ckks({'public' if self._key.context.is_public() else 'secret'} key)"
@@ -55,13 +59,13 @@ class Ckks(Codec):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A codec that is pickled, or passed to a party, must not take the secret along unasked.
-        return type(self), (self.public_key, self.mask)
+        return type(self), (self.public_key, self.mask, self.public)
 
     def __copy__(self) -> "Ckks":
-        return type(self)(self, self.mask)
+        return type(self)(self, self.mask, self.public)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ckks":
-        return type(self)(self, copy.deepcopy(self.mask, memo))
+        return type(self)(self, copy.deepcopy(self.mask, memo), self.public)
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
         if self._key.context.global_scale < (least := _LEAST_SCALE_PER_SLOT * self._key.slots):
@@ -76,7 +80,7 @@ class Ckks(Codec):
             if not (secret.abs() <= self._key.largest).all():
                 raise ValueError(
                     f"Ckks needs finite values of at most {self._key.largest:g} in size, which "
-                    f"{tree.places[index]} exceeds. Scale it down, or leave it out of the mask."
+                    f"{tree.places[index]} exceeds. Scale it down, or name it as public."
                 )
             secrets.append(secret)
             bits = None if mask.all() else np.packbits(mask.reshape(-1).numpy()).tobytes()
@@ -91,32 +95,28 @@ class Ckks(Codec):
         return tree, {"key": self._key.fingerprint, "layouts": layouts, "ciphertexts": ciphertexts}
 
     def _masks(self, tree: Tree) -> dict[int, torch.Tensor]:
-        weights = tree.weights_to_protect("Ckks")
         mask = as_tensors(self.mask)
+        weights = [index for index, each in enumerate(tree.tensors) if dtype_name(each) in _DTYPES]
         chosen: dict[int, Any]
-        if mask is None:
-            chosen = dict.fromkeys(weights, True)
-        elif isinstance(mask, torch.Tensor):
-            if len(weights) > 1:
+        if mask is None or isinstance(mask, torch.Tensor):
+            secret = to_protect(tree, "Ckks", self.public, weights)
+            if mask is not None and len(secret) > 1:
                 raise ValueError("The data holds several tensors; give a dict of masks by name.")
-            chosen = {weights[0]: mask}
+            chosen = dict.fromkeys(secret, True if mask is None else mask)
         else:
-            names = [mask] if isinstance(mask, str) else mask
-            by_name = mask if isinstance(mask, Mapping) else dict.fromkeys(names, True)
-            positions = {place.name: index for index, place in enumerate(tree.places)}
+            by_name = mask if isinstance(mask, Mapping) else dict.fromkeys(names_of(mask), True)
+            positions = {tree.places[index].name: index for index in weights}
             chosen = {
                 _find(positions, str(name)): part
                 for name, part in by_name.items()
                 # A mask made from a state dict names this counter, which a packed model drops.
                 if not str(name).endswith("num_batches_tracked")
             }
-        masks = {
-            index: _as_mask(chosen[index], tree, index) for index in weights if index in chosen
-        }
+        masks = {index: _as_mask(part, tree, index) for index, part in chosen.items()}
         if not masks:
-            raise ValueError("The mask names no floating-point tensor, so nothing would be secret.")
+            raise ValueError("The mask names no tensor, so nothing would be secret.")
         # Tied weights are one tensor under two names, and what either name hides must stay hidden.
-        memory = {index: _memory_of(tree.tensors[index]) for index in weights}
+        memory = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in tree.tensors]
         hidden: dict[object, torch.Tensor] = {}
         for index, mask in masks.items():
             hidden[memory[index]] = mask | hidden.get(memory[index], False)
@@ -143,16 +143,16 @@ class Ckks(Codec):
                     np.unpackbits(np.frombuffer(bits, np.uint8), count=count)
                 ).bool()
             secret, secrets = secrets[: count - len(clear)], secrets[count - len(clear) :]
-            tensor = torch.empty(count, dtype=FLOATS[dtype])
+            tensor = torch.empty(count, dtype=_DTYPES[dtype])
+            secret = secret.round() if dtype in _WHOLE else secret
             tensor[mask], tensor[~mask] = secret.to(tensor.dtype), clear.to(tensor.dtype)
             tree.tensors[index] = tensor.view(shape)
         if len(secrets):
             raise ValueError("the ciphertexts hold more values than their tensors")
+        for index, role in statistics(tree).items():
+            if role == "var":  # CKKS's error may exceed it
+                tree.tensors[index] = tree.tensors[index].clamp(min=0)
         return tree
-
-
-def _memory_of(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _find(positions: dict[str, int], name: str) -> int:

@@ -11,7 +11,7 @@ import torch
 from mpcpack.errors import PackError
 from mpcpack.packing import pack_document
 from mpcpack.weights.chain import KIND, Receiver, decode, encode_stages
-from mpcpack.weights.tree import FLOATS, Tree, dtype_name, map_values
+from mpcpack.weights.tree import FLOATS, Tree, dtype_name
 
 
 class Codec:
@@ -92,7 +92,9 @@ class OwnStage(Codec):
         # Copies keep the caller's tensors safe from a codec that works in place.
         if self._whole:
             tree.tensors = [tensor.clone() for tensor in tree.tensors]
-            return Tree(map_values(_detached, self.codec.encode(tree.build()))), notes
+            tree = Tree(self.codec.encode(tree.build()))
+            tree.tensors = [tensor.detach() for tensor in tree.tensors]
+            return tree, notes
         notes["dtypes"] = {index: dtype_name(tree.tensors[index]) for index in tree.weights()}
         for index in notes["dtypes"]:
             encoded = self.codec.encode_tensor(tree.tensors[index].clone())
@@ -115,10 +117,6 @@ class OwnStage(Codec):
         for index, dtype in notes["dtypes"].items():
             tree.tensors[index] = codec.decode_tensor(tree.tensors[index]).to(FLOATS[dtype])
         return tree
-
-
-def _detached(value: Any, _: object) -> Any:
-    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def _full_name(cls: type) -> str:

@@ -1,5 +1,6 @@
 """Codecs that spend fewer bits on each floating-point value."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from mpcpack.weights.chain import Receiver
 from mpcpack.weights.codec import Codec, positive_number, whole_number
 from mpcpack.weights.randomness import Entropy
+from mpcpack.weights.roles import to_quantize
 from mpcpack.weights.tree import FLOATS, Tree, dtype_name
 
 _MAX_LEVELS = 256
@@ -26,13 +28,11 @@ def stable_norm(rows: torch.Tensor, order: int) -> torch.Tensor:
     return torch.linalg.vector_norm(rows / peak, order, dim=1, keepdim=True) * peak
 
 
+@dataclass(eq=False)
 class BFloat16(Codec):
     """Rounds float32 and float64 to two bytes: the range of float32, with 8 significant bits."""
 
     _stage = "bfloat16"
-
-    def __repr__(self) -> str:
-        return "BFloat16()"
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
         notes = {}
@@ -79,10 +79,8 @@ class Int8(Codec):
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
         notes = {}
-        for index in tree.weights():
+        for index in to_quantize(tree):
             tensor = tree.finite(index, "Int8")
-            if tensor.numel() == 0:
-                continue
             scale, zero = (self.scale, self.zero_point) if self.scale else _calibrate(tensor)
             steps = (tensor.double() / scale).round_().add_(zero).clamp_(-128, 127)
             tree.tensors[index] = steps.to(torch.int8)
@@ -103,47 +101,38 @@ def _calibrate(tensor: torch.Tensor) -> tuple[float, int]:
     return (scale, round(-128 - low / scale)) if scale else (1.0, 0)
 
 
+@dataclass(eq=False)
 class Qsgd(Codec):
     """Unbiased stochastic quantization (Alistarh et al. 2017), in one byte a value.
 
     Each value is rounded up or down at random to a multiple of `norm / levels`, where `norm` is
-    the Euclidean norm of its tensor. With `bucket_size`, each run of that many values has its own
-    norm, which lowers the variance on large tensors.
+    the Euclidean norm of its run of `bucket_size` values. None makes the whole tensor one run.
     """
 
+    levels: int
+    bucket_size: int | None = field(default=512, kw_only=True)
+    seed: int | None = field(default=None, kw_only=True, repr=False)
     _stage = "qsgd"
 
-    def __init__(
-        self, levels: int, *, bucket_size: int | None = None, seed: int | None = None
-    ) -> None:
-        self.levels = whole_number("levels", levels, 1, _MAX_LEVELS)
-        self.bucket_size = bucket_size
-        if bucket_size is not None:
-            self.bucket_size = whole_number("bucket_size", bucket_size, 1)
-        self._entropy = Entropy(seed)
-
-    def __repr__(self) -> str:
-        buckets = f", bucket_size={self.bucket_size}" if self.bucket_size else ""
-        return f"Qsgd({self.levels}{buckets})"
+    def __post_init__(self) -> None:
+        self.levels = whole_number("levels", self.levels, 1, _MAX_LEVELS)
+        if self.bucket_size is not None:
+            self.bucket_size = whole_number("bucket_size", self.bucket_size, 1)
+        self._entropy = Entropy(self.seed)
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
         notes = {}
-        for index in tree.weights():
+        for index in to_quantize(tree):
             tensor = tree.finite(index, "Qsgd")
-            if tensor.numel() == 0:
-                continue
             bucket_size = min(self.bucket_size or tensor.numel(), tensor.numel())
             rows = _buckets(tensor.double(), bucket_size)
-            steps = stable_norm(rows, 2) / self.levels
+            working = torch.promote_types(tensor.dtype, torch.float32)
+            steps = (stable_norm(rows, 2) / self.levels).to(working)
             exact = (rows / steps.where(steps > 0, 1.0)).clamp_(-self.levels, self.levels)
             levels = exact.floor()
             levels += self._entropy.uniform(rows.shape) < exact - levels
-            if (
-                not (exact.abs().amax(1, keepdim=True).ceil() * steps)
-                .to(tensor.dtype)
-                .isfinite()
-                .all()
-            ):
+            largest = exact.abs().amax(1, keepdim=True).ceil() * steps
+            if not largest.to(tensor.dtype).isfinite().all():
                 raise ValueError(
                     f"The norm of {tree.places[index]} is too large for {tensor.dtype}. "
                     "Use a wider dtype, more levels or a smaller bucket_size."

@@ -8,12 +8,7 @@ from mpcpack.weights.codec import Codec, stages_of
 
 # What a stage hides from the stages after it, which would then quietly do nothing.
 _NEEDS_FLOATS = {"noise", "ckks", "bfloat16", "int8", "qsgd"}
-_HIDES_FROM = {
-    "ckks": {"noise", "ckks"},
-    "int8": _NEEDS_FLOATS,
-    "qsgd": _NEEDS_FLOATS,
-    "zstd": _NEEDS_FLOATS,
-}
+_HIDES_FROM = {"ckks": {"noise", "ckks"}} | dict.fromkeys(("int8", "qsgd", "zstd"), _NEEDS_FLOATS)
 
 
 class Pipeline(Codec):
@@ -22,7 +17,7 @@ class Pipeline(Codec):
     def __init__(self, *codecs: Any) -> None:
         if len(codecs) == 1 and isinstance(codecs[0], list | tuple):
             codecs = tuple(codecs[0])
-        self.codecs = codecs
+        self.codecs = self._members = codecs  # as a key, a pipeline stands for its members
         stages = self._stages()
         if len(stages) > MAX_STAGES:
             raise ValueError(f"A pipeline has at most {MAX_STAGES} stages, not {len(stages)}.")
@@ -35,11 +30,6 @@ class Pipeline(Codec):
 
     def __repr__(self) -> str:
         return f"Pipeline({', '.join(map(repr, self.codecs))})"
-
-    @property
-    def _members(self) -> tuple[Any, ...]:
-        """As a key, a pipeline stands for these."""
-        return self.codecs
 
     def _stages(self) -> list[Codec]:
         return [stage for codec in self.codecs for stage in stages_of(codec)]

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,19 +14,24 @@ from mpcpack.weights.chain import Receiver
 from mpcpack.weights.codec import Codec, positive_number, whole_number
 from mpcpack.weights.lossy import saturate, stable_norm
 from mpcpack.weights.randomness import Entropy
+from mpcpack.weights.roles import names_of, statistics, to_protect
 from mpcpack.weights.tree import Tree
 
 _GRID_BITS = 26
 
 
+@dataclass(eq=False)
 class Noise(Codec):
     """A stage that cannot be undone. Its notes tell the receiver what was promised."""
 
+    epsilon: float
+    public: Any = field(default=(), kw_only=True, repr=False)
+    seed: int | None = field(default=None, kw_only=True, repr=False)
     _stage = "noise"
 
-    def __init__(self, epsilon: float, seed: int | None) -> None:
-        self.epsilon = positive_number("epsilon", epsilon)
-        self._entropy = Entropy(seed)
+    def __post_init__(self) -> None:
+        self.epsilon, self.public = positive_number("epsilon", self.epsilon), names_of(self.public)
+        self._entropy = Entropy(self.seed)
 
     @staticmethod
     def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
@@ -32,29 +39,28 @@ class Noise(Codec):
 
 
 class _AdditiveNoise(Noise):
+    sensitivity: float
+    per_sample: bool
     _norm_order: int
+    _scale: float
+    _draw: Callable[[torch.Size], torch.Tensor]  # at a scale of one
 
-    def __init__(
-        self, epsilon: float, sensitivity: float, per_sample: bool, seed: int | None
-    ) -> None:
-        super().__init__(epsilon, seed)
-        self.sensitivity = positive_number("sensitivity", sensitivity)
-        self.per_sample = per_sample
-
-    def _noise(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
-        """The scale, and noise at a scale of one."""
-        raise NotImplementedError
-
-    def _noised(self, clipped: torch.Tensor) -> torch.Tensor:
+    def _noised(self, clipped: torch.Tensor, is_variance: bool) -> torch.Tensor:
         """Adds on a grid, since the low bits of a floating-point sum tell of its terms."""
-        scale, noise = self._noise(clipped.shape)
+        scale, noise = self._scale, self._draw(clipped.shape)
         step = math.ldexp(0.5, max(math.frexp(scale)[1] - _GRID_BITS, -1000))
         # Cutting toward zero keeps the clipped norm, and adding 0 drops the sign of a zero.
-        return ((clipped / step).trunc_() + (noise * (scale / step)).round_() + 0.0) * step
+        noised = ((clipped / step).trunc_() + (noise * (scale / step)).round_() + 0.0) * step
+        # Nothing is known of a deviation below the noise, and one near 0 would magnify its channel.
+        return noised.clamp_(min=scale).square_() if is_variance else noised
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
-        name = type(self).__name__
-        for indices, samples in self._units(tree, tree.weights_to_protect(name)):
+        name, roles = type(self).__name__, statistics(tree)
+        weights = to_protect(tree, name, self.public, tree.weights())
+        for index in weights:
+            if roles.get(index) == "var":  # squares would take most of the norm that is allowed
+                tree.tensors[index] = tree.tensors[index].abs().sqrt()
+        for indices, samples in self._units(tree, weights):
             norms = [
                 stable_norm(_rows(tree.finite(index, name), samples), self._norm_order)
                 for index in indices
@@ -65,7 +71,8 @@ class _AdditiveNoise(Noise):
             for index in indices:
                 tensor = tree.tensors[index]
                 clipped = (_rows(tensor, samples) * shrink).view(tensor.shape)
-                tree.tensors[index] = saturate(self._noised(clipped), tensor.dtype)
+                noised = self._noised(clipped, roles.get(index) == "var")
+                tree.tensors[index] = saturate(noised, tensor.dtype)
         return tree, repr(self)
 
     def _units(self, tree: Tree, weights: list[int]) -> list[tuple[list[int], int]]:
@@ -87,38 +94,29 @@ def _rows(tensor: torch.Tensor, samples: int) -> torch.Tensor:
     return tensor.double().contiguous().view(samples, tensor.numel() // max(samples, 1))
 
 
+@dataclass(eq=False)
 class Gaussian(_AdditiveNoise):
     """(epsilon, delta)-differential privacy for each sample, against its replacement by any other.
 
     A sample is one row of a batch's features or of a lone matrix; a vector or a whole state dict
     is one sample, as is all of the data with `per_sample=False`. Each is clipped to a Euclidean
-    norm of `sensitivity / 2`. `sigma` is the noise's standard deviation.
+    norm of `sensitivity / 2`. `sigma` is the noise's standard deviation. Any value that is
+    neither floating-point nor a class label is refused, unless `public` names it.
     """
 
+    delta: float
+    sensitivity: float
+    per_sample: bool = field(default=True, kw_only=True, repr=False)
     _norm_order = 2
 
-    def __init__(
-        self,
-        epsilon: float,
-        delta: float,
-        sensitivity: float,
-        *,
-        per_sample: bool = True,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(epsilon, sensitivity, per_sample, seed)
-        self.delta = positive_number("delta", delta)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sensitivity = positive_number("sensitivity", self.sensitivity)
+        self.delta = positive_number("delta", self.delta)
         if self.delta >= 1:
-            raise ValueError(f"delta is a probability and must be less than 1, not {delta}.")
+            raise ValueError(f"delta is a probability and must be less than 1, not {self.delta}.")
         self.sigma = self.sensitivity * _analytic_sigma(self.epsilon, self.delta)
-
-    def __repr__(self) -> str:
-        return (
-            f"Gaussian(epsilon={self.epsilon}, delta={self.delta}, sensitivity={self.sensitivity})"
-        )
-
-    def _noise(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
-        return self.sigma, self._entropy.normal(shape)
+        self._scale, self._draw = self.sigma, self._entropy.normal
 
 
 def _analytic_sigma(epsilon: float, delta: float) -> float:
@@ -126,13 +124,11 @@ def _analytic_sigma(epsilon: float, delta: float) -> float:
 
     def suffices(sigma: float) -> bool:
         # Phi(1/2s - es) - exp(e) Phi(-1/2s - es) <= delta, in logarithms so that nothing overflows.
-        first = log_ndtr(0.5 / sigma - epsilon * sigma)
-        second = epsilon + log_ndtr(-0.5 / sigma - epsilon * sigma)
+        first = float(log_ndtr(0.5 / sigma - epsilon * sigma))
+        second = epsilon + float(log_ndtr(-0.5 / sigma - epsilon * sigma))
         if first <= math.log(delta):
             return True
-        return bool(
-            second < first and first + math.log(-math.expm1(second - first)) <= math.log(delta)
-        )
+        return second < first and first + math.log(-math.expm1(second - first)) <= math.log(delta)
 
     low, high = 0.0, 1.0
     while not suffices(high):
@@ -143,6 +139,7 @@ def _analytic_sigma(epsilon: float, delta: float) -> float:
     return high
 
 
+@dataclass(eq=False)
 class Laplace(_AdditiveNoise):
     """epsilon-differential privacy for each sample, against its replacement by any other.
 
@@ -150,26 +147,18 @@ class Laplace(_AdditiveNoise):
     `scale` is the noise's scale.
     """
 
+    sensitivity: float
+    per_sample: bool = field(default=True, kw_only=True, repr=False)
     _norm_order = 1
 
-    def __init__(
-        self,
-        epsilon: float,
-        sensitivity: float,
-        *,
-        per_sample: bool = True,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(epsilon, sensitivity, per_sample, seed)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sensitivity = positive_number("sensitivity", self.sensitivity)
         self.scale = self.sensitivity / self.epsilon
-
-    def __repr__(self) -> str:
-        return f"Laplace(epsilon={self.epsilon}, sensitivity={self.sensitivity})"
-
-    def _noise(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
-        return self.scale, self._entropy.laplace(shape)
+        self._scale, self._draw = self.scale, self._entropy.laplace
 
 
+@dataclass(eq=False)
 class RandomizedResponse(Noise):
     """epsilon-differential privacy for each categorical value, by symmetric unary encoding.
 
@@ -178,25 +167,16 @@ class RandomizedResponse(Noise):
     batch this takes the features, or the labels instead with `labels=True`.
     """
 
-    def __init__(
-        self,
-        epsilon: float,
-        num_classes: int | None = None,
-        *,
-        labels: bool = False,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(epsilon, seed)
-        self.num_classes = num_classes
-        if num_classes is not None:
-            self.num_classes = whole_number("num_classes", num_classes, 2)
-        self.labels = labels
+    num_classes: int | None = None
+    labels: bool = field(default=False, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_classes is not None:
+            self.num_classes = whole_number("num_classes", self.num_classes, 2)
         # Two one-hot rows differ in two bits, so each bit gets half of epsilon.
         odds = math.exp(-self.epsilon / 2)
         self.flip_probability = odds / (1 + odds)
-
-    def __repr__(self) -> str:
-        return f"RandomizedResponse(epsilon={self.epsilon}, num_classes={self.num_classes})"
 
     def estimate(self, bits: Any) -> torch.Tensor:
         """An unbiased estimate of each class's frequency, from decoded rows of bits."""
@@ -204,17 +184,13 @@ class RandomizedResponse(Noise):
         return (mean - self.flip_probability) / (1 - 2 * self.flip_probability)
 
     def _encode(self, tree: Tree) -> tuple[Tree, Any]:
-        def chosen(place: Any) -> bool:
-            return place.pair is None or place.is_label == self.labels
-
-        indices = [index for index, place in enumerate(tree.places) if chosen(place)]
-        missed = [place for _, place in tree.others if chosen(place)]
-        if missed or not indices:
-            raise TypeError(
-                "RandomizedResponse works on dense tensors and arrays of numbers"
-                + (f", which {missed[0]} is not." if missed else ", and found none.")
-                + " Convert the data with torch.tensor() first."
-            )
+        if self.labels:
+            indices = [i for i, at in enumerate(tree.places) if at.is_label or at.pair is None]
+            if not indices or any(at.is_label or at.pair is None for _, at in tree.others):
+                raise TypeError("RandomizedResponse needs labels in a tensor: use torch.tensor().")
+        else:
+            features = [i for i, at in enumerate(tree.places) if not at.is_label]
+            indices = to_protect(tree, "RandomizedResponse", self.public, features)
         for index in indices:
             bits = self._unary(tree.tensors[index], str(tree.places[index]))
             flips = self._entropy.uniform(bits.shape) < self.flip_probability
@@ -222,8 +198,7 @@ class RandomizedResponse(Noise):
         return tree, repr(self)
 
     def _unary(self, tensor: torch.Tensor, where: str) -> torch.Tensor:
-        values = tensor.double()
-        count = self.num_classes or 2
+        values, count = tensor.double(), self.num_classes or 2
         if not ((values >= 0) & (values < count) & (values == values.round())).all():
             expected = f"class indices below {count}" if self.num_classes else "bits (0 or 1)"
             raise ValueError(

@@ -1,6 +1,5 @@
 """The tensors inside nested data, and the part that each one plays."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +17,6 @@ FLOATS = {
     "float32": torch.float32,
     "float64": torch.float64,
 }
-_MOST_NAMED = 8
-
-log = logging.getLogger("mpcpack.weights")
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,6 @@ class Position:
     pair: tuple[object, ...] | None = None  # the path of the (features, labels) around it
     batched: bool = False  # whether that pair holds many samples, along the first axis
     is_label: bool = False
-    listed: bool = False  # whether the pair is a list, as a layer's weight and bias might be
 
     @property
     def name(self) -> str:
@@ -43,9 +38,8 @@ class Position:
     def inside(self, container: Any, key: object) -> "Position":
         path = (*self.path, key)
         if self.pair is None and isinstance(container, list | tuple) and is_pair(container):
-            batched, listed = batch_size(container) is not None, isinstance(container, list)
-            return Position(path, self.path, batched, key == 1, listed)
-        return Position(path, self.pair, self.batched, self.is_label, self.listed)
+            return Position(path, self.path, batch_size(container) is not None, key == 1)
+        return Position(path, self.pair, self.batched, self.is_label)
 
 
 def map_values(fn: Callable[[Any, Position], Any], data: Any) -> Any:
@@ -135,56 +129,6 @@ class Tree:
             if dtype_name(tensor) in FLOATS and not place.is_label
         ]
 
-    def weights_to_protect(self, stage: str) -> list[int]:
-        """`weights`, for a stage that must not let any pass unprotected by accident."""
-        weights = self.weights()
-        unreachable = [
-            (tensor, place)
-            for tensor, place in zip(self.tensors, self.places, strict=True)
-            if dtype_name(tensor) not in FLOATS
-            and (tensor.is_floating_point() or tensor.is_complex())
-        ]
-        for value, place in [*unreachable, *self.others]:
-            fractional = isinstance(value, torch.Tensor) or (
-                isinstance(value, np.ndarray) and value.dtype.kind in "fcV"
-            )
-            if fractional and not place.is_label:
-                raise TypeError(
-                    f"{stage} cannot protect {place}, which would travel as it is. "
-                    "Convert it to a dense float32 or float64 tensor first."
-                )
-        for tensor, place in zip(self.tensors, self.places, strict=True):
-            if place.is_label and place.listed and tensor.is_floating_point():
-                raise TypeError(
-                    f"{stage} cannot tell whether a list of two tensors is a batch, whose labels "
-                    "it leaves alone, or two weights. Pass a batch as a tuple, weights as a dict."
-                )
-        if not weights:
-            raise TypeError(
-                f"{stage} found no floating-point tensor to protect, and it leaves integers and "
-                "labels alone. Convert the data first, with .float() for example."
-            )
-        self._warn_of_unprotected(stage, set(weights))
-        return weights
-
-    def _warn_of_unprotected(self, stage: str, weights: set[int]) -> None:
-        values = enumerate([*zip(self.tensors, self.places, strict=True), *self.others])
-        left = [
-            place
-            for index, (value, place) in values
-            if index not in weights and _may_be_data(value, place)
-        ]
-        if not left:
-            return
-        names = [f"{place}{' (taken for labels)' * place.is_label}" for place in left[:_MOST_NAMED]]
-        log.warning(
-            "%s leaves %s%s unprotected. It protects only floating-point tensors, and takes the "
-            "second item of a pair for labels; pass weights as a dict.",
-            stage,
-            ", ".join(names),
-            f" and {len(left) - len(names):,} more" * (len(left) > len(names)),
-        )
-
     def finite(self, index: int, stage: str) -> torch.Tensor:
         tensor = self.tensors[index]
         if not tensor.isfinite().all():
@@ -196,16 +140,6 @@ class Tree:
 
     def size(self) -> int:
         return size_of([*self.tensors, *(value for value, _ in self.others)])
-
-
-def _may_be_data(value: Any, place: Position) -> bool:
-    """Fractions anywhere, and integer arrays other than labels and lone counters."""
-    if isinstance(value, torch.Tensor):
-        fractional = value.is_floating_point() or value.is_complex()
-        return fractional or (value.numel() > 1 and not place.is_label)
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "fcV" or (value.size > 1 and not place.is_label)
-    return isinstance(value, float | complex | np.inexact)
 
 
 @dataclass(frozen=True)

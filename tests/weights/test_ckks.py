@@ -86,7 +86,7 @@ def test_a_tied_weight_is_hidden_under_both_names(public):
         (["wieght"], "'wieght', which is not among the tensors: weight, bias"),
         ({"weight": torch.ones(5, 6, dtype=torch.bool)}, r"shape \[6, 5\]"),
         ({"bias": torch.rand(6)}, "booleans"),
-        (["steps"], "nothing would be secret"),
+        ([], "nothing would be secret"),
         (torch.ones(6, dtype=torch.bool), "dict of masks"),
     ],
 )
@@ -168,7 +168,10 @@ def weighted(states, weights):
     ("chain", "error"),
     [
         (lambda key: Ckks(key), 1e-6),
-        (lambda key: Pipeline(Laplace(1e12, 1e3), Ckks(key, mask=MASK), Zstd()), 1e-6),
+        (
+            lambda key: Pipeline(Laplace(1e12, 1e3, public="steps"), Ckks(key, mask=MASK), Zstd()),
+            1e-6,
+        ),
         (lambda key: Pipeline(BFloat16(), Ckks(key, mask=MASK), Int8(), Zstd()), 0.02),
         (lambda key: Pipeline(Int8(), Zstd()), 0.02),
     ],
@@ -288,6 +291,27 @@ def test_a_key_or_ciphertext_from_a_newer_seal_names_both_versions(owner):
         owner.decode(pack_document("encoded", document))
 
 
-def test_a_bias_that_passes_for_labels_is_named_in_a_warning(public, caplog):
-    public.encode((torch.ones(3, 2), torch.ones(3)))
-    assert "Ckks leaves '1' (taken for labels) unprotected" in caplog.text
+def test_a_bias_in_a_pair_and_integers_are_encrypted(owner, public):
+    weight, bias, ids = torch.randn(6, 5), torch.randn(6), torch.arange(-(2**18), 2**18, 999)
+    data = {"layer": (weight, bias), "ids": ids, "flags": np.arange(99) % 7 == 0}
+    encoded = public.encode(data)
+    assert not any(np.asarray(each).tobytes() in encoded for each in (bias, ids, data["flags"]))
+    torch.testing.assert_close(owner.decode(encoded), data, atol=1e-6, rtol=0)
+    assert ids.numpy().tobytes() not in Ckks(public, mask=["ids", "layer.0"]).encode(data)
+
+
+def test_a_python_number_is_refused_unless_it_is_public(owner):
+    data = {"weight": torch.ones(2), "loss": 0.25}
+    with pytest.raises(TypeError, match=r"cannot protect 'loss'.*public=\['loss'\]"):
+        owner.encode(data)
+    codec = pickle.loads(pickle.dumps(Ckks(owner, public="loss")))
+    assert owner.decode(codec.encode(data))["loss"] == 0.25
+
+
+def test_class_labels_and_a_batch_norm_come_back_usable(owner):
+    norm, labels = torch.nn.BatchNorm1d(50), torch.tensor([2**40, 1])
+    norm.running_var.zero_(), norm.num_batches_tracked.fill_(2**40)
+    batch, back = owner.decode(owner.encode([(torch.ones(2, 3), labels), norm.state_dict()]))
+    assert batch[1].equal(labels)
+    assert back["num_batches_tracked"] == 2**40
+    assert back["running_var"].min() == 0

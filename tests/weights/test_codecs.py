@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import logging
 import math
 import pickle
@@ -79,6 +80,8 @@ def test_a_state_dict_loads_again_and_its_integers_are_exact(codec):
 @pytest.mark.parametrize("convert", [lambda t: t, torch.Tensor.numpy], ids=["torch", "numpy"])
 def test_labels_stay_exact_even_as_floats(codec, convert):
     batch = convert(normal(50, 3)), convert(normal(50, dtype=torch.float64) / 3)
+    if isinstance(codec, Gaussian | Laplace):
+        codec = dataclasses.replace(codec, public="1")
     features, labels = through(codec, batch)
     assert (type(features), features.dtype) == (type(batch[0]), batch[0].dtype)
     assert abs(features - batch[0]).max() < 0.06
@@ -179,7 +182,13 @@ def test_qsgd_is_unbiased_and_lands_on_neighbouring_levels(levels):
 
 @pytest.mark.parametrize("codec", [Qsgd(256), Qsgd(3), Int8()], ids=repr)
 def test_quantizers_spend_a_byte_a_value(codec):
-    assert len(codec.encode(normal(100_000))) < 100_000 + 1000
+    norms = 4 * 196 if isinstance(codec, Qsgd) else 0
+    assert len(codec.encode(normal(100_000))) < 100_000 + norms + 1000
+
+
+def test_qsgds_error_does_not_grow_with_the_tensor():
+    weights = normal(1000, 1000)
+    assert (through(Qsgd(127), weights) - weights).norm() < 0.08 * weights.norm()
 
 
 def test_qsgd_survives_a_short_last_bucket_and_extreme_sizes():

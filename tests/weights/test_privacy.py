@@ -6,10 +6,13 @@ import pytest
 import torch
 from scipy import stats
 
+from mpcpack import pack_model, unpack_model
 from mpcpack.weights import (
     Gaussian,
+    Int8,
     Laplace,
     Pipeline,
+    Qsgd,
     RandomizedResponse,
     Zstd,
     decode,
@@ -119,13 +122,22 @@ def test_a_seed_repeats_a_run_but_not_a_call_and_is_never_packed(mechanism):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (torch.ones(3, dtype=torch.uint8), "no floating-point tensor"),
-        ((torch.ones(3, 2, dtype=torch.uint8), torch.ones(3)), "no floating-point tensor"),
-        ([1.0, 2.0], "no floating-point tensor"),
+        (torch.ones(3, dtype=torch.uint8), "no tensor that it can protect"),
+        ((torch.ones(3, 2, dtype=torch.uint8), torch.ones(3)), "cannot protect '0'"),
+        ([1.0, 2.0], "cannot protect '0'"),
         ({"a": torch.ones(1), "b": torch.eye(2).to_sparse()}, "cannot protect 'b'"),
         ({"a": torch.ones(1), "b": torch.ones(1, dtype=torch.cfloat)}, "cannot protect 'b'"),
         ({"a": torch.ones(1), "b": np.ones(1, ">f4")}, "cannot protect 'b'"),
-        (list(torch.nn.Linear(2, 3).parameters()), "batch as a tuple, weights as a dict"),
+        (list(torch.nn.Linear(2, 3).parameters()), "pass weights as a dict"),
+        ((torch.ones(3, 2), torch.ones(3)), r"weights as a dict.*public=\['1'\]"),
+        ({"fc": (np.ones((3, 2)), np.ones(2))}, "cannot protect 'fc.1'"),
+        ((torch.ones(3, 2), torch.arange(5)), "cannot protect '1'"),
+        ((torch.ones(3, 2), [0.5, 0.1, 0.2]), "cannot protect '1.0'"),
+        ([torch.ones(2), torch.ones(2), torch.tensor(41)], "cannot protect '2'"),
+        *(
+            ({"a": torch.ones(1), "b": value}, "cannot protect 'b'")
+            for value in (torch.arange(3), torch.tensor(41), 0.5, np.float32(2), 41, True, "ill")
+        ),
     ],
 )
 def test_data_that_would_leave_without_noise_is_refused(data, message):
@@ -134,7 +146,7 @@ def test_data_that_would_leave_without_noise_is_refused(data, message):
 
 
 def test_an_empty_batch_stays_empty():
-    assert through(laplace(), (torch.ones(0, 3), torch.ones(0)))[0].shape == (0, 3)
+    assert through(laplace(), (torch.ones(0, 3), torch.arange(0)))[0].shape == (0, 3)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +205,7 @@ def test_ranks_add_different_noise_even_in_a_seeded_launch(warm):
 @pytest.mark.parametrize("group", [tuple, list])
 @pytest.mark.parametrize("count", [2, 3])
 def test_all_inputs_of_a_sample_are_features_and_are_clipped_together(group, count):
-    batch = (group(torch.ones(4, 5) for _ in range(count)), torch.arange(4.0))
+    batch = (group(torch.ones(4, 5) for _ in range(count)), torch.arange(4))
     features, labels = through(Laplace(1e9, sensitivity=2), batch)
     assert torch.allclose(torch.cat(list(features), dim=1).sum(1), torch.ones(4))
     assert labels.equal(batch[1])
@@ -206,22 +218,67 @@ def test_the_second_input_of_a_single_sample_is_no_label():
     assert label == 2
 
 
+def test_what_the_caller_names_as_public_travels_as_it_is():
+    data = {"w": torch.zeros(9), "ids": torch.arange(3), "about": {"loss": 0.5, "at": np.ones(2)}}
+    back = through(gaussian(public=["ids", "about"]), data)
+    assert back.pop("w").all()
+    torch.testing.assert_close(back, {"ids": data["ids"], "about": data["about"]}, atol=0, rtol=0)
+    with pytest.raises(TypeError, match="cannot protect 'ids'"):
+        gaussian(public=["id", "about"]).encode(data)
+
+
+@pytest.mark.parametrize("labels", [[2, 0], ["cat", "dog"], np.array([True, False])])
+def test_class_labels_need_no_naming(labels):
+    assert list(through(gaussian(), (torch.ones(2, 3), labels))[1]) == list(labels)
+
+
+def test_randomized_response_refuses_a_fraction_that_passes_for_labels():
+    with pytest.raises(TypeError, match="cannot protect '1'"):
+        RandomizedResponse(1).encode((torch.ones(3, 2), torch.rand(3)))
+
+
+def normalizing_model():
+    """Its channels' deviations span four magnitudes, as a pretrained model's do."""
+    torch.manual_seed(0)
+    norm, inputs = torch.nn.BatchNorm1d(16, momentum=None), torch.randn(200, 16)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), norm, torch.nn.Linear(16, 4))
+    model[0].weight.data, model[0].bias.data = torch.eye(16), torch.zeros(16)
+    norm.weight.data.uniform_(0.5, 2), norm.bias.data.normal_()
+    inputs *= torch.logspace(-3, 1, 16)
+    model(inputs)
+    return model.eval(), inputs
+
+
+@pytest.mark.parametrize("form", ["state dict", "values", "packed"])
 @pytest.mark.parametrize(
-    ("data", "named"),
+    ("codec", "error"),
     [
-        ((torch.ones(3, 2), torch.ones(3)), "'1' (taken for labels)"),
-        ({"fc": (np.ones((3, 2)), np.ones(2))}, "'fc.1' (taken for labels)"),
-        ({"w": torch.ones(2), "q": torch.ones(4, dtype=torch.int8), "b": [0.5]}, "'q', 'b.0'"),
-        ((torch.ones(3, 2), torch.arange(3)), None),
-        (torch.nn.BatchNorm1d(2).state_dict(), None),
+        (Int8(), 0.02),
+        (Qsgd(127, seed=0), 0.1),
+        (Gaussian(1e14, 1e-5, 50, seed=0), 0.02),
+        (Pipeline(Gaussian(1, 1e-5, 1, seed=0), Int8()), math.inf),
+        (Laplace(1, 1, seed=0), math.inf),
     ],
+    ids=repr,
 )
-def test_a_warning_names_the_data_that_gets_no_noise(data, named, caplog):
-    gaussian().encode(data)
-    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert [text.partition(" unprotected")[0] for text in warnings] == (
-        [f"Gaussian leaves {named}"] if named else []
-    )
+def test_a_model_with_batch_norm_stays_usable(codec, error, form):
+    model, inputs = normalizing_model()
+    state, expected = model.state_dict(), model(inputs)
+    if form == "packed":
+        model = unpack_model(pack_model(model, inputs, codec=codec))
+    elif form == "values":
+        model.load_state_dict(dict(zip(state, through(codec, [*state.values()]), strict=True)))
+    else:
+        model.load_state_dict(through(codec, state))
+    assert (model(inputs) - expected).norm() / expected.norm() < error
+    assert all((v > 0).all() for name, v in model.state_dict().items() if "running_var" in name)
+
+
+def test_quantizers_know_statistics_under_other_names():
+    state = normalizing_model()[0].state_dict()
+    back = through(Int8(), {str(i): v for i, v in enumerate(state.values()) if v.dim()})
+    assert back["4"].equal(state["1.running_mean"])
+    assert back["5"].equal(state["1.running_var"])
 
 
 @pytest.mark.parametrize("codec", [Laplace(0.1, 2, seed=0), Gaussian(1, 1e-5, 2, seed=0)], ids=repr)
