@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from crypten.common import serial
 from crypten.communicator import DistributedCommunicator
@@ -67,6 +68,12 @@ def _received_object(fill: Callable[[torch.Tensor], object]) -> Any:
     return serial.restricted_loads(pickled.numpy().tobytes())
 
 
+@lru_cache(maxsize=4096)
+def _opening_label(xor: bool, *contents: tuple[np.dtype, tuple[int, ...]]) -> str:
+    described = (describe_one(getattr(torch, dtype.name), shape) for dtype, shape in contents)
+    return " ".join(["all_reduce xor" if xor else "all_reduce", *described])
+
+
 class PartyCommunicator(DistributedCommunicator):
     def __init__(self, rank: int, world_size: int, main_group: Any, whole_group: Any) -> None:
         self.rank = rank
@@ -116,6 +123,25 @@ class PartyCommunicator(DistributedCommunicator):
     @crypten_statistics
     def all_reduce(self, input: Any, op: Any = ReduceOp.SUM, batched: bool = False) -> Any:
         return self._reduce("all_reduce", "all_reduce", input, op, batched, None)
+
+    def open_shares(self, shares: Sequence[np.ndarray], xor: bool) -> list[np.ndarray] | None:
+        """The step of a batched `all_reduce` without torch's overhead; None if it needs tensors."""
+        steps, others = self._steps, self._others
+        if not others or steps.pending_faults or steps.transcript is not None:
+            return None
+        label = _opening_label(xor, *[(share.dtype, share.shape) for share in shares])
+        parts = [share.ravel().view(np.uint8) for share in shares]
+        outgoing, totals = [(peer, parts) for peer in others], list(shares)
+        combine = np.bitwise_xor if xor else np.add
+        for body in steps.collective(label, outgoing, others, self.world_size * len(others)):
+            if len(body) != sum(map(len, parts)):
+                from_bytes(body, list(map(torch.from_numpy, shares)))  # raises
+            start = 0
+            for place, total in enumerate(totals):
+                theirs = np.ndarray(total.shape, total.dtype, body, start)
+                is_large, start = total.nbytes >= _REUSE_BYTES, start + total.nbytes
+                totals[place] = combine(total, theirs, out=theirs if is_large else None, order="C")
+        return totals
 
     @crypten_statistics
     def reduce(self, input: Any, dst: int, op: Any = ReduceOp.SUM, batched: bool = False) -> Any:
