@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 from mpcpack.compat.fast.config import setting
 from mpcpack.protocols.ring import shifted
 from mpcpack.protocols.wide_ring import Wide
+from mpcpack.wire.communicator import PartyCommunicator
 
 Share: TypeAlias = np.ndarray
 """One party's int64 addends modulo 2^64, with at least one axis."""
@@ -51,7 +52,10 @@ class Operations(ABC):
 
     def open(self, *shares: Share, xor: bool = False) -> list[np.ndarray]:
         """The values behind these shares, for all parties, in one round."""
-        opened = crypten.communicator.get().all_reduce(
+        wire = crypten.communicator.get()
+        if isinstance(wire, PartyCommunicator) and (opened := wire.open_shares(shares, xor)):
+            return opened
+        opened = wire.all_reduce(
             list(map(torch.from_numpy, shares)),
             op=ReduceOp.BXOR if xor else ReduceOp.SUM,
             batched=True,
