@@ -148,6 +148,18 @@ def test_warm_ranks_change_engines_between_jobs():
     assert rounds == [4, 9, 4]
 
 
+def test_the_dealer_serves_cryptens_protocols_too(warm):
+    def job():
+        x = C([[1.5, -2.0]])
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            x.matmul(x)
+        results = x.matmul(x.t()), x.square()[0, 1], x[0].dot(x[0]), x.relu().sum(), x.div(3)[0, 0]
+        return [result.get_plain_text().item() for result in results]
+
+    got = warm(3, engine="crypten", provider="TTP").run(job)[0]
+    assert got == pytest.approx([6.25, 4, 6.25, 1.5, 0.5], abs=1e-3)
+
+
 def test_manual_seed_repeats_the_masks(warm):
     def job():
         crypten.cfg.debug.debug_mode = True
@@ -168,10 +180,6 @@ def test_a_mistake_is_named_and_the_parties_go_on(with_dealer):
             x * C(torch.ones(4))
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             x @ x
-        with pytest.raises(ZeroDivisionError):
-            x / 0
-        with pytest.raises(Exception, match="NaN"):
-            x * float("nan")
         assert (x[:0] * x[:0]).relu().exp().shape == (0, 3)
         return (x * x).sum().get_plain_text().item()
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from mpcpack.compat.keystreams import Keystream, derive
 from mpcpack.protocols.wide_ring import Wide, is_under
-from mpcpack.protocols.with_dealer.tuple_requests import MOST_ELEMENTS
 from mpcpack.wire.sites import is_library_file
 
 Shape = int | Sequence[int]
@@ -21,6 +20,7 @@ Layout = tuple[bool, list[list[int]]]  # of the results of a user's function: is
 Combine = Callable[..., Any]  # as np.add, with `out`
 Recipe = TypeVar("Recipe", bound=Callable[..., Corrections])
 
+MOST_ELEMENTS = 1 << 30  # in one mask or answer: 8 GiB
 _CHUNK = 1 << 14
 _RECIPES: dict[str, Callable[..., Corrections]] = {}
 
@@ -41,6 +41,8 @@ class Dealer:
     """
 
     def __init__(self, keys: Sequence[bytes]) -> None:
+        self.keys = keys
+        self.tuples: Any = None  # the server of CrypTen's, once one is asked for
         self._streams = list(map(party_stream, keys))
         self.private = Keystream(derive(keys[0], b"".join(keys).hex()), "dealer")  # no party's
         self.weight_masks: dict[int, Any] = {}

@@ -12,38 +12,37 @@ from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, re
 from mpcpack.protocols.with_dealer.party import Party
 
 
-def deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
+def _deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
     for chunk in chunks(len(mask)):
-        for shift in (63, *shifts):
-            yield dealer.correction(shifted(mask[chunk], shift))
-
-
-def shift_opened(party: Party, opened: np.ndarray, shifts: Sequence[int]) -> list[np.ndarray]:
-    """With x + LIMIT under 2^63, adding the mask wrapped just if it cleared the mask's top bit."""
-    shape, opened = opened.shape, opened.reshape(-1)
-    results = [np.empty_like(opened) for _ in shifts[1:]] + [opened]
-    for chunk in chunks(len(opened)):
-        lifted = opened[chunk] + LIMIT
-        wrapped = party.dealt(len(lifted)) & ~(lifted >> 63)
-        for shift, result in zip(shifts, results, strict=True):
-            share = np.subtract(wrapped << (64 - shift), party.dealt(len(lifted)), result[chunk])
-            if party.is_first:
-                share += shifted(lifted, shift) - (LIMIT >> shift)
-    return [result.reshape(shape) for result in results]
+        yield dealer.correction(np.stack([shifted(mask[chunk], each) for each in (63, *shifts)]))
 
 
 @recipe
 def deal_truncation(dealer: Dealer, count: int, shifts: Sequence[int]) -> Corrections:
-    yield from deal_shifts(dealer, dealer.random(count), shifts)
+    yield from _deal_shifts(dealer, dealer.random(count), shifts)
 
 
 def truncations(party: Party, x: np.ndarray, *shifts: int) -> list[np.ndarray]:
-    """x / 2^shift for each shift from 1 to 62, rounded up or down at random and without bias."""
     if not party.ask("truncation", x.size, shifts):
         return [np.zeros_like(x) for _ in shifts]
+    return _open_and_shift(party, x, shifts)
+
+
+def _open_and_shift(party: Party, x: np.ndarray, shifts: Sequence[int]) -> list[np.ndarray]:
+    """With x + LIMIT under 2^63, adding the mask wrapped just if it cleared the mask's top bit."""
     masked = party.random(x.shape)
     masked += x
-    return shift_opened(party, party.open(masked)[0], shifts)
+    opened = party.open(masked)[0].reshape(-1)
+    results = [np.empty_like(opened) for _ in shifts[1:]] + [opened]
+    for chunk in chunks(len(opened)):
+        lifted = opened[chunk] + LIMIT
+        top, *parts = party.dealt((1 + len(shifts), len(lifted)))
+        wrapped = top & ~(lifted >> 63)
+        for shift, part, result in zip(shifts, parts, results, strict=True):
+            share = np.subtract(wrapped << (64 - shift), part, result[chunk])
+            if party.is_first:
+                share += shifted(lifted, shift) - (LIMIT >> shift)
+    return [result.reshape(x.shape) for result in results]
 
 
 class View(NamedTuple):
@@ -83,20 +82,15 @@ def deal_product(
         return View(*view).of(dealer.weight_masks[view[0]])
 
     a = mask(0, left)
-    if op == "mul" and side is None and left == right:  # in place, which spares the cache
-        both = a.reshape(-1)
-        for chunk in chunks(len(both)):
-            both[chunk] *= dealer.random(chunk.stop - chunk.start)
-    else:
-        b = a if right is None else mask(1, right)
-        require_size(result_shape(op, a, b, options))
-        both = bilinear(op, a, b, options).reshape(-1)
-        del a, b
+    b = a if right is None else mask(1, right)
+    require_size(result_shape(op, a, b, options))
+    both = bilinear(op, a, b, options).reshape(-1)
+    del a, b
     if shift:
         # The parties hold shares of a random t in place of a b, so they open x y under t - a b.
         for chunk in chunks(len(both)):
             np.subtract(dealer.random(chunk.stop - chunk.start), both[chunk], out=both[chunk])
-        yield from deal_shifts(dealer, both, [shift])
+        yield from _deal_shifts(dealer, both, [shift])
     else:
         yield dealer.correction(both)
 
@@ -131,14 +125,9 @@ def multiply(
             b = party.random(y.shape)
             e, d = party.open(x - a, np.subtract(y, b, out=b))
         terms = (e, y), (a, d)
-    if op == "mul" and known is None and x.shape == y.shape:  # in place, which spares the cache
-        a *= d
-        result = np.add(a, np.multiply(e, y, out=e), out=a)
-    else:
-        result = np.ascontiguousarray(bilinear(op, *terms[0], options))
-        result += bilinear(op, *terms[1], options)
+    result = np.ascontiguousarray(bilinear(op, *terms[0], options))
+    result += bilinear(op, *terms[1], options)
     del terms
-    if not shift:
-        return np.add(result, party.dealt(shape), out=result)
-    result += party.random(shape)
-    return shift_opened(party, party.open(result)[0], [shift])[0]
+    if shift:
+        return _open_and_shift(party, result, [shift])[0]
+    return np.add(result, party.dealt(shape), out=result)

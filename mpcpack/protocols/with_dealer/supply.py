@@ -23,7 +23,7 @@ from mpcpack.protocols.with_dealer.dealer import (
 from mpcpack.wire.mailbox import SERVICE, Mailbox
 from mpcpack.wire.steps import Steps, off_the_record
 
-NATIVE, CODE = b"n", b"f"  # in the header of a request
+CODE = b"f"  # in the header of a request that is a function
 # The dealer joins smaller corrections into messages of about this size.
 _MESSAGE_BYTES = 1 << 19
 _JSON = json.JSONEncoder(separators=(",", ":"), default=operator.index)  # takes NumPy's ints
@@ -74,7 +74,7 @@ class RemoteDealer:
         self._unread = np.empty(0, np.int64)
 
     def ask(self, requests: Sequence[Request]) -> None:
-        self._steps.order_from_dealer(_as_json(requests), NATIVE)
+        self._steps.order_from_dealer(_as_json(requests))
 
     def ask_to_run(self, call: OwnCall, module: str) -> Layout | str:
         try:

@@ -1,5 +1,6 @@
 """The tuples of CrypTen's own protocols, as one more recipe. CrypTen's server makes them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,14 @@ def deal_tuple(
     yield getattr(dealer.tuples, function)(*args, **options).numpy()
 
 
+@recipe
+def deal_unused_masks(dealer: Dealer, *shapes: Sequence[int]) -> Corrections:
+    dealer.tuples = dealer.tuples or _Server(dealer.keys)
+    for stream in dealer.tuples.generators:
+        stream.skip(8 * sum(map(math.prod, shapes)))
+    yield from ()
+
+
 class DealerClient:
     """Stands where CrypTen's TTPClient does."""
 
@@ -73,6 +82,10 @@ class DealerClient:
         return self.generator
 
     def ttp_request(self, func_name: str, device: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        shape = _answer_shape(func_name, args, kwargs)
+        try:
+            shape = _answer_shape(func_name, args, kwargs)
+        except RuntimeError:  # every party has drawn both masks, and may catch this and go on
+            self._supply.ask([("unused_masks", *args[:2])])
+            raise
         self._supply.ask([("tuple", func_name, args, kwargs)])
         return torch.from_numpy(self._supply.take(shape)).to(device, copy=True)
