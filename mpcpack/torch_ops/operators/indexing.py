@@ -1,4 +1,4 @@
-"""Selecting and writing elements. A secret index becomes a one-hot code, and is never opened."""
+"""Selecting and writing elements. A secret index is never opened."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,8 +12,16 @@ from torch.nn import functional
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, mul
 from mpcpack.secret.comparisons import maximum, minimum, one_hot
-from mpcpack.secret.indexing import gather, gather_elements, scatter
-from mpcpack.secret.values import Value, is_secret
+from mpcpack.secret.indexing import (
+    add_up,
+    costs,
+    from_start,
+    gather,
+    gather_elements,
+    pick,
+    scatter,
+)
+from mpcpack.secret.values import Value, is_secret, require_within
 from mpcpack.torch_ops import refusals, tracing
 from mpcpack.torch_ops.plans import as_secret, join
 from mpcpack.torch_ops.refusals import Refusal
@@ -34,18 +42,21 @@ for _name in ("flip", "index", "repeat", "roll"):
     primitive(_name)(_moving(getattr(aten, _name)))
 
 
+def _with_an_axis(x: Value) -> Value:
+    return x if x.dim() else layout.reshape(x, [1])
+
+
 @primitive("index_select")
 def _index_select(x: Value, dim: int, index: Value) -> Value:
     if is_secret(index):
-        return gather(x if x.dim() else x.reshape(1), index.reshape(-1), axis=dim)
+        return gather(_with_an_axis(x), layout.reshape(index, [-1]), axis=dim, from_end=False)
     return _moving(aten.index_select)(x, dim, index)
 
 
 @primitive("gather")
 def _gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     if is_secret(index):
-        x, index = (value if value.dim() else value.reshape(1) for value in (x, index))
-        return gather_elements(x, index, axis=dim)
+        return gather_elements(_with_an_axis(x), _with_an_axis(index), axis=dim, from_end=False)
     return _moving(aten.gather)(x, dim, index)
 
 
@@ -61,7 +72,7 @@ def _embedding(
     sparse: bool = False,
 ) -> Tensor:
     if scale_grad_by_freq:
-        uses = functional.one_hot(ids.reshape(-1).long(), len(table)).sum(0).clamp(min=1)
+        uses = _along(torch.zeros(len(table), dtype=torch.long), 0, ids, 1, "sum").clamp(min=1)
         table = table.detach() + (table - table.detach()) / uses[:, None]
     if padding_idx >= 0:
         table = torch.where(
@@ -76,7 +87,10 @@ def _needs_classes(index: Tensor, num_classes: int = -1) -> None:
         raise Refusal(refusals.COUNTS)
 
 
-primitive("one_hot")(one_hot)
+@primitive("one_hot")
+def _one_hot(index: Value, num_classes: int) -> Value:
+    require_within(index, 0, num_classes - 1, "index")
+    return one_hot(index, num_classes)
 
 
 @guard("masked_select")
@@ -145,6 +159,12 @@ def _axes_taken(items: Sequence[Any]) -> int:
     return sum(masks) + sum(type(item) not in (bool, EllipsisType, NoneType) for item in items)
 
 
+def _from_start(index: Tensor, size: int) -> Tensor:
+    if tracing.is_secret(index):
+        return tracing.through(from_start, index, size)
+    return torch.arange(size)[index]
+
+
 def _secret_scalar(x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]] | None:
     """Torch reads an index with no axes as a Python int. Its axis, itself, and the other items."""
     items = index if isinstance(index, tuple) else (index,)
@@ -153,7 +173,11 @@ def _secret_scalar(x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]]
             from_end = any(earlier is ... for earlier in items[:place])
             axis = x.dim() - _axes_taken(items[place:]) if from_end else _axes_taken(items[:place])
             if not _is_mask(item) and 0 <= axis < x.dim():
-                return axis, item[None], (*items[:place], 0, *items[place + 1 :])
+                return (
+                    axis,
+                    _from_start(item[None], x.shape[axis]),
+                    (*items[:place], 0, *items[place + 1 :]),
+                )
     return None
 
 
@@ -178,27 +202,50 @@ STAND_INS[Tensor.__setitem__] = _set_item
 
 
 class _Advanced:
-    """Advanced indexing of x, as a choice among the rows of a matrix."""
+    """Advanced indexing of x, with the indexed axes moved to the front, the public ones first."""
 
     def __init__(self, x: Tensor, indices: Indices) -> None:
         plain: list[Tensor | None] = []
         for index in indices:
             plain += index.nonzero(as_tuple=True) if _is_mask(index) else [index]  # type: ignore[union-attr]
-        axes = [axis for axis, index in enumerate(plain) if index is not None]
+        given = {axis: index for axis, index in enumerate(plain) if index is not None}
+        axes = sorted(given, key=lambda axis: tracing.is_secret(given[axis]))
+        self.indices = [given[axis] for axis in axes]
         self.moved = x.movedim(axes, list(range(len(axes))))
-        self.rest = self.moved.shape[len(axes) :]
-        self.rows: Any = 0
-        for axis in axes:
-            size, index = x.shape[axis], plain[axis]
-            wraps = len(axes) > 1 or not tracing.is_secret(index)  # a secret one-hot code wraps
-            self.rows = self.rows * size + (index + (index < 0) * size if wraps else index)  # type: ignore[operator]
+        self.sizes, self.rest = self.moved.shape[: len(axes)], self.moved.shape[len(axes) :]
+        self.shape = torch.broadcast_tensors(*self.indices)[0].shape
         # The index's axes take the place of those indexed if these adjoin, and otherwise lead.
-        start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-        self.leading = list(range(self.rows.dim()))
+        start = min(axes) if max(axes) - min(axes) < len(axes) else 0
+        self.leading = list(range(len(self.shape)))
         self.placed = [start + axis for axis in self.leading]
 
     def matrix(self) -> Tensor:
         return self.moved.reshape(-1, math.prod(self.rest))
+
+    def rows(self) -> Tensor:
+        """The indices as one, into the matrix."""
+        rows: Any = 0
+        for size, index in zip(self.sizes, self.indices, strict=True):
+            rows = rows * size + _from_start(index, size)
+        return rows.reshape(-1)
+
+    def axis_by_axis(self) -> Tensor:
+        flat = [index.expand(self.shape).reshape(-1) for index in self.indices]
+        public = tuple(index for index in flat if not tracing.is_secret(index))
+        found = self.moved[public] if public else self.moved[None]
+        for size, index in list(zip(self.sizes, flat, strict=True))[len(public) :]:
+            table = found.reshape(len(found), size, -1)
+            shape = len(index), table.shape[2]
+            found = tracing.through(pick, table, index.reshape(len(table), -1), True, shape=shape)
+        return found
+
+    def is_cheaper_flat(self) -> bool:
+        """Taking the first axis gives every index a copy of the others, which may be long."""
+        count, width = self.shape.numel(), math.prod(self.rest)
+        copies = count * math.prod(self.sizes[1:]) * width
+        if tracing.is_secret(self.indices[0]):
+            copies += min(costs(1, count, self.sizes[0], math.prod(self.sizes[1:]) * width))
+        return min(costs(1, count, math.prod(self.sizes), width)) < copies
 
 
 @rule("index.Tensor", "_unsafe_index")
@@ -206,8 +253,11 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
     if not tracing.is_secret(indices):
         return NotImplemented
     choice = _Advanced(x, indices)
-    found = choice.matrix().index_select(0, choice.rows.reshape(-1))
-    return found.reshape((*choice.rows.shape, *choice.rest)).movedim(choice.leading, choice.placed)
+    if len(choice.indices) > 1 and choice.is_cheaper_flat():
+        found = choice.matrix().index_select(0, choice.rows())
+    else:
+        found = choice.axis_by_axis()
+    return found.reshape((*choice.shape, *choice.rest)).movedim(choice.leading, choice.placed)
 
 
 @rule("index_put", "_unsafe_index_put")
@@ -222,16 +272,12 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
         mask, values = masked
         return torch.where(mask, x + values if accumulate else values, x)
     choice = _Advanced(x, indices)
-    shape = (
-        torch.empty((*choice.rows.shape, *choice.rest)).movedim(choice.leading, choice.placed).shape
-    )
-    updates = (
-        _filling(values, shape)
-        .movedim(choice.placed, choice.leading)
-        .reshape(choice.rows.numel(), -1)
-    )
+    shape = torch.empty((*choice.shape, *choice.rest)).movedim(choice.leading, choice.placed).shape
+    updates = _filling(values, shape).movedim(choice.placed, choice.leading)
     result = x.clone()
-    written = _along(choice.matrix(), 0, choice.rows.reshape(-1), updates, reduce)
+    written = _along(
+        choice.matrix(), 0, choice.rows(), updates.reshape(choice.shape.numel(), -1), reduce
+    )
     _Advanced(result, indices).moved.copy_(written.reshape(choice.moved.shape))
     return result
 
@@ -241,7 +287,14 @@ def _filling(values: Tensor, shape: torch.Size) -> Tensor:
 
 
 _COMBINE = {"prod": mul, "amax": maximum, "amin": minimum, None: lambda _, new: new}
-_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -(2**31 - 1), "amin": 2**31 - 1}
+_PAIRWISE = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
+
+
+def _neutral(x: Tensor, reduce: str | None) -> Tensor | int:
+    """What leaves x as it is, and takes none of its gradient."""
+    if reduce not in ("amax", "amin"):
+        return int(reduce == "prod")
+    return x.detach() + (-1 if reduce == "amax" else 1) if x.is_floating_point() else x
 
 
 @primitive("scatter.src", "scatter_reduce")
@@ -249,23 +302,48 @@ def _at_public_index(
     x: Value, dim: int, index: Tensor, source: Value, reduce: str | None = None
 ) -> Value:
     targets = layout.positions(x.shape).gather(dim, index).reshape(-1)
-    x, source = as_secret(x).reshape(-1), source.reshape(-1)
+    x, source = layout.reshape(as_secret(x), [-1]), layout.reshape(source, [-1])
     if reduce == "sum":
         return add(x, layout.spread(source, 0, targets, len(x)))
     return scatter(x, targets, source, _COMBINE[reduce])
 
 
 def _at_secret_index(x: Tensor, index: Tensor, source: Tensor, reduce: str | None) -> Tensor:
-    """Along the last axis. An index with only that axis serves every row."""
-    hot = functional.one_hot(index.long(), x.shape[-1])
-    if reduce in (None, "sum"):
-        if reduce is None:  # as in torch, the last write to a place stays
-            hot = hot * (hot.flip(-2).cumsum(-2).flip(-2) < 2)
-            x = x * (1 - hot.sum(-2))
-        source = source.long() if source.dtype is torch.bool else source
-        return x + (source.unsqueeze(-2) @ hot.to(source.dtype)).squeeze(-2)
-    spread = torch.where(hot > 0, source.unsqueeze(-1), _NEUTRAL[reduce])
-    return getattr(torch.cat([x.unsqueeze(-2), spread], -2), reduce)(-2)
+    """With the axes [batch, row, column]. The index has the first two."""
+    batch, size, width = x.shape
+    source = source.long() if source.dtype is torch.bool else source
+    if reduce == "sum":
+        return x + _sums(source, index, size)
+    as_codes, by_sorting = costs(batch, index.shape[1], size, width)
+    # Every element of the codes is compared here, and sorting is done several times.
+    if as_codes * (width if reduce else 1) > by_sorting:
+        return _by_runs(x, index, source, reduce)
+    hot = functional.one_hot(index, size)
+    if reduce is None:  # as in torch, the last write to a place stays
+        hot = hot * (hot.flip(1).cumsum(1).flip(1) < 2)
+        return x * (1 - hot.sum(1)[..., None]) + hot.mT.to(source.dtype) @ source
+    spread = torch.where(hot[..., None] > 0, source[:, :, None], _neutral(x[:, None], reduce))
+    return getattr(torch.cat([x[:, None], spread], 1), reduce)(1)
+
+
+def _sums(source: Tensor, index: Tensor, size: int) -> Tensor:
+    shape = len(source), size, source.shape[2]
+    return tracing.through(add_up, source, index, size, shape=shape)
+
+
+def _by_runs(x: Tensor, index: Tensor, source: Tensor, reduce: str | None) -> Tensor:
+    """Sorts the writes by place. The last one of each place then stands for them all."""
+    index, order = index.sort(stable=True)
+    source = tracing.through(pick, source, order, False)
+    for power in range((index.shape[1] - 1).bit_length() if reduce else 0):
+        earlier, later = source[:, : -(2**power)], source[:, 2**power :]
+        is_apart = (index[:, : -(2**power)] < index[:, 2**power :])[..., None]
+        joined = torch.where(is_apart, later, _PAIRWISE[reduce](earlier, later))  # type: ignore[index]
+        source = torch.cat([source[:, : 2**power], joined], 1)
+    is_last = functional.pad(index[:, :-1] < index[:, 1:], (0, 1), value=1)[..., None]
+    sums = _sums(torch.cat([source * is_last, is_last], -1), index, x.shape[1])
+    new = _PAIRWISE[reduce](x, sums[..., :-1]) if reduce else sums[..., :-1]
+    return torch.where(sums[..., -1:] > 0, new, x)
 
 
 def _scattered(
@@ -283,7 +361,7 @@ def _scattered(
     else:
         source = x.new_empty(shape).fill_(source)
     if not include_self:
-        x = _scattered(x, dim, index, _NEUTRAL[reduce], None)  # type: ignore[index]
+        x = _scattered(x, dim, index, _neutral(source, reduce), None)
     if reduce == "mean":
         counts = _scattered(torch.ones_like(x), dim, index, 1, "sum", include_self)
         sums = _scattered(x, dim, index, source, "sum")
@@ -299,10 +377,14 @@ def _scattered(
         )
     result = x.clone()
     region = result[tuple(slice(None if a == dim % x.dim() else n) for a, n in enumerate(shape))]
-    region, source = region.movedim(dim, -1), source.movedim(dim, -1)
-    region.copy_(
-        _at_secret_index(region, index if is_shared else index.movedim(dim, -1), source, reduce)
+    # One index for every row of the other axes makes those columns; otherwise they are a batch.
+    region, source, index = (
+        each.movedim(dim % each.dim(), 0 if is_shared else -1) for each in (region, source, index)
     )
+    index = index.long().reshape(-1, index.shape[-1])
+    width = source.numel() // index.numel()
+    table, source = (each.reshape(len(index), -1, width) for each in (region, source))
+    region.copy_(_at_secret_index(table, index, source, reduce).reshape(region.shape))
     return result
 
 
@@ -347,9 +429,7 @@ rule("index_copy")(lambda x, dim, index, source: _along(x, dim, index, source, N
 
 @rule("index_fill")
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    if not tracing.is_secret(index):
-        index = torch.arange(torch.atleast_1d(x).shape[dim])[index]
-    return _along(x, dim, index, value, None)
+    return _along(x, dim, _from_start(index, torch.atleast_1d(x).shape[dim]), value, None)
 
 
 @rule("index_add")

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from mpcpack.secret.layout import move_axis, reshape
-from mpcpack.secret.sorting import is_among, sort
+from mpcpack.secret.sorting import sort
 from mpcpack.secret.values import Value
+from mpcpack.torch_ops.plans import Result
 from mpcpack.torch_ops.refusals import Refusal
 from mpcpack.torch_ops.registry import guard, last, primitive, rule
 
@@ -15,9 +16,17 @@ _PAIRS_PER_VALUE = 500  # beyond this, sorting is much less work than comparing 
 
 
 @primitive("sort")
-def _sort(x: Value, dim: int = -1, descending: bool = False, *, stable: Any = None) -> list[Value]:
+def _sort(
+    x: Value,
+    dim: int = -1,
+    descending: bool = False,
+    *,
+    stable: bool | None = None,
+    results: list[Result | None],
+) -> list[Value]:
     rows = move_axis(x, dim, -1) if x.dim() else reshape(x, [1])
-    return [move_axis(part, -1, dim) for part in sort(rows, descending)]
+    parts = sort(rows, descending, indices=results[1] is not None)
+    return [move_axis(part, -1, dim) for part in parts]
 
 
 def _ranked(x: Tensor, dim: int, start: int, count: int, descending: bool = False) -> list[Tensor]:
@@ -60,6 +69,10 @@ def _quantile(
     return low + (high - low) * (0.5 if interpolation == "midpoint" else weight)
 
 
+def _sorting_pays(count: int, size: int) -> bool:
+    return count * size > _PAIRS_PER_VALUE * (count + size)
+
+
 @rule("searchsorted")
 def _searchsorted(
     bounds: Tensor,
@@ -71,8 +84,14 @@ def _searchsorted(
     sorter: Tensor | None = None,
 ) -> Tensor:
     """Counts the bounds under each value, for which their order does not matter."""
-    x, bounds = torch.as_tensor(x).unsqueeze(-1), bounds.unsqueeze(-2)
-    return (bounds <= x if right or side == "right" else bounds < x).sum(-1)
+    x, size, right = torch.as_tensor(x), bounds.shape[-1], right or side == "right"
+    x = x.reshape(*bounds.shape[:-1], -1)
+    if not _sorting_pays(count := x.shape[-1], size):
+        x, bounds = x.unsqueeze(-1), bounds.unsqueeze(-2)
+        return (bounds <= x if right else bounds < x).sum(-1)
+    order = torch.cat([bounds, x] if right else [x, bounds], -1).argsort(stable=True)
+    under = (order < size if right else order >= count).cumsum(-1)
+    return torch.zeros_like(under).scatter_add(-1, order, under).narrow(-1, size * right, count)
 
 
 @rule("bucketize")
@@ -97,11 +116,7 @@ def _isin(x: Any, wanted: Any, *, assume_unique: bool = False, invert: bool = Fa
     x, wanted = torch.as_tensor(x), torch.as_tensor(wanted)
     if invert:
         return ~torch.isin(x, wanted)
-    if x.numel() * wanted.numel() > _PAIRS_PER_VALUE * (x.numel() + wanted.numel()):
-        return NotImplemented
-    return (x.unsqueeze(-1) == wanted.reshape(-1)).any(-1)
-
-
-@primitive("isin")
-def _isin_by_sorting(x: Value, wanted: Value, *, assume_unique: bool = False) -> Value:
-    return is_among(x.reshape(-1), wanted.reshape(-1))
+    if not _sorting_pays(x.numel(), wanted.numel()):
+        return (x.unsqueeze(-1) == wanted.reshape(-1)).any(-1)
+    wanted = wanted.reshape(-1).sort().values
+    return wanted.index_select(0, torch.searchsorted(wanted[:-1], x.reshape(-1))) == x.reshape(-1)
