@@ -13,6 +13,7 @@ import torch
 from crypten.common import serial
 
 from mpcpack.compat.files import unpickling
+from mpcpack.errors import RefusedElsewhere
 
 Function = Callable[..., Any]
 
@@ -118,7 +119,7 @@ def _announce(value: Any, src: int) -> None:
 def _receive(src: int) -> Any:
     outline = crypten.communicator.get().broadcast_obj(None, src)
     if not outline:
-        raise TypeError(
+        raise RefusedElsewhere(
             f"Rank {src} loaded something that it cannot share. Its own error says why."
         )
     value = _OutlineUnpickler(io.BytesIO(outline)).load()
