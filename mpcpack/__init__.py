@@ -43,6 +43,7 @@ if _TYPE_CHECKING:
         run_multiprocess,
         run_party,
     )
+    from mpcpack.tables import join_tables
     from mpcpack.wire import Fault, Network
 
 __version__ = "0.1.0"
@@ -67,6 +68,7 @@ __all__ = [
     "encrypt_module",
     "generate",
     "join",
+    "join_tables",
     "launch",
     "load_shares",
     "pack_model",
@@ -93,6 +95,7 @@ _load = _lazy_names(
         "models": "convert pack_model unpack_model share_model reveal_model "
         "save_shares load_shares generate encrypt_module",
         "numerics": "Comparison compare simulate",
+        "tables": "join_tables",
     },
 )
 

@@ -13,6 +13,10 @@ class ConversionError(MpcpackError, ValueError):
     """A model cannot become a CrypTen model."""
 
 
+class RefusedElsewhere(MpcpackError, ValueError, TypeError):
+    """Another party's input was refused. Only that party is told why, with either kind of error."""
+
+
 class PartyError(MpcpackError):
     """A party failed.
 

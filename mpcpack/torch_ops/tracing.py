@@ -57,11 +57,12 @@ def may_be_mask(dummy: Tensor) -> bool:
     return storage_of(dummy) in _running.get().may_be_masks
 
 
-def through(function: Callable[..., Value], x: Tensor, *args: Any) -> Tensor:
-    """For a rule: a step that is no operator of torch's, whose result is like the secret x."""
+def through(function: Callable[..., Value], x: Tensor, *args: Any, shape: Any = None) -> Tensor:
+    """For a rule: a step that is no operator of torch's. Its result is a secret like x."""
     memory = _running.get().memory
     with _disable_current_modes():
-        memory.record(function, (x, *args), {}, [result := torch.zeros_like(x)], secret=True)
+        result = torch.zeros_like(x) if shape is None else x.new_zeros(shape)
+        memory.record(function, (x, *args), {}, [result], secret=True)
     return result
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from mpcpack.errors import DesyncError, PartyError, PartyTimeout
+from mpcpack.errors import DesyncError, PartyError, PartyTimeout, RefusedElsewhere
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.messages import Failed, Frame
 from mpcpack.wire.sites import is_library_file
@@ -36,6 +36,10 @@ class Failure:
     report: Failed
     error: BaseException | None = None
     exit_code: int | None = None
+
+    @property
+    def is_echo(self) -> bool:
+        return self.report.kind == "link lost" or isinstance(self.error, RefusedElsewhere)
 
     @property
     def likeness(self) -> tuple[object, ...]:
@@ -80,9 +84,7 @@ def describe_exit(exit_code: int | None) -> str:
 
 def first_failure(failures: Sequence[Failure]) -> Failure:
     """The cause among the failures. Of ranks that failed alike, the lowest stands for all."""
-    first = min(
-        failures, key=lambda failure: (failure.report.kind == "link lost", failure.report.time)
-    )
+    first = min(failures, key=lambda failure: (failure.is_echo, failure.report.time))
     alike = [failure for failure in failures if failure.likeness == first.likeness]
     return min(alike, key=lambda failure: failure.rank)
 
