@@ -14,7 +14,7 @@ _PATCHES = {
     "fast": ("config", "tensors", "submodules"),
     "config": ("patches",),
     "files": ("patches",),
-    "tensors": ("engine", "limits", "encoding", "precision", "operations", "reductions", "pooling"),
+    "tensors": ("engine", "limits", "encoding", "precision", "operations", "reductions"),
     "autograd": ("graph", "parameters", "recording", "formulas", "layers", "losses", "functions"),
     "calls": ("torch_calls", "methods"),
     "torch_training": ("patches",),

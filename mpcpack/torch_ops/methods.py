@@ -136,6 +136,13 @@ def _hardtanh(x: Secret, min_value: float = -1, max_value: float = 1, **named: f
     return call(functional.hardtanh, (x,), bounds)
 
 
+def _dot(x: Secret, y: Value, weights: Value = None) -> Secret:
+    assert x.size() == y.size(), "Number of elements do not match"
+    assert weights is None or weights.size() == x.size(), "Incorrect number of weights"
+    weighted = x if weights is None else mul(x, weights)
+    return matmul(layout.reshape(weighted, [-1]), layout.reshape(y, [-1]))
+
+
 def _convolution(name: str, *order: str) -> Method:
     def convolve(x: Secret, kernel: Value, *args: Any, **options: Any) -> Secret:
         options |= zip((*order, "dilation", "groups"), args, strict=False)
@@ -205,7 +212,9 @@ def _cosine_similarity(x1: Secret, x2: Value, dim: int = 1, eps: float | None = 
 
 
 def _mean_loss(name: str, x: Secret, target: Value, skip_forward: bool = False) -> Any:
-    if skip_forward:  # the gradient alone is cheaper, and CrypTen's loses nothing
+    is_usual = is_secret(target) and not target.requires_grad
+    is_usual &= x.dim() == 2 or name != "CrossEntropyLoss"
+    if skip_forward and is_usual:  # the gradient alone is cheaper, and CrypTen's loses nothing
         return NotImplemented
     assert x.size() == target.size(), "input and target must have the same size"
     for value in (x, target) if name == "BCELoss" else ():
@@ -247,6 +256,7 @@ TABLE: dict[str, Method] = {
     "cossin": lambda x: (curves.cos(x), curves.sin(x)),
     "cross_entropy": partial(_mean_loss, "CrossEntropyLoss"),
     "div": _binary(powers.divide),
+    "dot": _dot,
     "hardtanh": _hardtanh,
     "index_add": _adding_at(torch.index_add),
     "inv_sqrt": powers.rsqrt,

@@ -1,4 +1,4 @@
-"""The gradients of convolutions, pooling and batch normalization."""
+"""The layers of `crypten.nn`, and their gradients."""
 
 from functools import wraps
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from crypten import nn
 from crypten.common.functions import pooling
-from crypten.common.util import _grad_input_padding
-from crypten.gradients import FUNCTION_REGISTRY, AutogradContext, AutogradFunction
+from crypten.gradients import FUNCTION_REGISTRY, AutogradContext
 from crypten.mpc import MPCTensor
 from crypten.nn.module import _BatchNorm
 
@@ -17,73 +16,11 @@ from mpcpack.compat.patching import Method, repair, replace
 from mpcpack.compat.tensors.engine import is_native
 
 
-def _compact(tensor: Any, batched_dims: int) -> Any:
-    """Contiguous, and with a batch dimension."""
-    return tensor.reshape(-1).reshape(*[1] * (batched_dims - tensor.dim()), *tensor.size())
-
-
-def _kernel_gradient(image: Any, features: Any, shape: torch.Size, options: dict[str, Any]) -> Any:
-    """For the kernel of this shape with which a convolution takes `image` to `features`."""
-    image = image.reshape(len(image), options["groups"], -1, *image.shape[2:]).transpose(0, 2)
-    swapped = options | {"stride": options["dilation"], "dilation": options["stride"]}
-    convolve = getattr(image.flatten(1, 2), f"conv{len(shape) - 2}d")
-    taps = convolve(_compact(features.transpose(0, 1), 0), **swapped).transpose(0, 1)
-    return taps[tuple(map(slice, shape))]
-
-
-def convolution_backward(original: Method) -> Method:
-    """It crashed on groups of several channels, and on a transposed or unbatched input."""
-
-    @wraps(original)
-    def backward(ctx: Any, gradient: Any) -> Any:
-        given, kernel, padding, stride, dilation, groups = ctx.saved_tensors
-        image, gradient = _compact(given, kernel.dim()), _compact(gradient, kernel.dim())
-        if groups == 1 or image.size(1) == groups:
-            ctx.context = [image, *ctx.context[1:]]
-            of_image, of_kernel = original(ctx, gradient)
-        else:
-            options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-            extra = _grad_input_padding(
-                gradient, image.size(), stride, padding, kernel.shape[2:], dilation
-            )
-            spread = getattr(gradient, f"conv_transpose{kernel.dim() - 2}d")
-            of_image = spread(kernel, output_padding=extra, **options)
-            of_kernel = _kernel_gradient(image, gradient, kernel.size(), options)
-        return of_image.reshape(given.size()), of_kernel
-
-    return backward
-
-
-def transposed_convolution(dims: int) -> type:
-    class TransposedConvolution(AutogradFunction):
-        @staticmethod
-        def forward(ctx: Any, tensor: Any, kernel: Any, **options: Any) -> Any:
-            ctx.save_multiple_for_backward([tensor, kernel, options])
-            return getattr(tensor, f"conv_transpose{dims}d")(kernel, **options)
-
-        @staticmethod
-        def backward(ctx: Any, gradient: Any) -> Any:
-            given, kernel, chosen = ctx.saved_tensors
-            defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-            options = {name: chosen.get(name, value) for name, value in defaults.items()}
-            features, gradient = _compact(given, dims + 2), _compact(gradient, dims + 2)
-            of_features = getattr(gradient, f"conv{dims}d")(kernel, **options)
-            of_features = of_features[tuple(map(slice, features.size()))].reshape(given.size())
-            if torch.is_tensor(kernel) or not kernel.requires_grad:
-                return of_features
-            return of_features, _kernel_gradient(gradient, features, kernel.size(), options)
-
-    return TransposedConvolution
-
-
-def average_pool_backward(original: Method) -> Method:
-    @wraps(original)
-    def backward(ctx: Any, gradient: Any) -> Any:
-        shape, *rest = ctx.saved_tensors
-        ctx.context = [(1, *shape)[-4:], *rest]
-        return original(ctx, _compact(gradient, 4)).reshape(shape)
-
-    return backward
+def _on_a_contiguous_gradient(original: Method) -> Method:
+    """CrypTen takes views of it."""
+    return wraps(original)(
+        lambda ctx, gradient: original(ctx, gradient.reshape(-1).view(gradient.shape))
+    )
 
 
 def max_pool_backward(ctx: Any, gradient: Any) -> Any:
@@ -193,32 +130,17 @@ def batchnorm_forward(original: Method) -> Method:
                 running_mean.set(running_mean * (1.0 - momentum) + mean * momentum)
         inner = AutogradContext()
         result = original(inner, x, weight, bias, mean, variance, False, eps, momentum, inv_var)
-        skips_weight = torch.is_tensor(weight) and not torch.is_tensor(bias)
-        ctx.save_multiple_for_backward([*inner.saved_tensors[:3], training, skips_weight])
+        ctx.save_multiple_for_backward([*inner.saved_tensors[:3], training])
         return result
 
     return forward
 
 
-def batchnorm_backward(original: Method) -> Method:
-    """Gradients go to the secret operands in turn, so a secret bias got a public weight's."""
-
-    @wraps(original)
-    def backward(ctx: Any, gradient: Any) -> Any:
-        *ctx.context, skips_weight = ctx.saved_tensors
-        gradients = original(ctx, gradient)
-        return gradients[::2] if skips_weight else gradients
-
-    return backward
-
-
 @repair
 def layer_gradients() -> None:
     """Those of convolutions, pooling and BatchNorm were wrong or crashed for some shapes."""
-    replace(FUNCTION_REGISTRY["avg_pool2d"], "backward", average_pool_backward)
+    for name in ("avg_pool2d", "conv1d", "conv2d"):
+        replace(FUNCTION_REGISTRY[name], "backward", _on_a_contiguous_gradient)
     replace(FUNCTION_REGISTRY["batchnorm"], "forward", batchnorm_forward)
-    replace(FUNCTION_REGISTRY["batchnorm"], "backward", batchnorm_backward)
-    replace(FUNCTION_REGISTRY["conv1d"], "backward", convolution_backward)
-    replace(FUNCTION_REGISTRY["conv2d"], "backward", convolution_backward)
     replace(FUNCTION_REGISTRY["max_pool2d"], "backward", lambda _: max_pool_backward)
     replace(nn.GlobalAveragePool, "forward", lambda _: global_average)

@@ -4,17 +4,14 @@ A mean over targets of the scores' shape runs CrypTen's fused method, at CrypTen
 written in recorded operations.
 """
 
-from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
 import crypten
 import torch
-from crypten.gradients import FUNCTION_REGISTRY
 from torch.nn import functional
 
 from mpcpack.compat import handovers
-from mpcpack.compat.autograd.graph import needs_gradient
 from mpcpack.compat.patching import Method, repair, replace
 
 _IGNORED = -100  # torch's ignore_index
@@ -24,76 +21,14 @@ def _class_dim(scores: Any) -> int:
     return 1 if scores.dim() > 1 else 0
 
 
-def cross_entropy_forward(ctx: Any, pred: Any, target: Any, skip_forward: bool = False) -> Any:
-    """CrypTen divided by the first side, which is the number of samples only in a matrix."""
-    assert pred.size() == target.size(), "input and target must have the same size"
-    softmax = pred.softmax(_class_dim(pred))
-    ctx.save_multiple_for_backward([softmax, target])
-    if skip_forward:
-        return softmax.new(0)
-    return softmax.log(input_in_01=True).mul_(target).neg_().sum().div_(_samples(pred))
-
-
-def _samples(scores: Any) -> int:
-    return int(scores.nelement() // scores.size(_class_dim(scores)))
-
-
-def cross_entropy_backward(ctx: Any, gradient: Any) -> Any:
-    softmax, target = ctx.saved_tensors
-    if torch.is_tensor(target):  # secret probabilities are taken to sum to 1, which saves a round
-        total = target.sum(_class_dim(target), keepdim=True)
-        softmax = softmax if torch.allclose(total.float(), torch.ones(())) else softmax.mul(total)
-    return softmax.sub(target).div_(_samples(target)).mul_(gradient)
-
-
 def _logs(probability: Any) -> Any:
     return crypten.stack([probability, 1 - probability]).log(input_in_01=True).unbind()
-
-
-def _log_odds(probability: Any) -> Any:
-    of_one, of_zero = _logs(probability)
-    return of_one - of_zero
 
 
 def flipped(logit: Any, alpha: float) -> Any:
     """RAPPOR's probability. To CrypTen, an alpha of 0 means no flipping."""
     probability = logit.sigmoid()
     return probability * (2 * alpha - 1) + (1 - alpha) if alpha else probability
-
-
-# For each fused method, minus the derivative of the loss by the target.
-TARGET_SLOPES: dict[str, Callable[..., Any]] = {
-    "binary_cross_entropy": lambda x: _log_odds(x) / x.nelement(),
-    "binary_cross_entropy_with_logits": lambda x: x / x.nelement(),
-    "cross_entropy": lambda x: x.log_softmax(_class_dim(x)) / _samples(x),
-    "rappor_loss": lambda x, alpha: _log_odds(flipped(x, alpha)) / x.nelement(),
-}
-
-
-def training_the_target(name: str, original: Method) -> Method:
-    """A target that required a gradient, such as a teacher's output, got none."""
-
-    @wraps(original)
-    def forward(ctx: Any, scores: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = original(ctx, scores, target, *args, **kwargs)
-        alpha = [*args[:1], kwargs.get("alpha")][:1] if name == "rappor_loss" else []
-        ctx.non_differentiable = []
-        ctx.save_for_backward([scores, *alpha] if needs_gradient(target) else None)
-        return loss
-
-    return forward
-
-
-def with_target_gradient(name: str, original: Method) -> Method:
-    @wraps(original)
-    def backward(ctx: Any, gradient: Any) -> Any:
-        *ctx.context, operands = ctx.saved_tensors
-        of_scores = original(ctx, gradient)
-        if operands is None:
-            return of_scores
-        return of_scores, TARGET_SLOPES[name](*operands).mul(gradient).neg()
-
-    return backward
 
 
 def any_reduction(original: Method) -> Method:
@@ -231,12 +166,7 @@ def keeping_public_targets(original: Method) -> Method:
 
 @repair
 def losses() -> None:
-    """Cross-entropy was wrong unless the scores were a matrix, and targets got no gradient."""
-    replace(FUNCTION_REGISTRY["cross_entropy"], "forward", lambda _: cross_entropy_forward)
-    replace(FUNCTION_REGISTRY["cross_entropy"], "backward", lambda _: cross_entropy_backward)
-    for name in TARGET_SLOPES:
-        replace(FUNCTION_REGISTRY[name], "forward", partial(training_the_target, name))
-        replace(FUNCTION_REGISTRY[name], "backward", partial(with_target_gradient, name))
+    """They refused class indices and all reductions but the mean, and squeezed a batch of one."""
     replace(crypten.nn.loss._Loss, "__init__", any_reduction)
     for name in ELEMENTWISE:
         replace(getattr(crypten.nn.loss, name), "forward", partial(elementwise, name))

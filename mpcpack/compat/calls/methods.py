@@ -9,7 +9,6 @@ On the native engine the last are those that send nothing, or are written in oth
 """
 
 import inspect
-from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
@@ -22,10 +21,10 @@ from crypten.gradients import FUNCTION_REGISTRY, BaseAutogradContext
 from crypten.mpc import MPCTensor
 
 from mpcpack.compat import handovers
-from mpcpack.compat.autograd import formulas, layers, views
+from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import inherit
 from mpcpack.compat.autograd.recording import is_needed, record
-from mpcpack.compat.calls import moves, results, writes
+from mpcpack.compat.calls import moves, results, routes, writes
 from mpcpack.compat.calls.torch_calls import has_secret, torchs_attribute, torchs_method
 from mpcpack.compat.dtypes import from_numpy, promoted, set_dtype
 from mpcpack.compat.fast.config import setting
@@ -36,65 +35,13 @@ _ARITHMETIC = crypten.mpc.arithmetic
 _STOCK = frozenset(FUNCTION_REGISTRY)
 _NOT_OPERATIONS = {"__len__", "__setitem__", "cat", "dim", "nelement", "numel", "randn", "size"}
 _NOT_OPERATIONS |= {"__rtruediv__", "_eix", "_max_pool2d_backward", "stack"}
-# Gradients that CrypTen lacks. Its registry stays open to a program's own of the same name.
-_MORE_GRADIENTS = {
-    "conv_transpose1d": layers.transposed_convolution(1),
-    "conv_transpose2d": layers.transposed_convolution(2),
-    "index_add": formulas.IndexAdd,
-    "inv_sqrt": formulas.InverseRoot,
-    "scatter_add": formulas.ScatterAdd,
-}
-_TORCHS_KEYWORDS = frozenset(
-    """alpha dtype exponent generator other out reduce rounding_mode source
-    split_size_or_sections""".split()  # noqa: SIM905
-)
-_BEYOND_THE_RING = 2.0**44
-
-
-def _is_unusual(x: MPCTensor, y: Any = None, *more: Any, **named: Any) -> bool:
-    """An operand that CrypTen cannot encode."""
-    if isinstance(y, CrypTensor | int) or named:
-        return bool(more)
-    if isinstance(y, torch.Tensor) and y.is_floating_point() and y.numel():
-        y = y.detach().abs().max().item()
-    return not abs(y) < _BEYOND_THE_RING if type(y) is float else not torch.is_tensor(y)
-
-
-def _is_empty(x: MPCTensor, *args: Any, **kwargs: Any) -> bool:
-    return not x._tensor._tensor.numel()
-
-
-def _picks_secretly(place: int) -> Callable[..., bool]:
-    return lambda x, *args, index=None, **_: has_secret((args[place : place + 1], index))
-
-
-def _scatters_oddly(x: MPCTensor, *args: Any, **kwargs: Any) -> bool:
-    is_number = isinstance([*args, *kwargs.values()][-1], int | float)
-    return is_number or _picks_secretly(1)(x, *args, **kwargs)
-
-
-# The calls that go to torch although CrypTen has a method of the name.
-_FOR_TORCH: dict[str, Callable[..., bool]] = {
-    **dict.fromkeys(["add", "div", "matmul", "mul", "sub", "__rsub__"], _is_unusual),
-    **dict.fromkeys(results.COMPARISONS, _is_unusual),
-    **dict.fromkeys(["argmax", "argmin", "log_softmax", "mean", "softmax"], _is_empty),
-    **dict.fromkeys(["max", "min"], lambda x, y=0, *_, **__: _is_empty(x) or hasattr(y, "shape")),
-    **dict.fromkeys(["gather", "index_select"], _picks_secretly(1)),
-    **dict.fromkeys(["index_add", "scatter", "scatter_add"], _scatters_oddly),
-    **dict.fromkeys(["__getitem__", "take"], _picks_secretly(0)),
-    **dict.fromkeys(["narrow", "select"], lambda x, *args, **_: has_secret(args)),
-    "clone": lambda x, **kwargs: bool(kwargs),
-    "bernoulli": lambda x, *args, **kwargs: bool(args or kwargs),
-    "norm": lambda x, p=2, *_, **__: _is_empty(x) or p in (None, "nuc") or (p != "fro" and p < 1),
-    "pow": lambda x, p=0, **_: not (isinstance(p, int | float) and p % 1 == 0),
-    "prod": lambda x, *_, **__: _is_empty(x) or not x.dim(),
-    "var": lambda x, *_, correction=None, **__: _is_empty(x) or correction not in (None, 0, 1),
-}
+# Their gradient follows from the methods that they are written in, and CrypTen's own is wrong.
+_COMPOSED = ("polynomial",)
 
 
 def _cryptens(name: str, own: Method | None, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    function = FUNCTION_REGISTRY.get(name) or _MORE_GRADIENTS.get(name)
+    function = None if name in _COMPOSED else FUNCTION_REGISTRY.get(name)
     if function is not None and is_needed(*args, *kwargs.values()):
         return as_crypten(record, name, function, args, kwargs)
     if own is not None:
@@ -102,8 +49,15 @@ def _cryptens(name: str, own: Method | None, *args: Any, **kwargs: Any) -> Any:
     return as_crypten(function.forward, BaseAutogradContext(), *args, **kwargs)  # type: ignore[union-attr]
 
 
+def _is_wrong(name: str, x: MPCTensor, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name in routes.WRONG and routes.WRONG[name](x, *args, **kwargs):
+        return True
+    test = routes.WRONG_GRADIENT.get(name)
+    return bool(test and is_needed(x, *args, *kwargs.values()) and test(x, *args, **kwargs))
+
+
 def _front(name: str, own: Method | None) -> Method:
-    for_torch, is_move = _FOR_TORCH.get(name), name in moves.NAMES
+    for_torch, is_move = routes.FOR_TORCH.get(name), name in moves.NAMES
     in_torch = hasattr(torch.Tensor, name)
     is_validated = in_torch and name[0] != "_"
     finish = results.finisher(name)
@@ -116,13 +70,14 @@ def _front(name: str, own: Method | None) -> Method:
         if not is_move and args and isinstance(args[0], np.ndarray | np.generic):
             args = from_numpy(args[0]), *args[1:]
         if in_torch and is_arithmetic:
-            is_torchs = kwargs and not _TORCHS_KEYWORDS.isdisjoint(kwargs)
+            is_torchs = kwargs and not routes.TORCHS_KEYWORDS.isdisjoint(kwargs)
             is_torchs = is_torchs or torch.dtype in map(type, args)
             if is_torchs or (for_torch and for_torch(x, *args, **kwargs)):
                 return _by_torch(name, x, args, kwargs)
         if is_move:
             return moves.move(name, x, *args, **kwargs)
-        native = is_arithmetic and is_native() and handovers.methods().TABLE.get(name)
+        is_ours = is_arithmetic and (is_native() or _is_wrong(name, x, args, kwargs))
+        native = is_ours and handovers.methods().TABLE.get(name)
         result = native(x, *args, **kwargs) if native else NotImplemented
         if result is NotImplemented:
             result = _cryptens(name, own, x, *args, **kwargs)
@@ -266,7 +221,7 @@ def _bound(function: Method, name: str) -> Method:
 
 _FRONTS = {name for module in functions.__all__ for name in getattr(functions, module).__all__}
 _FRONTS = (
-    _FRONTS | {*_STOCK, *_MORE_GRADIENTS, *moves.NAMES, "_ltz", "_eqz_2PC"}
+    _FRONTS | {*_STOCK, *routes.WRONG_GRADIENT, *moves.NAMES, "_ltz", "_eqz_2PC"}
 ) - _NOT_OPERATIONS
 
 

@@ -100,3 +100,22 @@ def _validate_only_calls(original: Method) -> Method:
 def validation_mode() -> None:
     """In validation mode, attributes such as shape and requires_grad turned into functions."""
     replace(crypten.debug, "validate_correctness", _validate_only_calls)
+
+
+def _adaptive(original: Method) -> Method:
+    @wraps(original)
+    def pool(self: Any, output_size: Any, *args: Any, **options: Any) -> Any:
+        sides = output_size if isinstance(output_size, tuple | list) else (output_size,) * 2
+        if len(sides) == 2:
+            own = self.shape[-2:]
+            sides = tuple(own[axis] if side is None else side for axis, side in enumerate(sides))
+        return original(self, sides, *args, **options)
+
+    return pool
+
+
+@repair
+def pooling_options() -> None:
+    """Adaptive pooling ignored a size of `(None, b)`, and refused a single number."""
+    for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d"):
+        replace(crypten.CrypTensor, name, _adaptive)

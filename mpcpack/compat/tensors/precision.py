@@ -9,19 +9,17 @@ from typing import Any
 
 import crypten
 import torch
-from crypten.common.functions import pooling
 from crypten.encoder import FixedPointEncoder
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, converters
 
 from mpcpack.compat import handovers
 from mpcpack.compat.dtypes import from_numpy
-from mpcpack.compat.patching import Method, intercept, repair, replace
+from mpcpack.compat.patching import Method, repair, replace
 from mpcpack.compat.tensors.engine import is_native
 from mpcpack.compat.tensors.limits import check_product
 
 _SUMS = ("add", "sub")
-_POOLING_PAD_BITS = 16  # the precision that CrypTen chose max_pool2d's padding value for
 
 
 def _relabelled(tensor: Any, encoder: Any) -> Any:
@@ -160,24 +158,6 @@ def mixed_precision_arithmetic() -> None:
     replace(MPCTensor, "div", _divide)
 
 
-def _max_pool(original: Method) -> Method:
-    @wraps(original)
-    def max_pool2d(self: Any, *args: Any, **kwargs: Any) -> Any:
-        extra_bits = self.encoder._precision_bits - _POOLING_PAD_BITS
-        if extra_bits <= 0:
-            return original(self, *args, **kwargs)
-
-        def with_lower_padding(reshape: Method) -> Method:
-            return lambda *args, pad_value, **kwargs: reshape(
-                *args, pad_value=pad_value << extra_bits, **kwargs
-            )
-
-        with intercept(pooling, "_pool2d_reshape", with_lower_padding):
-            return original(self, *args, **kwargs)
-
-    return max_pool2d
-
-
 def _comparison(original: Method) -> Method:
     """A sign does not depend on the scale, but CrypTen's is 0 or 1 only at the default one."""
 
@@ -209,7 +189,6 @@ def mixed_precision_comparisons() -> None:
     """Comparisons, and so max, relu and the rest, were right only at the default precision."""
     replace(MPCTensor, "_ltz", _comparison)
     replace(MPCTensor, "_eqz_2PC", _comparison)
-    replace(MPCTensor, "max_pool2d", _max_pool)
     replace(converters, "_B2A", _binary_to_arithmetic)
 
 

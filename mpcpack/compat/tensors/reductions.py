@@ -57,17 +57,8 @@ def _recorded_variance(original: Method) -> Method:
     return forward
 
 
-def _cosine_similarity(original: Method) -> Method:
-    @wraps(original)
-    def forward(ctx: Any, x1: Any, x2: Any, dim: int = 1, eps: Any = None) -> Any:
-        return original(ctx, x1, x2, dim + max(x1.dim(), 1) if dim < 0 else dim, eps)
-
-    return forward
-
-
 @repair
 def reduction_options() -> None:
-    """var took unbiased the wrong way round, and it and other reductions misread dimensions."""
+    """var took unbiased the wrong way round, and ignored `dim` and `correction`."""
     replace(crypten.CrypTensor, "var", _variance)
     replace(gradients.AutogradVariance, "forward", _recorded_variance)
-    replace(gradients.AutogradCosineSimilarity, "forward", _cosine_similarity)

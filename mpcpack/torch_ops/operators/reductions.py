@@ -26,8 +26,6 @@ from mpcpack.secret.values import Value, differentiable
 from mpcpack.torch_ops.refusals import NOT_A_NUMBER, Refusal
 from mpcpack.torch_ops.registry import axes_of, last, primitive, rule
 
-_LONGEST_ROW = 2**12  # the product of two such rows fits a truncation
-
 
 def _rows(x: Value, dim: Any) -> Value:
     return gather_axes(x, axes_of(x, dim))
@@ -189,7 +187,6 @@ def _corrcoef(x: Tensor) -> Tensor:
 
 @rule("cov")
 def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
-    """Shrinks only a variable whose squares would overflow, so the others keep their digits."""
     x = torch.atleast_2d(x) * 1.0
     # The gradient takes the averages for constants, and so is spared their rounding.
     ones = torch.ones(x.shape[1])
@@ -201,10 +198,7 @@ def _cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any 
     centred = x - x.detach().mean(1, keepdim=True)  # or the quotient's error grows with the mean
     if weights is not ones:
         centred = centred - (centred * weights).sum(1, keepdim=True) / whole
-    size = (centred.detach() * weights.detach().sqrt()).norm(dim=1, keepdim=True)
-    scale = (size / _LONGEST_ROW).ceil().clamp(min=1)
-    shrunk = centred / scale
-    return (shrunk * weights) @ shrunk.T / freedom * scale * scale.T
+    return (centred * weights) @ centred.T / freedom
 
 
 def _running(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -144,7 +144,7 @@ PROGRAMS = [
 
 @pytest.mark.parametrize(
     ("world_size", "options"),
-    [(2, {}), (None, {"engine": "native"}), pytest.param(3, {}, marks=pytest.mark.slow)],
+    [(2, {}), (None, {"engine": "crypten"}), pytest.param(3, {}, marks=pytest.mark.slow)],
 )
 def test_programs_have_torchs_gradients(differences_from_torch, world_size, options):
     cases = {program.__name__: (program, [X / 2]) for program in PROGRAMS}

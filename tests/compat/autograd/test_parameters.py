@@ -41,16 +41,6 @@ def test_an_optimizer_made_before_encrypt_trains_the_encrypted_model(warm, make)
     torch.testing.assert_close(warm(2).run(party)[0], expected, atol=2e-3, rtol=0)
 
 
-def test_torchs_optimizer_says_that_it_was_left_behind(warm):
-    def party():
-        model = cryptens_linear()
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        with pytest.raises(RuntimeError, match=r"encrypt.*crypten.optim"):
-            train(model.encrypt(), optimizer, crypten.cryptensor(DATA))
-
-    warm(2).run(party)
-
-
 def test_a_batchnorm_in_evaluation_mode_uses_the_variance_that_is_loaded():
     def normalize(x):
         trained, fresh = crypten.nn.BatchNorm1d(1), crypten.nn.BatchNorm1d(1).encrypt().eval()

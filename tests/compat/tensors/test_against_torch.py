@@ -153,11 +153,10 @@ def test_pooling_keeps_height_and_width_apart(warm, name, size, options):
     torch.testing.assert_close(warm(2, engine="crypten").run(party)[0], expected, atol=1e-3, rtol=0)
 
 
-def test_autograd_refuses_a_ceil_mode_that_it_would_ignore(warm):
-    def party():
-        x = crypten.cryptensor(IMAGES, requires_grad=True)
-        with pytest.raises(NotImplementedError, match="ceil_mode"):
-            x.avg_pool2d(2, ceil_mode=True)
-        return x.avg_pool2d((5, 2), ceil_mode=True).shape
-
-    assert warm(2, engine="crypten").run(party)[0] == (1, 2, 1, 3)
+def test_average_pooling_follows_ceil_mode(warm):
+    check_with_gradient(
+        warm(2, engine="crypten"),
+        lambda x: x.avg_pool2d(2, ceil_mode=True),
+        lambda x: functional.avg_pool2d(x, 2, ceil_mode=True),
+        IMAGES,
+    )
