@@ -5,13 +5,14 @@ attributes on a class. The rules are those of torch's `weights_only`, for every 
 """
 
 import pickle
-from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
 from typing import IO, Any, ClassVar
 
 import torch
 
-_CONTAINERS = (list, set, dict, OrderedDict, Counter)
+_CALLED_BY_PICKLE = {"__setstate__", "add", "append", "extend"}
+_UNNAMED = (list, dict, set, torch.Tensor, torch.nn.Parameter)  # made without their class's name
+_CONTAINER = MutableSequence | MutableMapping | MutableSet
 
 
 class RefusedPickle(pickle.UnpicklingError, ValueError):
@@ -49,15 +50,12 @@ class CheckedUnpickler(pickle._Unpickler):
         return id(function) in self._named
 
     def _may_build(self, target: Any) -> bool:
-        is_known = type(target) in (torch.Tensor, torch.nn.Parameter) or self._may_call(
-            type(target)
-        )
-        return is_known and "__setstate__" not in getattr(target, "__dict__", ())
+        kind = type(target)
+        is_known = kind in _UNNAMED or self._may_call(kind)
+        return is_known and _CALLED_BY_PICKLE.isdisjoint(getattr(target, "__dict__", ()))
 
     def _may_fill(self, target: Any) -> bool:
-        kind = type(target)
-        is_known = kind in _CONTAINERS or (issubclass(kind, _CONTAINERS) and self._may_call(kind))
-        return is_known and not {"add", "append", "extend"} & set(getattr(target, "__dict__", ()))
+        return isinstance(target, _CONTAINER) and self._may_build(target)
 
 
 def _check(opcode: bytes, allows: Callable[[CheckedUnpickler, Any], bool], depth: int) -> None:

@@ -24,11 +24,6 @@ from mpcpack.compat.files import old_checkpoints
 from mpcpack.compat.files.checking import CheckedUnpickler, RefusedPickle
 from mpcpack.compat.files.moved import current_name
 
-
-def full_name(value: Any) -> str:
-    return f"{value.__module__}.{value.__qualname__}"
-
-
 _SHARE_CLASSES = (
     crypten.mpc.MPCTensor,
     ArithmeticSharedTensor,
@@ -39,7 +34,9 @@ _SHARE_CLASSES = (
 )
 _RESULTS = torch.return_types.all_return_types
 _VALUE_CLASSES = (complex, frozenset, range, slice, tuple, torch.device, *_RESULTS)
-_KNOWN: dict[str, Any] = {full_name(kind): kind for kind in (*_SHARE_CLASSES, *_VALUE_CLASSES)}
+_KNOWN: dict[str, Any] = {
+    f"{kind.__module__}.{kind.__qualname__}": kind for kind in (*_SHARE_CLASSES, *_VALUE_CLASSES)
+}
 # Every module that torch saved before 1.3 calls this, which has since returned nothing.
 _KNOWN["torch.nn.backends.thnn._get_thnn_function_backend"] = lambda: None
 # Transformer layers keep their activation as a function.
@@ -147,16 +144,16 @@ def _as_module(unpickler: type) -> SimpleNamespace:
     return SimpleNamespace(__name__="pickle", Unpickler=unpickler, load=load)
 
 
-def _is_checkpoint(stream: IO[bytes]) -> bool:
-    """Whether torch reads it with a pickle module. It runs a TorchScript archive instead."""
-    start = stream.tell()
+def _load_checked(stream: IO[bytes], map_location: Any = None, **options: Any) -> Any:
+    """Not by `torch.load`, which would run a TorchScript archive."""
+    if old_checkpoints.is_old(stream):
+        return old_checkpoints.load(stream, _FileUnpickler, map_location, **options)
     try:
-        with torch.serialization._open_zipfile_reader(stream) as archive:
-            return not torch.serialization._is_torchscript_zip(archive)
-    except RuntimeError:
-        return False
-    finally:
-        stream.seek(start)
+        archive = torch._C.PyTorchFileReader(stream)
+    except RuntimeError as error:
+        raise pickle.UnpicklingError(error) from None
+    module = _as_module(_FileUnpickler)
+    return torch.serialization._load(archive, map_location, module, encoding="utf-8")
 
 
 def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
@@ -168,22 +165,17 @@ def load(file: Any, *, allow_pickle: bool = False, **options: Any) -> Any:
     source = str(file if is_path else getattr(file, "name", "The file"))
     if is_path and source.endswith(".safetensors"):  # a recent torch reads these
         return torch.load(file, weights_only=True, **options)
-    checked = _as_module(_FileUnpickler)
     with open(file, "rb") if is_path else nullcontext(file) as stream:
         try:
-            if old_checkpoints.is_old(stream):
-                return old_checkpoints.load(stream, _FileUnpickler, **options)
-            if torch.serialization._is_zipfile(stream) and _is_checkpoint(stream):
-                return torch.load(file, pickle_module=checked, weights_only=False, **options)
+            return _load_checked(stream, **options)
         except RefusedPickle as refusal:
             raise RefusedPickle(
                 f"{source} was not loaded. {refusal}. allow_pickle=True loads anything, and lets "
                 "the file run any code."
             ) from None
-        except (pickle.UnpicklingError, EOFError, struct.error):
-            pass
-    raise pickle.UnpicklingError(
-        f"{source} is not a torch file: neither torch.save nor crypten.save wrote it, or it is "
-        "damaged. To read another format, pass a function that makes a tensor of it, as in\n"
-        '    load_closure=lambda file: torch.from_numpy(numpy.loadtxt(file, delimiter=","))'
-    )
+        except (pickle.UnpicklingError, EOFError, struct.error) as error:
+            raise pickle.UnpicklingError(
+                f"{source} is not a torch file: neither torch.save nor crypten.save wrote it, or "
+                "it is damaged. To read another format, pass a function that makes a tensor:\n"
+                '    load_closure=lambda file: torch.from_numpy(numpy.loadtxt(file, delimiter=","))'
+            ) from error

@@ -9,7 +9,7 @@ import torch
 
 import mpcpack
 from mpcpack.compat.files.moved import _MOVED
-from mpcpack.compat.files.unpickling import full_name, registered_classes
+from mpcpack.compat.files.unpickling import registered_classes
 from mpcpack.numerics import DualArray, Quantizer
 
 GOLDEN = Path(__file__).parents[2] / "golden"
@@ -50,7 +50,7 @@ def test_a_moved_class_loads_once_it_is_registered_or_pickles_are_allowed(monkey
         return mpcpack.simulate(lambda: crypten.load(GOLDEN / "quantizer-v1.pt", **options))
 
     assert load(allow_pickle=True)["quantizer"].n_bits == 4
-    monkeypatch.setitem(registered_classes(), full_name(Quantizer), Quantizer)
+    monkeypatch.setitem(registered_classes(), f"{Quantizer.__module__}.Quantizer", Quantizer)
     assert load()["quantizer"].n_bits == 4
 
 

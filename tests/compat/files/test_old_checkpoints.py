@@ -62,6 +62,13 @@ def test_another_pickle_protocol_loads(tmp_path, is_zip):
     assert crypten.load(file).tolist() == [1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_archive_is_not_run(tmp_path):
+    torch.jit.save(torch.jit.trace(nn.ReLU(), torch.ones(1)), tmp_path / "a.pt")
+    with pytest.raises(pickle.UnpicklingError, match="refers to __torch__"):
+        crypten.load(tmp_path / "a.pt")
+
+
 def test_a_tensor_whose_data_is_left_out_is_refused():
     data = saved(torch.ones(1000)).read()
     listing = data.rindex(b"\x80\x02]")
@@ -78,11 +85,9 @@ def test_a_tensor_whose_data_is_left_out_is_refused():
         lambda file: np.savez(file, np.ones(3)),
         lambda file: pickle.dump([1, 2], file),
         lambda file: file.write(saved(torch.ones(2)).read(150)),
-        lambda file: torch.jit.save(torch.jit.trace(nn.ReLU(), torch.ones(1)), file),
     ],
-    ids=["csv", "empty", "npy", "npz", "pickle", "truncated", "torchscript"],
+    ids=["csv", "empty", "npy", "npz", "pickle", "truncated"],
 )
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_file_of_another_format_is_told_to_use_load_closure(tmp_path, write):
     with open(tmp_path / "a.data", "wb") as file:
         write(file)
