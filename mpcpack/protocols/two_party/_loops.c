@@ -6,9 +6,9 @@
 typedef uint64_t Word;
 enum { DEPTH = 9, TABLE = 1 << 16, WEIGHT = 10, TREES = 16, CHUNK = TREES << DEPTH, PLANES = 7 };
 enum { LANES = 8, TILE = 768, NODE_WORDS = 2 * TREES };
+enum { AHEAD = 2 * LANES }; /* a message has more rows than the processor follows by itself */
 typedef Word Lanes __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
 typedef int64_t SignedLanes __attribute__((vector_size(8 * LANES)));
-typedef Word Pair __attribute__((vector_size(32), aligned(8), may_alias));
 typedef Word Block __attribute__((vector_size(16), aligned(8), may_alias));
 #pragma GCC diagnostic ignored "-Wpsabi" /* functions that take vectors are all inlined */
 
@@ -31,16 +31,17 @@ static int encrypt_tile(Tile *tile, size_t blocks) {
     return worked;
 }
 
-WIDEST static int hash_all(Tile *tile, const Word *delta, const Word *blocks, size_t count,
-                           Word *restrict pads) {
+WIDEST static int hash_all(Tile *tile, const Word *delta, const Word *offered,
+                           const Word *chosen, size_t count, Word *restrict pads) {
     for (size_t start = 0; start < count; start += TILE / 3) {
         size_t size = at_most(TILE / 3, count - start);
-        const Block *pairs = (const Block *)(blocks + 4 * start);
-        Block *plain = (Block *)tile->plain, offset = {delta[0], delta[1]};
-        for (size_t i = 0; i < size; i++) {
-            plain[i] = pairs[2 * i];
-            plain[size + i] = pairs[2 * i] ^ offset;
-            plain[2 * size + i] = pairs[2 * i + 1];
+        const Word offset[2] = {delta[0], delta[1]};
+        memcpy(tile->plain, offered + 2 * start, 16 * size);
+        memcpy(tile->plain + 4 * size, chosen + 2 * start, 16 * size);
+#pragma GCC ivdep
+        for (size_t i = 0; i < 2 * size; i += 2) {
+            tile->plain[2 * size + i] = tile->plain[i] ^ offset[0];
+            tile->plain[2 * size + i + 1] = tile->plain[i + 1] ^ offset[1];
         }
         if (!encrypt_tile(tile, 3 * size)) return 0;
         for (size_t pad = 0; pad < 3; pad++) {
@@ -106,13 +107,13 @@ static int grow_from(Tile *tile, const Word *delta, const Word *holes, Word *sum
     return grow(tile, holes, sums, nodes);
 }
 
-WIDEST static int encode_all(const Word *table, const uint16_t *columns, const Word *own,
-                             const Word *theirs, Word *restrict blocks) {
-    for (size_t i = 0; i < CHUNK; i++, columns += WEIGHT) {
-        Pair sum = {own[2 * i], own[2 * i + 1], theirs[2 * i], theirs[2 * i + 1]};
+WIDEST static int encode_all(const Block *table, const uint16_t *columns, Block *restrict blocks,
+                             size_t count) {
+    for (size_t i = 0; i < count; i++, columns += WEIGHT) {
+        Block sum = blocks[i];
 #pragma GCC unroll 10
-        for (int j = 0; j < WEIGHT; j++) sum ^= ((const Pair *)table)[columns[j]];
-        ((Pair *)blocks)[i] = sum;
+        for (int j = 0; j < WEIGHT; j++) sum ^= table[columns[j]];
+        blocks[i] = sum;
     }
     return 1;
 }
@@ -157,6 +158,7 @@ INLINE void put(Stream *stream, Lanes value, int place, int width, size_t lanes)
     stream->word |= value << stream->used;
     if ((stream->used += width) < 64) return;
     store(stream->next, stream->word, lanes);
+    __builtin_prefetch(stream->next + AHEAD, 1, 2);
     stream->next += stream->stride;
     stream->used -= 64;
     stream->word = value >> 1 >> (width - stream->used - 1);
@@ -169,6 +171,7 @@ INLINE Lanes get(Stream *stream, int place, int width, size_t lanes) {
     int taken = width;
     if (stream->used < width) {
         stream->word = load(stream->next, lanes);
+        __builtin_prefetch(stream->next + AHEAD, 0, 2);
         stream->next += stream->stride;
         value |= stream->word << stream->used;
         taken -= stream->used;
@@ -276,12 +279,13 @@ static PyObject *finish(Py_buffer *arrays, size_t count, int fits, int worked) {
     return finish(arrays, sizeof arrays / sizeof *arrays, fits, fits && (run))
 
 static PyObject *hash_blocks(PyObject *module, PyObject *args) {
-    Py_buffer arrays[3];
+    Py_buffer arrays[4];
     Tile tile;
-    if (!PyArg_ParseTuple(args, "Oy*y*w*", &tile.encrypt, arrays, arrays + 1, arrays + 2)) return NULL;
-    size_t count = arrays[1].len / 32;
-    FINISH(HAS(0, 2) && HAS(1, 4 * count) && HAS(2, PLANES * count),
-           hash_all(&tile, DATA(0), DATA(1), count, DATA(2)));
+    if (!PyArg_ParseTuple(args, "Oy*y*y*w*", &tile.encrypt, arrays, arrays + 1, arrays + 2, arrays + 3))
+        return NULL;
+    size_t count = arrays[1].len / 16;
+    FINISH(HAS(0, 2) && HAS(1, 2 * count) && HAS(2, 2 * count) && HAS(3, PLANES * count),
+           hash_all(&tile, DATA(0), DATA(1), DATA(2), count, DATA(3)));
 }
 
 static PyObject *grow_trees(PyObject *module, PyObject *args) {
@@ -301,12 +305,11 @@ static PyObject *regrow_trees(PyObject *module, PyObject *args) {
 }
 
 static PyObject *encode(PyObject *module, PyObject *args) {
-    Py_buffer arrays[5];
-    if (!PyArg_ParseTuple(args, "y*y*y*y*w*", arrays, arrays + 1, arrays + 2, arrays + 3, arrays + 4))
-        return NULL;
-    FINISH(HAS(0, 4 * TABLE) && HAS(1, CHUNK * WEIGHT / 4) && HAS(2, 2 * CHUNK) &&
-               HAS(3, 2 * CHUNK) && HAS(4, 4 * CHUNK),
-           encode_all(DATA(0), arrays[1].buf, DATA(2), DATA(3), DATA(4)));
+    Py_buffer arrays[3];
+    if (!PyArg_ParseTuple(args, "y*y*w*", arrays, arrays + 1, arrays + 2)) return NULL;
+    size_t count = arrays[2].len / 32 * 2;
+    FINISH(HAS(0, 2 * TABLE) && HAS(1, count * WEIGHT / 4) && HAS(2, 2 * count),
+           encode_all(arrays[0].buf, arrays[1].buf, arrays[2].buf, count));
 }
 
 /* The last two axes of an array of words whose rows may lie apart. */

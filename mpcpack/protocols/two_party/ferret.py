@@ -18,47 +18,41 @@ from mpcpack.protocols.two_party.loops import (
     TABLE,
     TREES,
     WEIGHT,
-    Encrypt,
+    Blocks,
     Words,
 )
 
 # With DEPTH, TABLE and WEIGHT this is emp-ot's ferret_b9. docs/two-party.md has its security.
 NOISE = 2400
 SEED = TABLE + NOISE * DEPTH  # the transfers that a batch uses up
-_CHUNKS = NOISE // TREES
+# Trees grow in chunks, and a run of chunks is encoded while its table stays in the cache.
+_RUNS, _RUN = 5, NOISE // TREES // 5
 
 
-def chunks(link: Link, delta: Words, seed: Words) -> Iterator[Words]:
-    """`Blocks` without end, for a round in each batch. A chunk is finished when it is asked for."""
-    leaves = np.empty((_CHUNKS, CHUNK, 2), np.uint64)
-    is_first_batch = True
+def chunks(link: Link, delta: Words, seed: Blocks) -> Iterator[Blocks]:
+    """Transfers without end, for a round in each batch. A chunk is valid until the next."""
+    leaves, setup = np.empty((_RUNS + 1, _RUN, CHUNK, 2), np.uint64), True
     while True:
-        batch = _batch(link, delta, seed, leaves, is_first_batch)
-        seed, is_first_batch = np.concatenate(list(islice(batch, -(-SEED // CHUNK)))), False
+        batch = _batch(link, delta, seed, leaves, setup)
+        seed, setup = np.concatenate(list(islice(batch, -(-SEED // CHUNK))), axis=1), False
         yield from batch
 
 
-def _batch(link: Link, delta: Words, seed: Words, leaves: Words, setup: bool) -> Iterator[Words]:
-    table, paths = seed[:TABLE], seed[TABLE:SEED].reshape(_CHUNKS, DEPTH, TREES, 4)
-    tweaks = [link.next_tweak() for _ in range(_CHUNKS)]
-    sums = np.empty((_CHUNKS, DEPTH, TREES, 2), np.uint64)
-    sums[:, 0] = link.random(_CHUNKS, TREES, 2)
-    for tweak, own_sums, own_leaves in zip(tweaks, sums, leaves, strict=True):
-        loops.grow_trees(tweak, delta, own_sums, own_leaves)
-    [masked] = link.exchange(sums ^ paths[..., :2], setup=setup)
-
+def _batch(link: Link, delta: Words, seed: Blocks, leaves: Words, setup: bool) -> Iterator[Blocks]:
+    offered, chosen = (side[TABLE:SEED].reshape(_RUNS, _RUN, DEPTH, TREES, 2) for side in seed)
+    tweaks, sums = [link.next_tweak() for _ in range(_RUNS)], np.empty_like(offered)
+    sums[:, :, 0] = link.random(_RUNS, _RUN, TREES, 2)
+    for run, chunk in np.ndindex(_RUNS, _RUN):
+        loops.grow_trees(tweaks[run], delta, sums[run, chunk], leaves[run, chunk])
     # A transfer's choice unmasks the sum of one side of a level. The path takes the other side.
-    sums = masked ^ paths[..., 2:]
-    holes = ((~paths[..., 2] & ONE) << np.arange(DEPTH, dtype=np.uint64)[:, None]).sum(axis=1)
-    for each in zip(tweaks, sums, holes, leaves, strict=True):
-        yield _finished(link, table, *each)
-
-
-def _finished(
-    link: Link, table: Words, tweak: Encrypt, sums: Words, holes: Words, own_leaves: Words
-) -> Words:
-    their_leaves, blocks = np.empty_like(own_leaves), np.empty((CHUNK, 4), np.uint64)
-    loops.regrow_trees(tweak, holes, sums, their_leaves)
-    columns = link.common.fill(np.empty((CHUNK, WEIGHT), np.uint16))
-    loops.encode(table, columns, own_leaves, their_leaves, blocks)
-    return blocks
+    sums = link.exchange(sums ^ offered, setup=setup)[0] ^ chosen
+    holes = ((~chosen[..., 0] & ONE) << np.arange(DEPTH, dtype=np.uint64)[:, None]).sum(axis=2)
+    columns = np.empty((_RUN * CHUNK, WEIGHT), np.uint16)
+    for run in range(_RUNS):
+        own, theirs = leaves[run], leaves[-1]
+        for each in zip(holes[run], sums[run], theirs, strict=True):
+            loops.regrow_trees(tweaks[run], *each)
+        link.common.fill(columns)
+        for side, blocks in zip(seed, (own, theirs), strict=True):
+            loops.encode(side[:TABLE], columns, blocks.reshape(-1, 2))
+        yield from zip(own, theirs, strict=True)

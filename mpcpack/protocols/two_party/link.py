@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from mpcpack.compat.keystreams import KEY_BYTES, Keys, Keystream
+from mpcpack.compat.keystreams import Keys, Keystream
 from mpcpack.protocols.two_party.loops import Encrypt, Words
 from mpcpack.wire.steps import setting_up
 
@@ -40,6 +40,7 @@ class Link:
         self.is_first = keys.rank == 0
         self.private = Keystream(keys.pairs[keys.rank], "two parties, private")
         self.common = Keystream(keys.pairs[1 - keys.rank], "two parties, common")
+        self._tweaks: list[Encrypt] = []
 
     def exchange(self, *arrays: np.ndarray, setup: bool = False) -> list[np.ndarray]:
         """The peer's arrays of the same shapes and types, in one round."""
@@ -74,8 +75,10 @@ class Link:
 
     def next_tweak(self) -> Encrypt:
         """AES under a new key that both know. The key is the tweak of the hash built on it."""
-        key = self.common.draw(KEY_BYTES // 8).tobytes()
-        return Cipher(algorithms.AES(key), modes.ECB()).encryptor().update_into
+        if not self._tweaks:  # several at once cost little more than one, with a cold cache
+            keys = (algorithms.AES(key.tobytes()) for key in self.common.draw((16, 2)))
+            self._tweaks = [Cipher(key, modes.ECB()).encryptor().update_into for key in keys]
+        return self._tweaks.pop()
 
     def halves(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The half of the last axis for which this party chooses, and that for which it offers."""

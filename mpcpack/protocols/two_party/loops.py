@@ -14,6 +14,7 @@ from mpcpack.protocols.ring import shifted
 from mpcpack.protocols.wide_ring import Wide
 
 Words: TypeAlias = np.ndarray
+Blocks: TypeAlias = tuple[Words, Words] | Words  # of transfers that a party offers, and chooses in
 Encrypt: TypeAlias = Callable[[Any, Any], int]  # AES of each block, into a longer buffer
 
 ONE = np.uint64(1)
@@ -30,10 +31,10 @@ def hashed(encrypt: Encrypt, blocks: Words) -> Words:
     return encrypted[:-2].reshape(blocks.shape) ^ blocks
 
 
-def hash_blocks(encrypt: Encrypt, delta: Words, blocks: Words, pads: Words) -> None:
-    for plane, each in enumerate([blocks[:, :2], blocks[:, :2] ^ delta, blocks[:, 2:]]):
+def hash_blocks(encrypt: Encrypt, delta: Words, offered: Words, chosen: Words, pads: Words) -> None:
+    for plane, each in enumerate([offered, offered ^ delta, chosen]):
         pads[2 * plane : 2 * plane + 2] = hashed(encrypt, each).T
-    pads[6] = blocks[:, 2] & ONE
+    pads[6] = chosen[:, 0] & ONE
 
 
 def _children(encrypt: Encrypt, nodes: Words) -> tuple[Words, Words]:
@@ -64,8 +65,7 @@ def regrow_trees(encrypt: Encrypt, holes: Words, sums: Words, leaves: Words) -> 
     leaves[:] = nodes.reshape(-1, 2)
 
 
-def encode(table: Words, columns: np.ndarray, own: Words, theirs: Words, blocks: Words) -> None:
-    np.concatenate([own, theirs], axis=1, out=blocks)
+def encode(table: Words, columns: np.ndarray, blocks: Words) -> None:
     for rows in columns.T:
         blocks ^= table.take(rows, axis=0)
 

@@ -3,9 +3,6 @@
 A correlated transfer leaves the offering party a 128-bit block K, and the choosing party a random
 bit r and K xor r Delta. Delta is the offering party's secret, and the same in all its transfers.
 K is even and Delta is odd, so r is the lowest bit of the chooser's block.
-
-`Blocks` are [transfers, 4] words: K of the transfer that this party offers, and then the block of
-the one in which it chooses.
 """
 
 import numpy as np
@@ -13,7 +10,7 @@ import numpy as np
 from mpcpack.compat.keystreams import Keystream
 from mpcpack.protocols.two_party import base
 from mpcpack.protocols.two_party.link import Link
-from mpcpack.protocols.two_party.loops import ONE, Words
+from mpcpack.protocols.two_party.loops import ONE, Blocks, Words
 
 _BITS, _SEEDS, _GROUPS = 4, 16, 32
 _SEED_BITS = np.arange(_SEEDS)[:, None] >> np.arange(_BITS) & 1
@@ -70,8 +67,8 @@ class SoftSpoken:
         theirs = np.take_along_axis(unlocked, differing[:, None, :, None], axis=1)
         self._own, self._theirs = _streams(seeds), _streams(theirs)
 
-    def extend(self, count: int) -> Words:
-        """At least `count` more `Blocks`, in one round."""
+    def extend(self, count: int) -> Blocks:
+        """At least `count` more transfers each way, in one round."""
         words = -(-count // 64)
         sums, chosen = _sums(self._own, words)
         choices = sums[0]  # the other groups' sums are corrected to the first's
@@ -80,7 +77,7 @@ class SoftSpoken:
         sums[1:] ^= corrections
         offered ^= sums * self._delta
         offered[0, 0], chosen[0, 0] = 0, choices[0]
-        return np.concatenate([_transposed(offered), _transposed(chosen)], axis=1)
+        return _transposed(offered), _transposed(chosen)
 
 
 def new_delta(link: Link) -> Words:

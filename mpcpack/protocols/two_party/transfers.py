@@ -6,7 +6,7 @@ import numpy as np
 
 from mpcpack.protocols.two_party import ferret, loops
 from mpcpack.protocols.two_party.link import Link
-from mpcpack.protocols.two_party.loops import CHUNK, PLANES, Words
+from mpcpack.protocols.two_party.loops import CHUNK, PLANES, Blocks, Words
 from mpcpack.protocols.two_party.softspoken import SoftSpoken, new_delta
 
 ENTRIES = 16
@@ -19,7 +19,7 @@ class Transfers:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._delta = new_delta(link)
-        self._chunks: Iterator[Words] = iter(())
+        self._chunks: Iterator[Blocks] = iter(())
         self._extension: SoftSpoken | None = None
         self._extended = 0
         self._pads = np.empty((PLANES, 0), np.uint64)
@@ -40,7 +40,7 @@ class Transfers:
             yield slice(start, start + size), pads.reshape(PLANES, rows, size)
             start += size
 
-    def _next_chunk(self, wanted: int) -> Words:
+    def _next_chunk(self, wanted: int) -> Blocks:
         if (blocks := next(self._chunks, None)) is not None:
             return blocks
         self._extension = self._extension or SoftSpoken(self.link, self._delta)
@@ -49,14 +49,15 @@ class Transfers:
             self._chunks = ferret.chunks(self.link, self._delta, seed)
         else:
             blocks = self._extension.extend(max(wanted, self._extended) + _FEWEST)
-            self._extended += len(blocks)
-            self._chunks = iter(np.split(blocks, range(CHUNK, len(blocks), CHUNK)))
+            self._extended += (count := len(blocks[0]))
+            self._chunks = iter(np.split(np.stack(blocks), range(CHUNK, count, CHUNK), axis=1))
         return next(self._chunks)
 
-    def _hashed(self, blocks: Words) -> Words:
+    def _hashed(self, blocks: Blocks) -> Words:
         """Without this, the two pads of every transfer would differ by the same Delta."""
-        pads = np.empty((PLANES, len(blocks)), np.uint64)
-        loops.hash_blocks(self.link.next_tweak(), self._delta, blocks, pads)
+        room = np.empty((size := PLANES * len(blocks[0])) + 8, np.uint64)
+        pads = room[-room.ctypes.data % 64 // 8 :][:size].reshape(PLANES, -1)  # on cache lines
+        loops.hash_blocks(self.link.next_tweak(), self._delta, blocks[0], blocks[1], pads)
         return pads
 
 

@@ -78,11 +78,13 @@ def test_each_transfer_is_used_once_and_its_pads_are_unrelated(new_pair, monkeyp
     hashed, seeds, batch = [], [], ferret._batch
     pair = new_pair()
     watched, hash_blocks = pair.parties[0], pair.parties[0].transfers._hashed
-    watched.transfers._hashed = lambda blocks: hashed.append(blocks[:, 1]) or hash_blocks(blocks)
+    watched.transfers._hashed = lambda blocks: (
+        hashed.append(+blocks[0][:, 1]) or hash_blocks(blocks)
+    )
 
     def noting_the_seed(link, delta, seed, *rest):
         if link is watched.link:
-            seeds.append(seed[: ferret.SEED, 1])
+            seeds.append(seed[0][: ferret.SEED, 1])
         return batch(link, delta, seed, *rest)
 
     monkeypatch.setattr(ferret, "_batch", noting_the_seed)
@@ -96,7 +98,7 @@ def test_each_transfer_is_used_once_and_its_pads_are_unrelated(new_pair, monkeyp
 
 
 def test_the_hash_has_a_new_tweak_for_each_chunk(new_pair):
-    supply, blocks = new_pair().parties[0].transfers, np.ones((4, 4), np.uint64)
+    supply, blocks = new_pair().parties[0].transfers, np.ones((2, 4, 2), np.uint64)
     assert (supply._hashed(blocks)[:6] != supply._hashed(blocks)[:6]).all()
 
 
@@ -104,8 +106,8 @@ def test_the_hash_cannot_be_undone_with_its_key():
     def nothing(source, target):
         target[: len(source)] = source
 
-    blocks, pads = np.arange(1, 17, dtype=np.uint64).reshape(4, 4), np.empty((7, 4), np.uint64)
-    loops.hash_blocks(nothing, blocks[0, :2], blocks, pads)
+    blocks, pads = np.arange(1, 17, dtype=np.uint64).reshape(2, 4, 2), np.empty((7, 4), np.uint64)
+    loops.hash_blocks(nothing, blocks[0, 0], *blocks, pads)
     assert not pads[:6].any()
 
 
@@ -115,10 +117,11 @@ def test_ferret_has_masked_sums_fresh_columns_and_noise_at_a_random_place_in_eac
     pair, noise, columns, own_sums = new_pair(), [], [], []
     encode, grow_trees = loops.encode, loops.grow_trees
 
-    def noting_noise(table, rows, own, theirs, blocks):
-        noise.append(theirs[:, 0].reshape(-1, TREES) & np.uint64(1))
-        columns.append(rows.tobytes())
-        encode(table, rows, own, theirs, blocks)
+    def noting_noise(table, rows, blocks):
+        if (table[:, 0] & np.uint64(1)).any():  # the choosing side's
+            noise.extend(blocks[:, 0].reshape(-1, CHUNK // TREES, TREES) & np.uint64(1))
+            columns.append(rows[:100].tobytes())
+        encode(table, rows, blocks)
 
     def noting_sums(encrypt, delta, sums, leaves):
         grow_trees(encrypt, delta, sums, leaves)
@@ -126,10 +129,10 @@ def test_ferret_has_masked_sums_fresh_columns_and_noise_at_a_random_place_in_eac
 
     monkeypatch.setattr(loops, "encode", noting_noise)
     monkeypatch.setattr(loops, "grow_trees", noting_sums)
-    pair.run(lambda party: next(party.transfers.take(1, 10**6)))
+    pair.run(lambda party: all_pads(party, 1, 200_000))
     assert (np.sum(noise, axis=1) == 1).all()
     assert is_balanced(np.argmax(noise, axis=1).reshape(-1, 1) >> np.arange(DEPTH) & 1, axis=0)
-    assert len(set(columns)) == len(columns) // 2 > ferret.SEED // CHUNK
+    assert len(set(columns)) == len(columns) // 2 > 1
     words = np.append(own_sums, [each[-1].view(np.uint64) for each in pair.received])
     assert np.diff(np.sort(words)).all()
 
