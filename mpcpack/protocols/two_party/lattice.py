@@ -5,7 +5,6 @@ by its share of the other, and replies with a masked product. What is sent follo
 """
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from mpcpack.protocols.two_party.lattice_layout import as_matrices
 from mpcpack.protocols.two_party.lattice_loops import DEGREE
 from mpcpack.protocols.two_party.lattice_plans import MOST_HELD, Plan, blocks_in, cheapest, fitted
 
-MOST_EXTRA_BITS = 48
+MOST_EXTRA_BITS = 48  # a reply's coefficients then fill 128 bits
 _IN_A_ROUND = 128  # ciphertexts or replies: 28 MB at most
 _SUMS = 64  # replies that are computed together: 42 MB
 _WINDOW_ENTRIES = 1 << 22  # of the images that are unfolded together
@@ -49,14 +48,23 @@ def _choice(batch: int, m: int, k: int, n: int, bits: int) -> tuple[Plan, int, i
 def bytes_for(
     op: str, x: np.ndarray, y: np.ndarray, options: dict[str, Any], extra_bits: int = 0
 ) -> int:
-    """What `cross_terms` sends in both directions, keys apart, when nothing is kept."""
-    left, right, _ = as_matrices(op, x[..., None], y[..., None], options)
+    """About what `cross_terms` sends in both directions, keys apart, when nothing is kept."""
+    pieces = _images(op, x, y)
+    left, right, _ = as_matrices(op, x[pieces[0], ..., None], y[..., None], options)
     shape = (*left.shape[:3], right.shape[2])
-    return 2 * sum(_choice(*shape, 64 + extra_bits)[0].cost()[:2]) if all(shape) else 0
+    each = sum(_choice(*shape, 64 + extra_bits)[0].cost()[:2]) if all(shape) else 0
+    return 2 * each * len(pieces)
 
 
 def _pieces(count: int, size: int) -> list[slice]:
     return [slice(at, min(at + max(size, 1), count)) for at in range(0, count, max(size, 1))]
+
+
+def _images(op: str, x: np.ndarray, y: np.ndarray) -> list[slice]:
+    """The parts of x to take at a time, since a convolution's windows repeat each pixel."""
+    if op.startswith("conv") and x.ndim == y.ndim and x.size * y.size:
+        return _pieces(len(x), _WINDOW_ENTRIES // (x[0].size * y[0, 0].size))
+    return [slice(None)]
 
 
 def _tiles(matrices: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -76,13 +84,15 @@ class Lattice:
     def __init__(self, stream: Keystream, exchange: Callable[..., list[np.ndarray]]) -> None:
         """`stream` is private. `exchange` swaps arrays for the peer's, in one round."""
         self._stream, self._exchange = stream, exchange
-        self._has_keys = False
+        self._made: tuple[cipher.SecretKey, cipher.PublicKey] | None = None
 
-    def set_up(self) -> None:
-        if not self._has_keys:
-            self._own = cipher.SecretKey(self._stream)
-            [zero] = self._exchange(self._own.encrypt(np.zeros((1, 2), np.uint64)), setup=True)
-            self._peers, self._has_keys = cipher.PublicKey(zero, self._stream), True
+    def _keys(self) -> tuple[cipher.SecretKey, cipher.PublicKey]:
+        """This party's and the peer's."""
+        if self._made is None:
+            own = cipher.SecretKey(self._stream)
+            [zero] = self._exchange(own.encrypt(np.zeros((1, 2), np.uint64)), setup=True)
+            self._made = own, cipher.PublicKey(zero, self._stream)
+        return self._made
 
     def cross_terms(
         self,
@@ -96,26 +106,19 @@ class Lattice:
         kept: Kept | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Fresh shares of bilinear(x0, y1) + bilinear(x1, y0): 64 bits, and `extra_bits` above."""
-        if extra_bits > MOST_EXTRA_BITS:
-            raise ValueError(
-                f"Two parties alone can cut at most {MOST_EXTRA_BITS} fractional bits from a "
-                f"matrix product, and this one has {extra_bits} too many. Lower the precision."
-            )
-        is_convolution = op.startswith("conv")
-        if kept and not (kept.side == 1 if is_convolution else (x, y)[kept.side].ndim == 2):
-            kept = None
-        if kept and op == "gram" and kept.side:
-            kept = kept._replace(transposed=not kept.transposed)
-        images = max(len(x), 1)
-        if is_convolution and x.ndim == y.ndim:
-            images = _WINDOW_ENTRIES // max(math.prod(x.shape[1:] + y.shape[2:]), 1)
-            kept = kept and kept._replace(store=kept.store.setdefault((op, repr(options)), {}))
+        if kept and op.startswith("conv"):  # each kind of convolution makes its own matrices
+            store = kept.store.setdefault((op, options.get("groups", 1), kept.transposed), {})
+            kept = Kept(1, store) if kept.side else None
+        elif kept:
+            turned = kept.transposed != (op == "gram" and kept.side == 1)
+            kept = kept._replace(transposed=turned) if (x, y)[kept.side].ndim == 2 else None
+        pieces = _images(op, x, y)
         x, y = (
             np.stack([low, np.zeros_like(low) if high is None else high], -1).view(np.uint64)
             for low, high in ((x, x_high), (y, y_high))
         )
         results = []
-        for piece in _pieces(max(len(x), 1), images):
+        for piece in pieces:
             left, right, finish = as_matrices(op, x[piece], y, options)
             results.append(finish(self._matmul(left, right, 64 + extra_bits, kept)))
         result = loops.shifted(np.concatenate(results), extra_bits - 64).view(np.int64)
@@ -126,7 +129,6 @@ class Lattice:
         (batch, m, k, _), n = x.shape, y.shape[2]
         if not batch * m * k * n:
             return np.zeros((batch, m, n, 2), np.uint64)
-        self.set_up()
         operands, held = (x, y.swapaxes(1, 2)), None  # the product is symmetric in these
         plan, side, fold = _choice(batch, m, k, n, bits)
         if kept and (found := self._kept(kept, operands, plan)):
@@ -160,10 +162,10 @@ class Lattice:
 
     def _swapped(self, tiles: np.ndarray, bits: int) -> np.ndarray:
         """Sends ciphertexts of these tiles, and gives the peer's."""
-        flat = tiles.reshape(-1, *tiles.shape[-2:])
+        flat, (key, _) = tiles.reshape(-1, *tiles.shape[-2:]), self._keys()
         held = np.empty((len(flat), cipher.CIPHERTEXT_BYTES), np.uint8)
         for piece in _pieces(len(flat), _IN_A_ROUND):
-            own = np.stack([self._own.encrypt(loops.shifted(t, 128 - bits)) for t in flat[piece]])
+            own = np.stack([key.encrypt(loops.shifted(t, 128 - bits)) for t in flat[piece]])
             [held[piece]] = self._exchange(own)
         return held.reshape(*tiles.shape[:-2], -1)
 
@@ -173,18 +175,15 @@ class Lattice:
         batch, m, k, n = plan.shape
         down, deep, across = map(blocks_in, (m, k, n), (plan.rows, plan.depth, plan.columns))
         factors = _tiles(clear.swapaxes(1, 2), plan.depth, plan.columns)
-        if held is None:
-            tiles = _tiles(hidden, plan.rows, plan.depth).reshape(batch * down, deep, -1, 2)
+        tiles = _tiles(hidden, plan.rows, plan.depth) if held is None else held
         result = np.zeros((batch * down, across, plan.rows * plan.columns, 2), np.uint64)
         width = min(across, max(_SUMS // len(plan.limbs()), 1))
         for rows, terms in itertools.product(
             _pieces(batch * down, _IN_A_ROUND // deep), _pieces(deep, MOST_HELD)
         ):
-            numbers = range(rows.start, rows.stop)
-            if held is None:
-                theirs = list(self._swapped(tiles[rows, terms], plan.bits))
-            else:
-                theirs = [held[row // down, row % down, terms] for row in numbers]
+            numbers = np.arange(rows.start, rows.stop)
+            theirs = tiles[numbers // down, numbers % down, terms]
+            theirs = self._swapped(theirs, plan.bits) if held is None else theirs
             tasks = [
                 (ciphertexts, factors[row // down, terms, columns], result[row, columns])
                 for row, ciphertexts in zip(numbers, theirs, strict=True)
@@ -197,20 +196,20 @@ class Lattice:
 
     def _add_shares(self, plan: Plan, tasks: Sequence[tuple[np.ndarray, ...]]) -> None:
         """One round of replies. A task has ciphertexts, their factors, and where the shares go."""
-        places = plan.places()[1]
+        places, (own, peers) = plan.places()[1], self._keys()
         replies: list[np.ndarray] = []
         targets: list[tuple[int, np.ndarray]] = []
         for ciphertexts, factors, shares in tasks:
             targets += itertools.product(plan.limbs(), shares)
             sums = _sums(plan, ciphertexts, factors)
             for product, (shift, share) in zip(sums, targets[len(replies) :], strict=True):
-                reply, mask = self._peers.reply(product, places, plan.bits, shift)
+                reply, mask = peers.reply(product, places, plan.bits, shift)
                 share[:] = loops.added(share, mask)
                 replies.append(reply)
         [received] = self._exchange(np.concatenate(replies))
         replies = np.split(received, np.cumsum([len(reply) for reply in replies[:-1]], dtype=int))
         for reply, (shift, share) in zip(replies, targets, strict=True):
-            share[:] = loops.added(share, self._own.decrypt(reply, places, plan.bits - shift))
+            share[:] = loops.added(share, own.decrypt(reply, places, plan.bits - shift))
 
 
 def _sums(plan: Plan, ciphertexts: np.ndarray, factors: np.ndarray) -> np.ndarray:

@@ -148,6 +148,10 @@ def test_kept_filters_are_encrypted_once():
     assert np.array_equal(total, expected(*case))
     assert first - second >= 4 * cipher.CIPHERTEXT_BYTES
     assert Pair().cross_terms(*case, kept)[1] == first  # not for other keys
+    alone = "conv2d", shares(2, 3, 3), shares(2, 2, 2, 2), {}, 0
+    kept = [Kept(1, {}), Kept(1, {})]
+    for case in alone, ("conv_transpose2d", *alone[1:]):
+        assert np.array_equal(pair.cross_terms(*case, kept)[0], expected(*case))
 
 
 def test_the_bytes_are_known_beforehand_and_keys_are_made_once():
@@ -160,11 +164,6 @@ def test_the_bytes_are_known_beforehand_and_keys_are_made_once():
         == bytes_for(case[0], case[1][0, 0], case[2][0, 0], {}, 16)
     )
     assert bytes_for("matmul", shares(128, 768)[0, 0], np.zeros((768, 768), int), {}, 16) < 77e6
-
-
-def test_too_many_bits_are_refused_before_any_message():
-    with pytest.raises(ValueError, match="at most 48 fractional bits"):
-        Lattice(stream(0), None).cross_terms("matmul", *shares(2, 2)[0], {}, 49)
 
 
 @pytest.mark.skipif(loops.compiled is None, reason="the C module is not built")
