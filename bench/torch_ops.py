@@ -1,6 +1,6 @@
 """Times repeated torch calls on secrets beside the primitives that they stand for, and a sort.
 
-    python bench/vocabulary.py
+    python bench/torch_ops.py
 
 Two parties on the native engine and shared memory, with step checks on. The operands are 8x8, so
 that the time is nearly all Python's. The two ways take turns, and each gets its median.
@@ -61,7 +61,7 @@ def sort():
 
 def main():
     with mpcpack.Parties(2, engine="native", transport="shm") as parties:
-        parties.run(medians, (torch.sub, arithmetic.sub))  # loads the vocabulary
+        parties.run(medians, (torch.sub, arithmetic.sub))  # warms up
         print_row("", "first call", "repeated", "primitives", "overhead", "<= 0.2 ms")
         for work, ways in WORK.items():
             first, call, primitives = parties.run(medians, ways)[0]

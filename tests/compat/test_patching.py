@@ -19,7 +19,7 @@ def test_only_the_compiled_loops_may_be_missing_here():
 
 
 def test_the_docs_list_exactly_the_patches():
-    page = (Path(__file__).parents[2] / "docs" / "repairs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "crypten.md").read_text()
     tables = "".join(re.findall(r"^\| Name \|.*?\n\n", page, re.MULTILINE | re.DOTALL))
     first_cells = "".join(re.findall(r"^\|[^|]+", tables, re.MULTILINE))
     listed = set(re.findall(r"`([a-z-]+)`", first_cells))
