@@ -1,13 +1,16 @@
 """Arithmetic modulo 2^128 that a party does alone, on pairs of int64 words."""
 
+import math
 import os
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpcpack.protocols.ring import bilinear, shifted
 
+_FEWEST_TERMS = 256  # in each product of a batch, to repay a call of its own
 _HALF = (1 << 32) - 1
 
 
@@ -60,9 +63,11 @@ def multiply_wide(*words: np.ndarray) -> None:
 
 
 IN_NUMPY = multiply_wide
+_native: Any = None
 if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
     with suppress(ImportError):  # built only where there is a compiler
-        from mpcpack.compat.fast._native import multiply_wide  # type: ignore[assignment]
+        _native = import_module("mpcpack.compat.fast._native")
+        multiply_wide = _native.multiply_wide
 
 
 def times(x: Wide, y: Wide) -> Wide:
@@ -103,10 +108,31 @@ def times_digits(
     return total
 
 
+def _matmul_in_c(x: Wide, y: Wide, shift: int) -> Wide | None:
+    left, right = x.low.shape, y.low.shape
+    if len(right) == 1:
+        y = Wide(*(each[:, None] for each in y))
+    if len(right) <= 2:
+        x = Wide(*(each.reshape(math.prod(left[:-1]), left[-1]) for each in x))
+    elif len(left) == 1 or left[-2] * right[-2] * right[-1] < _FEWEST_TERMS:
+        return None
+    batch = np.broadcast_shapes(x.low.shape[:-2], right[:-2])
+    total = np.zeros((2, *batch, x.low.shape[-2], y.low.shape[-1]), np.int64)
+    words = [np.broadcast_to(each, batch + each.shape[-2:]) if batch else each for each in (*x, *y)]
+    for index in np.ndindex(batch):
+        if not _native.add_wide_matmul(*(each[index] for each in (*words, *total)), shift):
+            return None
+    return Wide(*(total if batch else total.reshape(2, *(left[:-1] + right[1:] or (1,)))))
+
+
 def wide_bilinear(op: str, x: Wide, y: Wide, shift: int, options: dict[str, Any]) -> Wide:
     """`ring.bilinear` modulo 2^(64 + shift). The bits above those mean nothing."""
     if op == "mul":
         return times(x, y)
+    if _native is not None and op in ("matmul", "gram"):
+        right = y if op == "matmul" else Wide(*(each.swapaxes(-1, -2) for each in y))
+        if (total := _matmul_in_c(x, right, shift)) is not None:
+            return total
     width = (63 - _sum_bits(op, x.low, y.low)) // 2
     places = range(0, shift, width)
     top = width * len(places)

@@ -240,6 +240,27 @@ def test_numpy_gives_the_bits_of_the_c_loops(among, monkeypatch):
     assert (view() == in_c).all()
 
 
+@pytest.mark.parametrize(
+    ("shift", "lane"), [(16, np.int16), (9, np.int64), (28, np.int32), (62, np.int64)]
+)
+def test_limbs_give_the_bits_of_the_wide_products_in_c(monkeypatch, shift, lane):
+    low, high = np.random.default_rng(shift).integers(-(2**63), 2**63, (2, 2, 131, 530))
+    low[0] = high[0] = -1  # the largest sums of bytes
+    x = wide_ring.Wide(low, high.astype(lane))
+    operands = [(x, wide_ring.Wide(*(each[i, :17].T for each in x))) for i in (0, 1)]
+    operands.append((wide_ring.Wide(*(each[1, :, :33].T for each in x)), x))
+    for part in np.s_[1, 5], np.s_[1, :2]:  # thin ones have a loop of their own
+        operands.append((x, wide_ring.Wide(*(each[part].T for each in x))))
+
+    def products():
+        wide = [wide_ring.wide_bilinear("matmul", *pair, shift, {}) for pair in operands]
+        return np.concatenate([np.ravel(each.up(64 - shift)) for each in wide])
+
+    in_c = products()
+    monkeypatch.setattr(wide_ring, "_native", None)
+    assert (products() == in_c).all()
+
+
 def test_every_host_rounds_the_angle_tables_alike():
     angles = 2 * np.pi * np.arange(4096) / np.array([[2**12], [2**24]])
     exact = np.stack([np.cos(angles), np.sin(angles)], axis=1) * 2**loops.WAVE_BITS

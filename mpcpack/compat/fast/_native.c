@@ -215,11 +215,68 @@ static PyObject *multiply_wide(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+INLINE uint64_t entry(Matrix m, size_t row, size_t column, int size) {
+    const char *place = m.start + row * m.down + column * m.across;
+    return size == 2 ? *(uint16_t *)place : size == 4 ? *(uint32_t *)place : *(uint64_t *)place;
+}
+
+/* For thin matrices. A short stretch of the depth at a time stays in the cache in either order. */
+static void add_wide_dots(const Matrix all[6], size_t m, size_t k, size_t n) {
+    const Matrix x = all[0], x_high = all[1], y = all[2], y_high = all[3];
+    for (size_t inner = 0; inner < k; inner += 32) {
+        uint64_t *low = (uint64_t *)all[4].start, *high = (uint64_t *)all[5].start;
+        for (size_t r = 0; r < m; r++)
+            for (size_t c = 0; c < n; c++, low++, high++) {
+                unsigned __int128 sum = *low;
+                uint64_t crossed = *high;
+                for (size_t d = inner; d < at_most(inner + 32, k); d++) {
+                    uint64_t a = entry(x, r, d, 8), b = entry(y, d, c, 8);
+                    sum += (unsigned __int128)a * b;
+                    crossed += a * entry(y_high, d, c, y_high.size) + b * entry(x_high, r, d, x_high.size);
+                }
+                *low = sum, *high = crossed + (sum >> 64);
+            }
+    }
+}
+
+/* Modulo 2^(64 + shift), for matrices with any strides. False, with nothing done, for large ones
+ * where there is no AMX. */
+static PyObject *add_wide_matmul(PyObject *module, PyObject *args) {
+    PyObject *arrays[6];
+    Py_buffer views[6];
+    Matrix all[6];
+    int shift, held = 0, fits = 1, done = 0;
+    if (!PyArg_ParseTuple(args, "OOOOOOi", arrays, arrays + 1, arrays + 2, arrays + 3, arrays + 4,
+                          arrays + 5, &shift))
+        return NULL;
+    for (; fits && held < 6; held++) {
+        Py_buffer *view = views + held;
+        if (PyObject_GetBuffer(arrays[held], view, held < 4 ? PyBUF_STRIDES : PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE)) break;
+        int size = view->itemsize, is_lane = held % 2 && held < 4 && (size == 2 || size == 4);
+        fits = view->ndim == 2 && (is_lane || (size == 8 && is_aligned(view))) &&
+               !memcmp(view->shape, views[held - held % 2].shape, 2 * sizeof *view->shape);
+        if (fits) all[held] = (Matrix){view->buf, view->strides[0], view->strides[1], size};
+    }
+    fits = fits && held == 6 && views[0].shape[1] == views[2].shape[0] &&
+           views[4].shape[0] == views[0].shape[0] && views[4].shape[1] == views[2].shape[1];
+    if (fits) {
+        size_t m = views[0].shape[0], k = views[0].shape[1], n = views[2].shape[1];
+        Py_BEGIN_ALLOW_THREADS
+        if ((done = at_most(m, at_most(k, n)) <= 3 || m * k * n <= 1 << 14)) add_wide_dots(all, m, k, n);
+        else done = add_wide_by_amx(all, m, k, n, shift <= 16 ? 10 : shift <= 32 ? 12 : 16);
+        Py_END_ALLOW_THREADS
+    }
+    while (held--) PyBuffer_Release(views + held);
+    if (fits) return PyBool_FromLong(done);
+    return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "the matrices do not fit each other");
+}
+
 static PyObject *finds_amx(PyObject *module, PyObject *unused) { return PyBool_FromLong(has_amx()); }
 
 static PyMethodDef functions[] = {
     {"add_matmul", add_matmul, METH_VARARGS, NULL},
     {"multiply_wide", multiply_wide, METH_VARARGS, NULL},
+    {"add_wide_matmul", add_wide_matmul, METH_VARARGS, NULL},
     {"has_amx", finds_amx, METH_NOARGS, NULL},
     {NULL},
 };
