@@ -13,7 +13,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from crypten.communicator import DistributedCommunicator
@@ -36,6 +36,8 @@ from mpcpack.wire.checks.status import Operand
 from mpcpack.wire.sites import user_site
 
 Print = tuple[int, int]
+Described = tuple[int, int, int]  # a print, and the precision
+Derive = Callable[[str, Sequence[Any], dict[str, Any]], Described]
 
 _PRIMITIVES = (ArithmeticSharedTensor, BinarySharedTensor)
 _UNKNOWN: Print = (0, 0)  # shares that the program put together itself
@@ -67,7 +69,7 @@ _ALIASES = {"radd": "add", "rmul": "mul", "rxor": "xor", "rand": "and", "ror": "
 class _State:
     def __init__(self, start: int = 0) -> None:
         self.communicator = DistributedCommunicator.instance
-        self.subject: tuple[int, int, int] | None = None  # set during an outermost call
+        self.subject: Described | None = None  # set during an outermost call
         self.opens = False  # whether that call's messages have no mask
         self.zero_sharings = start  # elements drawn, which all ranks must draw alike
         self.new_secrets = start
@@ -84,7 +86,7 @@ def begin_job(number: int) -> None:
     _state = _State(number << 40)
 
 
-def subject() -> tuple[int, int, int] | None:
+def subject() -> Described | None:
     """The secrets, operands and precision behind the message that is being sent."""
     return _state.subject
 
@@ -174,7 +176,7 @@ def _operand(op: str, value: Any) -> int:
     return applied
 
 
-def _linear(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+def _linear(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     own_sign, other_sign = _SIGNS[op]
     secrets, operands = _print_of(args[0])
     secrets, operands = own_sign * secrets, own_sign * operands
@@ -192,7 +194,7 @@ def _linear(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, 
     return secrets & MASK, operands & MASK, _precision_of(args[0])
 
 
-def _general(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+def _general(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     secrets, operands, precision = text_digest(op), 0, 0
     values = [*args, *(kwargs[name] for name in sorted(kwargs))] if kwargs else list(args)
     if values and isinstance(values[0], list | tuple):
@@ -221,12 +223,12 @@ def _may_be_secret(op: str, value: Any, *, is_last: bool) -> bool:
     return is_last and op in _ENCRYPTS_PLAINTEXT
 
 
-def _indexing(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+def _indexing(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     tensor, index, *rest = args
     return _general(op, (tensor, plain_index(index, tensor._tensor.size()), *rest), kwargs)
 
 
-def _along_dims(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+def _along_dims(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     count, end = args[0]._tensor.dim(), 2 if op in _DIM_FIRST else len(args)
     if "dim" in kwargs:
         kwargs = {**kwargs, "dim": plain_dims(kwargs["dim"], count)}
@@ -242,44 +244,41 @@ def _mark(result: Any, lineage: Print, source: Any = None) -> None:
         _link_if_view(primitive, source)
 
 
-def _operation(method: Method, op: str, derive: Callable[..., tuple[int, int, int]]) -> Method:
-    opens = op in _OPENING
+def _observed(
+    described: Described, call: Callable[[], Any], source: Any, *, opens: bool = False
+) -> Any:
+    """Makes the call the subject of its messages, and gives its result the fingerprint."""
+    __tracebackhide__ = True
+    state, (secrets, operands, precision) = _state, described
+    # Masks come from the zero sharings, so a protocol needs those in step. Opening does not.
+    drift = 0 if opens else state.zero_sharings
+    state.subject, state.opens = ((secrets + drift) & MASK, operands, precision), opens
+    try:
+        result = call()
+    finally:
+        state.subject, state.opens = None, False
+    _mark(result, (secrets, operands), source)
+    return result
 
+
+def _operation(method: Method, op: str, derive: Derive) -> Method:
     @wraps(method)
     def tracked(*args: Any, **kwargs: Any) -> Any:
-        state = _state
-        if state.subject is not None:
+        if _state.subject is not None:
             return method(*args, **kwargs)
-        secrets, operands, precision = derive(op, args, kwargs)
-        # Masks come from the zero sharings, so a protocol needs those in step. Opening does not.
-        drift = 0 if opens else state.zero_sharings
-        state.subject, state.opens = ((secrets + drift) & MASK, operands, precision), opens
-        try:
-            result = method(*args, **kwargs)
-        finally:
-            state.subject, state.opens = None, False
-        if not opens:
-            _mark(args[0] if op == "setitem" else result, (secrets, operands), *args[:1])
+        described, call = derive(op, args, kwargs), partial(method, *args, **kwargs)
+        result = _observed(described, call, args[0] if args else None, opens=op in _OPENING)
+        if op == "setitem":
+            _mark(args[0], described[:2])
         return result
 
     return tracked
 
 
-def _opened(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+def _opened(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     if args and isinstance(args[0], _PRIMITIVES):
         return (*_print_of(args[0]), _precision_of(args[0]))
     return _general("open", args[:1], {})
-
-
-def _same_secret(method: Method) -> Method:
-    @wraps(method)
-    def tracked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = method(self, *args, **kwargs)
-        if _state.subject is None:
-            _mark(result, _print_of(self), self)
-        return result
-
-    return tracked
 
 
 def _copying(method: Method) -> Method:
@@ -340,22 +339,26 @@ def _wrapper_for(owner: type, name: str) -> Callable[[Method], Method] | None:
     }
     if name in special:
         return special[name]
-    if name in _SAME_SECRET:
-        return _same_secret
     if name in _UNTRACKED:
         return None
     op = name.strip("_")
     if name.startswith("__i") and op != "invert":
         op = op[1:]
     op = _ALIASES.get(op, op)
-    if name in _OPENING:
-        return partial(_operation, op=op, derive=_opened)
+    return partial(_operation, op=op, derive=_rule_for(op, owner is ArithmeticSharedTensor))
+
+
+@cache
+def _rule_for(op: str, is_arithmetic: bool = True) -> Derive:
+    if op in _OPENING:
+        return _opened
+    if op in _SAME_SECRET:
+        return lambda op, args, kwargs: (*_print_of(args[0]), 0)
     if op in ("getitem", "setitem"):
-        return partial(_operation, op=op, derive=_indexing)
+        return _indexing
     if op in _DIM_FIRST or op in ("permute", "transpose"):
-        return partial(_operation, op=op, derive=_along_dims)
-    linear = op in _SIGNS and owner is ArithmeticSharedTensor
-    return partial(_operation, op=op, derive=_linear if linear else _general)
+        return _along_dims
+    return _linear if op in _SIGNS and is_arithmetic else _general
 
 
 def _step(run: Method) -> Method:
@@ -363,25 +366,14 @@ def _step(run: Method) -> Method:
 
     def tracked(name: str, function: Method, *operands: Any) -> Any:
         __tracebackhide__ = True
-        state = _state
-        if state.subject is not None:
+        if _state.subject is not None:
             return run(name, function, *operands)
         values = [value if (own := _primitive(value)) is None else own for value in operands]
-        if name in _SAME_SECRET:
-            secrets, applied, precision = *_print_of(values[0]), 0
-        elif name == "sub" and not isinstance(values[0], _PRIMITIVES):
-            secrets, applied, precision = _linear("rsub", (values[1], values[0]), {})
+        if name == "sub" and not isinstance(values[0], _PRIMITIVES):
+            described = _linear("rsub", values[::-1], {})
         else:
-            secrets, applied, precision = (_linear if name in _SIGNS else _general)(
-                name, values, {}
-            )
-        state.subject = ((secrets + state.zero_sharings) & MASK, applied, precision)
-        try:
-            result = run(name, function, *operands)
-        finally:
-            state.subject = None
-        _mark(result, (secrets, applied), values[0])
-        return result
+            described = _rule_for(name)(name, values, {})
+        return _observed(described, partial(run, name, function, *operands), values[0])
 
     return tracked
 

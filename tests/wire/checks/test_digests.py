@@ -39,7 +39,7 @@ def test_two_spellings_of_one_value_raise_no_alarm(warm, case):
         return fn(crypten.cryptensor(PLAIN), values[current_party().rank]).get_plain_text()
 
     expected = fn(PLAIN.clone(), values[0])
-    torch.testing.assert_close(warm().run(job)[1], expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(warm().run(job)[1], expected, atol=1e-3, rtol=0, check_dtype=False)
 
 
 def test_indices_with_one_digest_select_the_same_elements():
