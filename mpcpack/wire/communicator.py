@@ -75,14 +75,13 @@ def _opening_label(xor: bool, *contents: tuple[np.dtype, tuple[int, ...]]) -> st
 
 
 class PartyCommunicator(DistributedCommunicator):
-    def __init__(self, rank: int, world_size: int, main_group: Any, whole_group: Any) -> None:
+    def __init__(self, rank: int, world_size: int, has_dealer: bool, main_group: object) -> None:
         self.rank = rank
         self.world_size = world_size
         self.distributed_backend = "gloo"
         self.rendezvous = "env://"
         self.main_group = main_group
-        self.ttp_group = self.ttp_comm_group = whole_group
-        self.ttp_initialized = whole_group.size() > world_size
+        self.ttp_initialized = has_dealer
         self.last_sender = -1
         self._others = [peer for peer in range(world_size) if peer != rank]
 

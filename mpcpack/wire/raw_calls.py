@@ -23,15 +23,7 @@ _WITHOUT_A_GROUP = (
     *("send_object_list", "recv_object_list", "get_rank", "get_world_size"),
 )
 
-
-class NoGroup:
-    """Stands for torch's process group in a job that has none."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-
-    def size(self) -> int:
-        return self._size
+NO_GROUP = object()  # stands for torch's process group in a job that has none
 
 
 def refusing_raw_calls(reason: str) -> AbstractContextManager[None]:

@@ -196,10 +196,7 @@ class Steps:
         return Progress(finished, waiting, *counts, *self._history)
 
     def report(self) -> Report:
-        steps = tuple(
-            Step(number, place, label, site, Subject(*subject), provider)
-            for number, place, label, site, subject, provider in self._recent.copy()
-        )
+        steps = tuple(map(Step._make, self._recent.copy()))
         failure = self._mismatch, self._dropped, self._unequal
         return Report(self.progress(), steps, fingerprints.recent_operands(), *failure)
 
@@ -209,10 +206,10 @@ class Steps:
         There they are put to an equality test, before the first message that has no mask.
         """
         given, provider = fingerprints.subject(), setting("mpc", "provider")
-        subject = given or _NO_SUBJECT
+        subject = Subject(*given) if given else _NO_SUBJECT
         if self.between_hosts and given:
             self._untested = xxh128_digest(self._untested + _SUBJECT.pack(*given))
-            subject = 0, 0, given[2]
+            subject = Subject(precision=subject.precision)
         count, history = self._history
         described = _SUBJECT.pack(*subject) + (provider + label).encode()
         self._history = count, history = count + 1, xxh64_intdigest(described, history)

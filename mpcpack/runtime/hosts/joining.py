@@ -26,7 +26,7 @@ from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
 from mpcpack.runtime.shipping.calls import ship_call
 from mpcpack.wire.conditions import is_count, is_number
 from mpcpack.wire.cost import Ledger
-from mpcpack.wire.transports.tls_session import LinkDamaged
+from mpcpack.wire.transports.interface import LinkDamaged
 
 File = str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ from mpcpack.runtime.hosts.peers import Hosts
 from mpcpack.runtime.hosts.program import MAIN
 from mpcpack.runtime.hosts.tls.mesh import Mesh, Peer
 from mpcpack.runtime.hosts.tls.roster import Roster, log
-from mpcpack.wire.transports.tls_session import LinkDamaged
+from mpcpack.wire.transports.interface import LinkDamaged
 
 _LINGER_SECONDS = 5.0  # after a mismatch, so that those who are still starting learn of it too
 _LOOK_SECONDS = 0.2

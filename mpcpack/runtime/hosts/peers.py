@@ -22,7 +22,7 @@ from mpcpack.runtime.processes.supervisor import ElsewhereOutOfStep, ElsewhereTi
 from mpcpack.wire.checks.status import Progress, Report, Step, Subject
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.sites import Site
-from mpcpack.wire.transports.tls_session import LinkDamaged
+from mpcpack.wire.transports.interface import LinkDamaged
 
 _SILENT = f"has been silent for {SILENCE_SECONDS:g} s: it died, or its link is cut"
 _DIED = "died, or its connection broke"

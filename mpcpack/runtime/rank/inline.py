@@ -23,7 +23,7 @@ from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.rank import loop, uplink
 from mpcpack.runtime.rank.relay import RelayedTransport, in_background
 from mpcpack.wire.mailbox import Mailbox
-from mpcpack.wire.raw_calls import NoGroup, refusing_raw_calls, routing_raw_calls
+from mpcpack.wire.raw_calls import refusing_raw_calls, routing_raw_calls
 from mpcpack.wire.steps import make_current
 
 Exceptions = tuple[type[BaseException], ...]
@@ -48,8 +48,7 @@ class InlineRank(loop.Rank):
         self._relayed = RelayedTransport(link, seat.peers)
         mailbox = Mailbox(self._relayed, seat.processes)
         mailbox.sent, mailbox.received = counts
-        groups = NoGroup(seat.processes), NoGroup(seat.world_size)
-        self._take_seat(seat, mailbox, *groups)
+        self._take_seat(seat, mailbox)
         make_current(None)
         self._prober = in_background(self.answer_probes, prober)
         self._classes: dict[str, type] = {}

@@ -46,7 +46,7 @@ from mpcpack.torch_ops import methods  # noqa: F401  (so that no job waits for t
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.communicator import PartyCommunicator
 from mpcpack.wire.mailbox import Mailbox
-from mpcpack.wire.raw_calls import NoGroup, refusing_raw_calls, routing_raw_calls
+from mpcpack.wire.raw_calls import NO_GROUP, refusing_raw_calls, routing_raw_calls
 from mpcpack.wire.sites import tracking_layers
 from mpcpack.wire.steps import OutOfStep, StepOptions, Steps, refuse_between_hosts
 from mpcpack.wire.transports.gloo import GlooTransport
@@ -99,38 +99,31 @@ def _reset_torch() -> None:
         torch.use_deterministic_algorithms(False)
 
 
-def _make_groups(seat: Seat, listener: int | None) -> tuple[Any, Any]:
-    """Gloo's group of all processes, and that of the parties alone."""
+def _link_by_gloo(seat: Seat, shared: list[int]) -> Mailbox:
     store = dist.TCPStore(
         seat.master_addr,
         seat.master_port,
-        is_master=listener is not None,
+        is_master=seat.rank == 0,
         timeout=timedelta(seconds=seat.join_timeout),
         wait_for_workers=False,
-        master_listen_fd=listener,
+        master_listen_fd=shared.pop() if seat.rank == 0 else None,
     )
     # The dealer is in the transport's group alone, so that no raw call of a program waits for it.
     with patient_threads():
         for_wire = dist.PrefixStore("wire", store)
         whole = dist.ProcessGroupGloo(for_wire, seat.rank, seat.processes, _GLOO_TIMEOUT)
-        if seat.rank == seat.world_size:
-            return whole, NoGroup(seat.world_size)
-        dist.init_process_group(
-            "gloo",
-            store=dist.PrefixStore("gloo", store),
-            rank=seat.rank,
-            world_size=seat.world_size,
-            timeout=_GLOO_TIMEOUT,
-        )
-        return whole, dist.group.WORLD
-
-
-def _link_by_gloo(seat: Seat, shared: list[int]) -> tuple[Mailbox, Any, Any]:
-    whole, parties = _make_groups(seat, shared.pop() if seat.rank == 0 else None)
+        if seat.rank < seat.world_size:
+            dist.init_process_group(
+                "gloo",
+                store=dist.PrefixStore("gloo", store),
+                rank=seat.rank,
+                world_size=seat.world_size,
+                timeout=_GLOO_TIMEOUT,
+            )
     transport: Transport = GlooTransport(whole, seat.peers)
     if seat.transport == "shm" and shared:  # not every system has memory files
         transport = ShmTransport(shared.pop(), seat.rank, seat.peers, transport)
-    return Mailbox(transport, seat.processes), whole, parties
+    return Mailbox(transport, seat.processes)
 
 
 class Rank:
@@ -183,22 +176,20 @@ class Rank:
     def _join(self, seat: Seat, shared: list[int]) -> None:
         os.environ.update(environment.rank_variables(seat))
         if isinstance(seat, RosterSeat):
-            groups = NoGroup(seat.processes), NoGroup(seat.world_size)
-            self._take_seat(seat, open_mailbox(seat, shared.pop()), *groups)
-        else:
-            self._take_seat(seat, *_link_by_gloo(seat, shared))
-        self._patches.enter_context(self._communicating())
-        if isinstance(seat, RosterSeat):
+            self._take_seat(seat, open_mailbox(seat, shared.pop()))
             self._patches.enter_context(without_debugging_aids(refuse_between_hosts))
             self._patches.enter_context(refusing_raw_calls(_ONLY_TLS))
+        else:
+            self._take_seat(seat, _link_by_gloo(seat, shared), dist.group.WORLD or NO_GROUP)
+        self._patches.enter_context(self._communicating())
         if not isinstance(seat, RosterSeat) or seat.roster.secret_file:
             routing = routing_raw_calls(self._communicator, as_default_group=not seat.all_local)
             self._patches.enter_context(routing)
         become(Party(seat.rank, seat.world_size))
 
-    def _take_seat(self, seat: Seat, mailbox: Mailbox, whole: Any, parties: Any) -> None:
+    def _take_seat(self, seat: Seat, mailbox: Mailbox, group: object = NO_GROUP) -> None:
         self._seat, self._mailbox = seat, mailbox
-        self._communicator = PartyCommunicator(seat.rank, seat.world_size, parties, whole)
+        self._communicator = PartyCommunicator(seat.rank, seat.world_size, seat.has_dealer, group)
         self._communicator.begin_job(Steps(mailbox, seat.rank, seat.world_size, StepOptions()))
 
     @contextmanager
@@ -252,8 +243,7 @@ class Rank:
         body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
         steps.finished = True
         faults = steps.pending_faults
-        group = self._communicator.main_group
-        reusable = isinstance(group, NoGroup) or dist.group.WORLD is group
+        reusable = self._communicator.main_group in (NO_GROUP, dist.group.WORLD)
         return Returned(
             steps.progress(), steps.ledger, events, steps.timeline, faults, reusable
         ), body

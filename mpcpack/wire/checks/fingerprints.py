@@ -106,16 +106,6 @@ def mark_as_new(tensor: Any) -> None:
     _mark(tensor, (mix(_state.new_secrets, -2), 0))
 
 
-def mark_as_made_from(values: list[Any], publics: list[Any]) -> None:
-    """For public values that may have gone in by a sharing, which looks only at rank 0's."""
-    primitives = [each for each in map(_primitive, values) if each is not None]
-    if _state.subject is None and any("_lineage" in each.__dict__ for each in primitives):
-        applied = _operand("call", publics)
-        for primitive in primitives:
-            secrets, operands = _print_of(primitive)
-            primitive._lineage = secrets, mix(operands, applied)
-
-
 @contextmanager
 def as_if_opening(tensors: list[Any]) -> Iterator[None]:
     """The steps inside the block make the ranks compare the fingerprints of these tensors."""

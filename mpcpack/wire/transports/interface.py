@@ -8,15 +8,24 @@ import numpy as np
 Bytes = np.ndarray  # flat uint8
 
 
-class LinkLost(ConnectionError):
-    """The connection to a peer broke. That follows from a failure and is never its cause."""
+class _LinkFault(ConnectionError):
+    @property
+    def peer(self) -> int:
+        return int(self.args[0])
 
-    def __init__(self, peer: int) -> None:
-        super().__init__(peer)
-        self.peer = peer
+
+class LinkLost(_LinkFault):
+    """The connection to a peer broke. That follows from a failure and is never its cause."""
 
     def __str__(self) -> str:
         return f"the connection to rank {self.peer} broke"
+
+
+class LinkDamaged(_LinkFault):
+    """Bytes from or to a peer failed TLS's integrity check."""
+
+    def __str__(self) -> str:
+        return f"bytes were altered on the link with rank {self.peer}"
 
 
 class Transport(Protocol):

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from mpcpack.wire.allowance import Allowance
-from mpcpack.wire.transports.interface import Bytes, LinkLost
-from mpcpack.wire.transports.tls_session import LinkDamaged, Session
+from mpcpack.wire.transports.interface import Bytes, LinkDamaged, LinkLost
+from mpcpack.wire.transports.tls_session import Session
 
 PREFIX = struct.Struct("<HQ")
 _SMALL_BYTES = 1 << 16  # as under gloo, so that the same programs go on without their receiver

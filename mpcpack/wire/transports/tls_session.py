@@ -12,17 +12,6 @@ from typing import Any
 _RECORD_BYTES = 1 << 14
 
 
-class LinkDamaged(ConnectionError):
-    """Bytes from or to a peer failed TLS's integrity check."""
-
-    def __init__(self, peer: int) -> None:
-        super().__init__(peer)
-        self.peer = peer
-
-    def __str__(self) -> str:
-        return f"bytes were altered on the link with rank {self.peer}"
-
-
 class Session:
     """Whoever holds it moves the encrypted bytes to and from `socket`."""
 

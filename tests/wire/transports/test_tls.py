@@ -15,9 +15,9 @@ from mpcpack.wire import allowance
 from mpcpack.wire.allowance import Allowance, Oversize
 from mpcpack.wire.mailbox import COLLECTIVE, DIRECT, Mailbox
 from mpcpack.wire.transports import tls
-from mpcpack.wire.transports.interface import LinkLost
+from mpcpack.wire.transports.interface import LinkDamaged, LinkLost
 from mpcpack.wire.transports.tls import PREFIX, FrameReader, TlsTransport
-from mpcpack.wire.transports.tls_session import LinkDamaged, Session
+from mpcpack.wire.transports.tls_session import Session
 
 
 @pytest.fixture

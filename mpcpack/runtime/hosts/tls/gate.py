@@ -19,7 +19,7 @@ from typing import Any
 from mpcpack.runtime.hosts.tls import links
 from mpcpack.runtime.hosts.tls.links import Link, Refused, is_damage, tls_context
 from mpcpack.runtime.hosts.tls.roster import Address, Roster, log
-from mpcpack.wire.transports.tls_session import LinkDamaged
+from mpcpack.wire.transports.interface import LinkDamaged
 
 PROTOCOL = 2
 CONTROL, DATA, ENQUIRY = "control", "data", "enquiry"  # an enquiry ends after the hellos

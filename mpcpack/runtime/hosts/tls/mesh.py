@@ -16,7 +16,7 @@ from typing import Any
 from mpcpack.runtime.hosts.tls.gate import CONTROL, Gate
 from mpcpack.runtime.hosts.tls.links import Link, Refused, is_damage
 from mpcpack.runtime.hosts.tls.roster import Roster
-from mpcpack.wire.transports.tls_session import LinkDamaged
+from mpcpack.wire.transports.interface import LinkDamaged
 
 SILENCE_SECONDS = 10.0
 _BEAT_SECONDS = 0.5
