@@ -45,6 +45,18 @@ def test_packed_objects_come_back_whole():
     assert mpcpack.weights.decode(found["codec"].encode(INPUT)).shape == INPUT.shape
 
 
+def test_packed_objects_of_the_second_release_still_work():
+    found = mpcpack.unpack_values((GOLDEN / "objects-v2.mpcpack").read_bytes(), allow_pickle=True)
+    assert found["comparison"].findings[0].operation == "sqrt"
+    assert "[0.03407, 169.6]" in str(found["comparison"])
+    assert "rounds" in str(found["cost"])
+    assert found["transcript"][0][-1].kind == "opened"
+    assert "kill" in repr(found["fault"]) and found["network"] == mpcpack.Network(0.01, 1e6)
+    assert type(found["adam"]) is crypten.optim.Adam
+    for codec in found["codecs"]:
+        assert mpcpack.weights.decode(codec.encode(INPUT)).shape == INPUT.shape
+
+
 def test_a_moved_class_loads_once_it_is_registered_or_pickles_are_allowed(monkeypatch):
     def load(**options):
         return mpcpack.simulate(lambda: crypten.load(GOLDEN / "quantizer-v1.pt", **options))
