@@ -16,39 +16,31 @@ def _private_key(link: Link) -> X25519PrivateKey:
     return X25519PrivateKey.from_private_bytes(link.random(4).tobytes())
 
 
-def _point(words: np.ndarray) -> X25519PublicKey:
-    return X25519PublicKey.from_public_bytes(words.tobytes())
-
-
-def is_on_curve(u: int) -> bool:
+def _is_on_curve(u: int) -> bool:
     """Half of all coordinates lie on the twist, where no real public key does."""
     return pow(u**3 + CURVE_A * u**2 + u, (PRIME - 1) // 2, PRIME) == 1
 
 
 def _point_of_unknown_logarithm(link: Link) -> X25519PublicKey:
-    while not is_on_curve(u := int.from_bytes(link.random(4).tobytes(), "little") % PRIME):
+    while not _is_on_curve(u := int.from_bytes(link.random(4).tobytes(), "little") % PRIME):
         pass
     return X25519PublicKey.from_public_bytes(u.to_bytes(32, "little"))
 
 
-def transfer_keys(link: Link, choices: np.ndarray) -> tuple[list[list[bytes]], list[bytes]]:
+def transfer_keys(link: Link, choices: np.ndarray) -> tuple[list[bytes], list[bytes]]:
     """The two keys of each transfer that this party offers, and the one of each that it chose."""
     own, unknown = _private_key(link), _point_of_unknown_logarithm(link)
     secrets = [_private_key(link) for _ in choices]
-    pairs = np.empty((len(choices), 2, 4), np.int64)
-    for pair, secret, choice in zip(pairs, secrets, choices, strict=True):
-        pair[choice] = np.frombuffer(secret.public_key().public_bytes_raw(), np.int64)
+    points = [own.public_key().public_bytes_raw()]
+    for secret, choice in zip(secrets, choices, strict=True):
         # X25519's scalars are multiples of 8, so a decoy lies in the real keys' subgroup.
-        pair[1 - choice] = np.frombuffer(_private_key(link).exchange(unknown), np.int64)
-    public = np.frombuffer(own.public_key().public_bytes_raw(), np.int64).copy()
-    their_public, their_pairs = link.exchange(public, pairs, setup=True)
-
-    offered = [
-        [derive(own.exchange(_point(pair[side])), f"transfer {index} {side}") for side in (0, 1)]
-        for index, pair in enumerate(their_pairs)
-    ]
+        real, decoy = secret.public_key().public_bytes_raw(), _private_key(link).exchange(unknown)
+        points += [decoy, real] if choice else [real, decoy]
+    received = link.exchange(np.array(list(map(bytearray, points))), setup=True)
+    theirs, *pairs = (X25519PublicKey.from_public_bytes(point.tobytes()) for point in received)
+    offered = [derive(own.exchange(point), f"key {index}") for index, point in enumerate(pairs)]
     chosen = [
-        derive(secret.exchange(_point(their_public)), f"transfer {index} {choice}")
+        derive(secret.exchange(theirs), f"key {2 * index + int(choice)}")
         for index, (secret, choice) in enumerate(zip(secrets, choices, strict=True))
     ]
     return offered, chosen

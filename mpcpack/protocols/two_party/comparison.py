@@ -53,7 +53,7 @@ def _compare_digits(transfers: Transfers, choosing: np.ndarray, offering: np.nda
     tables = _TABLES.take(_digits(offering) << 4 | flips)
     offered = link.random_bits(2, *tables.shape)
     tables ^= masks ^ offered[0] * np.uint32(0xFFFF) ^ offered[1] * np.uint32(0xFFFF0000)
-    found = (link.exchange(tables)[0] ^ own_masks) >> entries
+    found = (link.exchange(tables) ^ own_masks) >> entries
     chosen = np.stack([found, found >> 16], dtype=np.uint8, casting="unsafe") & 1
     return np.stack([chosen, offered], axis=2).reshape(2, len(offering), 2, 16, -1)
 

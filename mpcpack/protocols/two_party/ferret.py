@@ -45,7 +45,7 @@ def _batch(link: Link, delta: Words, seed: Blocks, leaves: Words, setup: bool) -
     for run, chunk in np.ndindex(_RUNS, _RUN):
         loops.grow_trees(tweaks[run], delta, sums[run, chunk], leaves[run, chunk])
     # A transfer's choice unmasks the sum of one side of a level. The path takes the other side.
-    sums = link.exchange(sums ^ offered, setup=setup)[0] ^ chosen
+    sums = link.exchange(sums ^ offered, setup=setup) ^ chosen
     holes = ((~chosen[..., 0] & ONE) << np.arange(DEPTH, dtype=np.uint64)[:, None]).sum(axis=2)
     columns = np.empty((_RUN * CHUNK, WEIGHT), np.uint16)
     for run in range(_RUNS):

@@ -26,9 +26,9 @@ class Term(NamedTuple):
     shift: int
 
 
-def binary(bits: int, choice: int = 0, value: int = 0) -> list[Term]:
-    """The product with the lowest `bits` of a row of choices."""
-    return [Term(choice, bit, value, bit) for bit in range(bits)]
+def binary(bits: int) -> list[Term]:
+    """The product of the first row of values with the lowest `bits` of the first of choices."""
+    return [Term(0, bit, 0, bit) for bit in range(bits)]
 
 
 def products(
@@ -53,23 +53,21 @@ def products(
     return shares.reshape(2, 2, count)
 
 
-def one_way(
-    transfers: Transfers, terms: Iterable[Term], choices: np.ndarray, values: np.ndarray, bits: int
-) -> np.ndarray:
-    """The low word of one of the two, for a sum that is the same whichever party chooses."""
-    link = transfers.link
-    shares = products(transfers, terms, link.halves(choices)[0], link.halves(values)[1], bits)
-    return link.joined(shares[0, 0], shares[1, 0], choices.shape[-1])
+def one_way(transfers: Transfers, own: np.ndarray, length: int, bits: int) -> np.ndarray:
+    """Shares modulo 2^bits of own numbers of `length` bits times the peer's."""
+    shares = products(transfers, binary(length), *transfers.link.halves(own.reshape(-1)), bits)
+    return transfers.link.joined(shares[0, 0], shares[1, 0], own.size).reshape(own.shape)
 
 
 def _exchange(link: Link, message: Words, length: int) -> Words:
     """Of a short message, the bits that fill up each value's last word are worth leaving out."""
     if len(message) > 2:
-        return link.exchange(message)[0]
+        return link.exchange(message)
     octets = message[-1].view(np.uint8).reshape(-1, 8)
     tail = np.unpackbits(octets, axis=1, count=(length - 1) % 64 + 1, bitorder="little")
-    theirs = np.zeros_like(message)
-    theirs[:-1], packed = link.exchange(message[:-1], pack(tail))
-    used = np.packbits(unpack(packed, tail.shape), axis=1, bitorder="little")
+    theirs, whole = np.zeros_like(message), message[:-1].size
+    received = link.exchange(np.append(message[:-1], pack(tail).view(np.uint64)))
+    theirs.reshape(-1)[:whole] = received[:whole]
+    used = np.packbits(unpack(received[whole:], tail.shape), axis=1, bitorder="little")
     theirs[-1].view(np.uint8).reshape(-1, 8)[:, : used.shape[1]] = used
     return theirs

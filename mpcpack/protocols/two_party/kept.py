@@ -63,7 +63,7 @@ class Recurring:
         is_wanted = views[view].uses >= _PASSES or (is_likely and not (guess and guess() is None))
         has_room = sum(each.size for each in self._kept) + share.numel() <= _MOST_ELEMENTS
         wish = views[view] in self._kept or (is_wanted and has_room)
-        [theirs] = self._link.exchange(np.array([views[view].number, is_turned, wish], np.int64))
+        theirs = self._link.exchange(np.array([views[view].number, is_turned, wish], np.int64))
         if theirs[:2].tolist() != [views[view].number, is_turned]:
             views[view] = _Operand(digest, self._products, share.numel())
             return None

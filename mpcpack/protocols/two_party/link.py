@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import accumulate
 
 import crypten.communicator
 import numpy as np
@@ -17,8 +16,7 @@ from mpcpack.wire.steps import setting_up
 
 def _words(array: np.ndarray) -> np.ndarray:
     octets = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    spare = np.zeros(-len(octets) % 8, np.uint8)
-    return (np.append(octets, spare) if len(spare) else octets).view(np.int64)
+    return (np.pad(octets, (0, -len(octets) % 8)) if len(octets) % 8 else octets).view(np.int64)
 
 
 def pack(bits: np.ndarray) -> np.ndarray:
@@ -42,16 +40,10 @@ class Link:
         self.common = Keystream(keys.pairs[1 - keys.rank], "two parties, common")
         self._tweaks: list[Encrypt] = []
 
-    def exchange(self, *arrays: np.ndarray, setup: bool = False) -> list[np.ndarray]:
-        """The peer's arrays of the same shapes and types, in one round."""
-        words = [_words(array) for array in arrays]
+    def exchange(self, array: np.ndarray, setup: bool = False) -> np.ndarray:
+        """The peer's array of the same shape and type, in one round."""
         with setting_up() if setup else nullcontext():
-            received = self._swap(words[0] if len(words) == 1 else np.concatenate(words))
-        parts = np.split(received, list(accumulate(map(len, words[:-1]))))
-        return [
-            part.view(array.dtype)[: array.size].reshape(array.shape)
-            for part, array in zip(parts, arrays, strict=True)
-        ]
+            return self._swap(_words(array)).view(array.dtype)[: array.size].reshape(array.shape)
 
     def _swap(self, words: np.ndarray) -> np.ndarray:
         both = crypten.communicator.get().all_gather(torch.from_numpy(words))
@@ -59,12 +51,12 @@ class Link:
 
     def exchange_bits(self, bits: np.ndarray) -> np.ndarray:
         """The same for ones and zeros, which travel 64 to a word."""
-        return unpack(self.exchange(pack(bits))[0], bits.shape)
+        return unpack(self.exchange(pack(bits)), bits.shape)
 
     def exchange_digits(self, digits: np.ndarray) -> np.ndarray:
         """The same for a row of bytes under 16."""
         pairs = np.append(digits, np.zeros(len(digits) % 2, np.uint8)).reshape(2, -1)
-        [packed] = self.exchange(pairs[0] | pairs[1] << 4)
+        packed = self.exchange(pairs[0] | pairs[1] << 4)
         return np.concatenate([packed & 15, packed >> 4])[: len(digits)]
 
     def random(self, *shape: int) -> Words:

@@ -99,10 +99,9 @@ class TwoParty(Operations):
         if _suits_the_lattice(op, x, y, options, bits, is_symmetric):
             result = self._by_lattice(op, x, y, options, bits, find_kept())
             return self.round(result.up(64 - bits)) if bits else self.shift(result.low, shift)
-        if is_symmetric and op == "gram":
-            return self.shift(products.gram(self.transfers, x), shift)
         if is_symmetric:
-            return self.shift(products.gram(self.transfers, x[..., None, None])[..., 0, 0], shift)
+            gram = products.gram(self.transfers, x if op == "gram" else x[..., None, None])
+            return self.shift(gram if op == "gram" else gram[..., 0, 0], shift)
         left, right, finish = _pairs(op, x, y, options)
         if bits:
             result = products.wide_dot(self.transfers, left, right, bits)
@@ -121,12 +120,10 @@ class TwoParty(Operations):
             return Wide(share, turn(kept.store["high", bits]))
 
         a, b = lifted(0, x), lifted(1, y)
-        highs = (a.high, b.high) if bits else (None, None)
-        crossed = Wide(*self._lattice.cross_terms(op, x, y, options, bits, *highs, kept))
-        own = (
-            wide_bilinear(op, a, b, bits, options) if bits else Wide.of(bilinear(op, x, y, options))
-        )
-        return own.plus(crossed)
+        crossed = Wide(*self._lattice.cross_terms(op, x, y, options, bits, a.high, b.high, kept))
+        if not bits:
+            return crossed.plus(Wide.of(bilinear(op, x, y, options)))
+        return crossed.plus(wide_bilinear(op, a, b, bits, options))
 
 
 def _suits_the_lattice(

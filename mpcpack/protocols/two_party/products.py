@@ -26,9 +26,8 @@ def lift(transfers: Transfers, x: Share, bits: int) -> Wide:
     if bits <= 0:
         return Wide(x, np.zeros(x.shape, np.int8))
     raised = _raised(transfers, x)
-    signs = shifted(raised.reshape(-1), 63)
-    wraps = gilboa.one_way(transfers, gilboa.binary(1), signs, signs, bits)
-    return Wide(x, wraps.reshape(x.shape) + (raised >> 63) - is_under(raised, x))
+    wraps = gilboa.one_way(transfers, shifted(raised, 63), 1, bits)
+    return Wide(x, wraps + (raised >> 63) - is_under(raised, x))
 
 
 def narrow(transfers: Transfers, x: Share, y: Share) -> Share:
@@ -39,8 +38,7 @@ def narrow(transfers: Transfers, x: Share, y: Share) -> Share:
 def gram(transfers: Transfers, x: Share) -> Share:
     """The rows' dot products with one another. One cross term is the transpose of the other."""
     left, right = np.broadcast_arrays(x[..., :, None, :], x[..., None, :, :])
-    own = (left if transfers.link.is_first else right).reshape(-1)
-    half = gilboa.one_way(transfers, gilboa.binary(64), own, own, 64).reshape(left.shape).sum(-1)
+    half = gilboa.one_way(transfers, left if transfers.link.is_first else right, 64, 64).sum(-1)
     return (left * right).sum(-1) + half + half.swapaxes(-1, -2)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from mpcpack.compat.keystreams import Keystream
 from mpcpack.protocols.two_party import base
 from mpcpack.protocols.two_party.link import Link
-from mpcpack.protocols.two_party.loops import ONE, Blocks, Words
+from mpcpack.protocols.two_party.loops import Blocks, Words
 
 _BITS, _SEEDS, _GROUPS = 4, 16, 32
 _SEED_BITS = np.arange(_SEEDS)[:, None] >> np.arange(_BITS) & 1
@@ -58,9 +58,9 @@ class SoftSpoken:
 
         # Each seed goes out four times, under the key that each bit of its number selects.
         seeds = link.random(_GROUPS, _SEEDS, 2)
-        pads = np.array([list(map(_pads, keys)) for keys in offered])
+        pads = np.array(list(map(_pads, offered))).reshape(-1, 2, _SEEDS, 2)
         selected = np.where(np.tile(_SEED_BITS.T, (_GROUPS, 1))[..., None], pads[:, 1], pads[:, 0])
-        [locked] = link.exchange(selected ^ seeds.repeat(_BITS, axis=0), setup=True)
+        locked = link.exchange(selected ^ seeds.repeat(_BITS, axis=0), setup=True)
         unlocked = (locked ^ np.array(list(map(_pads, chosen)))).reshape(_GROUPS, _BITS, _SEEDS, 2)
         # The seed that differs from Delta in no bit comes out as noise, which cancels in `extend`.
         differing = (bits.reshape(_GROUPS, 1, _BITS) != _SEED_BITS).argmax(axis=2)
@@ -72,15 +72,9 @@ class SoftSpoken:
         words = -(-count // 64)
         sums, chosen = _sums(self._own, words)
         choices = sums[0]  # the other groups' sums are corrected to the first's
-        [corrections] = self._link.exchange(sums[1:] ^ choices, setup=True)
+        corrections = self._link.exchange(sums[1:] ^ choices, setup=True)
         sums, offered = _sums(self._theirs, words)
         sums[1:] ^= corrections
         offered ^= sums * self._delta
         offered[0, 0], chosen[0, 0] = 0, choices[0]
         return _transposed(offered), _transposed(chosen)
-
-
-def new_delta(link: Link) -> Words:
-    delta = link.random(2)
-    delta[0] |= ONE
-    return delta

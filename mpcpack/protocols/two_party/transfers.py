@@ -7,7 +7,7 @@ import numpy as np
 from mpcpack.protocols.two_party import ferret, loops
 from mpcpack.protocols.two_party.link import Link
 from mpcpack.protocols.two_party.loops import CHUNK, PLANES, Blocks, Words
-from mpcpack.protocols.two_party.softspoken import SoftSpoken, new_delta
+from mpcpack.protocols.two_party.softspoken import SoftSpoken
 
 ENTRIES = 16
 BIT_PLACES = np.arange(4, dtype=np.uint64)[:, None]
@@ -18,7 +18,7 @@ _MOST_WITHOUT_FERRET = 1 << 17  # about where its start has paid for itself
 class Transfers:
     def __init__(self, link: Link) -> None:
         self.link = link
-        self._delta = new_delta(link)
+        self._delta = link.random(2) | np.array([1, 0], np.uint64)
         self._chunks: Iterator[Blocks] = iter(())
         self._extension: SoftSpoken | None = None
         self._extended = 0

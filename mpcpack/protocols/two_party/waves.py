@@ -88,7 +88,7 @@ def _coefficients(
         own_pads[some] = _pads(encrypt, own_keys[some], size)
     chosen = np.zeros_like(offered)
     chosen.view(np.uint8)[:, plan.octets] = (
-        link.exchange(tables)[0][np.arange(count), entries] ^ own_pads
+        link.exchange(tables)[np.arange(count), entries] ^ own_pads
     )
     return chosen.T, offered.T
 

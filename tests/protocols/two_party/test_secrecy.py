@@ -49,8 +49,8 @@ def times_the_order(u):
 def test_a_decoy_lies_in_the_group_of_the_real_keys_and_opens_nothing(new_pair, seed):
     pair, choices = new_pair(seed), np.array([0, 1, 1])
     (offered, _), (_, chosen) = pair.run(lambda party: base.transfer_keys(party.link, choices))
-    assert [keys[choice] for keys, choice in zip(offered, choices, strict=True)] == chosen
-    assert len({key for keys in offered for key in keys}) == 6
+    assert [offered[0], offered[3], offered[5]] == chosen
+    assert len(set(offered)) == 6
     for [message] in pair.received:
         points = {int.from_bytes(point.tobytes(), "little") for point in message.reshape(-1, 4)}
         assert len(points) == 7
