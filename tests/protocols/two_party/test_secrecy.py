@@ -171,12 +171,12 @@ def test_the_entry_that_a_party_opens_is_masked_and_the_others_stay_shut(stocked
         lambda party: comparison._compare_digits(party.transfers, ZEROS, ZEROS[None])
     )
     assert is_balanced(shares[0], axis=-1)
-    # Zero is greater than no digit, so half of a table's entries are equal under their masks.
-    tables, own = stocked.received[0][1].view(np.uint32), np.concatenate(pads, axis=2)[4]
-    for known in range(16):
-        opened = tables ^ np.bitwise_xor.reduce(own[known >> np.arange(4) & 1 > 0])
-        differences = opened[:, None] ^ opened[:, None] >> np.array([1, 2, 4, 8], np.uint64)
-        assert is_balanced(differences & np.uint64(1), axis=0)
+    # Zero is greater than no digit, so under their masks a table's entries are all the same.
+    own, choices = np.concatenate(pads, axis=2)[[4, 6]]
+    opened = stocked.received[0][1].view(np.uint32) ^ np.bitwise_xor.reduce(own)
+    entry = (choices << transfers.BIT_PLACES).sum(0)
+    others = entry ^ np.arange(1, 16, dtype=np.uint64)[:, None]
+    assert is_balanced((opened >> entry ^ opened >> others) & np.uint64(1), axis=1)
 
 
 def test_the_coefficients_that_a_party_opens_are_masked(stocked):
