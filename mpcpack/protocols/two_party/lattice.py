@@ -81,8 +81,8 @@ def _stacked(matrices: np.ndarray, fold: int) -> np.ndarray:
 
 
 class Lattice:
-    def __init__(self, stream: Keystream, exchange: Callable[..., list[np.ndarray]]) -> None:
-        """`stream` is private. `exchange` swaps arrays for the peer's, in one round."""
+    def __init__(self, stream: Keystream, exchange: Callable[..., np.ndarray]) -> None:
+        """`stream` is private. `exchange` swaps an array for the peer's, in one round."""
         self._stream, self._exchange = stream, exchange
         self._made: tuple[cipher.SecretKey, cipher.PublicKey] | None = None
 
@@ -90,7 +90,7 @@ class Lattice:
         """This party's and the peer's."""
         if self._made is None:
             own = cipher.SecretKey(self._stream)
-            [zero] = self._exchange(own.encrypt(np.zeros((1, 2), np.uint64)), setup=True)
+            zero = self._exchange(own.encrypt(np.zeros((1, 2), np.uint64)), setup=True)
             self._made = own, cipher.PublicKey(zero, self._stream)
         return self._made
 
@@ -166,7 +166,7 @@ class Lattice:
         held = np.empty((len(flat), cipher.CIPHERTEXT_BYTES), np.uint8)
         for piece in _pieces(len(flat), _IN_A_ROUND):
             own = np.stack([key.encrypt(loops.shifted(t, 128 - bits)) for t in flat[piece]])
-            [held[piece]] = self._exchange(own)
+            held[piece] = self._exchange(own)
         return held.reshape(*tiles.shape[:-2], -1)
 
     def _product(
@@ -206,7 +206,7 @@ class Lattice:
                 reply, mask = peers.reply(product, places, plan.bits, shift)
                 share[:] = loops.added(share, mask)
                 replies.append(reply)
-        [received] = self._exchange(np.concatenate(replies))
+        received = self._exchange(np.concatenate(replies))
         replies = np.split(received, np.cumsum([len(reply) for reply in replies[:-1]], dtype=int))
         for reply, (shift, share) in zip(replies, targets, strict=True):
             share[:] = loops.added(share, own.decrypt(reply, places, plan.bits - shift))

@@ -27,10 +27,10 @@ class Pair:
         self.sides = [Lattice(stream(rank), self._exchange(rank)) for rank in (0, 1)]
 
     def _exchange(self, rank):
-        def exchange(*arrays, setup=False):
-            self.sent[rank] += arrays
-            self._inboxes[1 - rank].put(arrays)
-            return list(self._inboxes[rank].get(timeout=60))
+        def exchange(array, setup=False):
+            self.sent[rank].append(array)
+            self._inboxes[1 - rank].put(array)
+            return self._inboxes[rank].get(timeout=60)
 
         return exchange
 
