@@ -173,7 +173,7 @@ def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
     squared = getattr(optimizer, "square_threshold", None)
     extra = {} if squared is None else {"threshold": squared**0.5}
     entries = [
-        _Entry(parameter, group | extra, optimizer.state[place])
+        _Entry(parameter, group | extra, _upgraded(optimizer.state[place]))
         for place, (group, parameter) in enumerate(_numbered(optimizer))
         if parameter.grad is not None
     ]
@@ -194,7 +194,6 @@ def update_parameters(
 
 def _upgraded(state: State) -> State:
     """Earlier saves hold the second moments themselves."""
-    state = dict(state)
     for old, new in ("mean_square", "root_mean_square"), ("max_mean_square", "max_root"):
         if old in state:
             state[new] = sqrt(state.pop(old))
@@ -218,7 +217,7 @@ def load_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> None:
             )
     for group, settings in zip(optimizer.param_groups, saved, strict=True):
         group.update({key: value for key, value in settings.items() if key != "params"})
-    optimizer.state = defaultdict(dict, {key: _upgraded(each) for key, each in states.items()})
+    optimizer.state = defaultdict(dict, {key: dict(each) for key, each in states.items()})
 
 
 class Adam(crypten.optim.Optimizer, torch.optim.Adam):

@@ -48,6 +48,8 @@ class Comparison:
         truncation_probability: the chance that a real run is ruined by a failed truncation.
     """
 
+    _is_simulated = True  # as in one that an earlier release packed
+
     def __init__(
         self,
         calibration: Calibration,
