@@ -110,7 +110,7 @@ def _leading_digits(
     *lower, top = levels
     high, low = _squares(ops, x, top)
     lows = [low, *(ops.truncate(low, *lower[1:]) if lower[1:] else ())]
-    total, fits = ops.plus(high, (padding >> top) % LIMIT), []
+    total, fits = ops.plus(high, (padding >> top) % LIMIT), list[Share]()
     for (level, above), part in reversed(list(zip(pairwise(levels), lows, strict=True))):
         finer = ops.plus((high << top - level) + part, (padding >> level) % LIMIT)
         found = ops.below(total, [1 << 61 - (above - level)], finer - total)

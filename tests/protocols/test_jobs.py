@@ -122,6 +122,43 @@ def test_weights_are_opened_again_only_after_a_change(with_dealer, change):
     assert min(first, third) > 16 * 64 * 32
 
 
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_precise_model_keeps_its_weights_open_and_its_whole_range(warm, world_size):
+    def job():
+        with crypten.cfg.temp_override({"encoder.precision_bits": 32}):
+            layers = (
+                crypten.nn.Conv2d(8, 32, 3, stride=2),
+                crypten.nn.Flatten(),
+                crypten.nn.Linear(32, 9),
+            )
+            model, x = (
+                crypten.nn.Sequential(*layers).encrypt(),
+                torch.full((2, 8, 3, 3), 1e6).double(),
+            )
+            (_, _, first), (result, _, second) = (spent(model, C(x)) for _ in range(2))
+            a, b, c, d = (each.get_plain_text().double() for each in model.parameters())
+            wanted = torch.conv2d(x, a, b, stride=2).flatten(1) @ c.T + d
+            assert torch.allclose(result.get_plain_text().double(), wanted, atol=0.5)
+            return (first - second) / (world_size - 1) / (a.numel() + c.numel())
+
+    assert warm(world_size).run(job)[0] == 24
+
+
+def test_a_backward_pass_does_not_open_a_frozen_weight_again(with_dealer):
+    def job():
+        layer, sizes = crypten.nn.Linear(128, 128).encrypt(), []
+        layer.weight.requires_grad = False
+        for _ in range(2):
+            x = C(torch.ones(1, 128), requires_grad=True)
+            sizes.append(spent((layer(x).sum() * 1e6).backward)[2])
+            wanted = layer.weight.get_plain_text().sum(0) * 1e6
+            assert torch.allclose(x.grad.get_plain_text()[0], wanted, atol=1)
+        return sizes
+
+    first, second = with_dealer.run(job)[0]
+    assert first > 20 * 128 * 128 > 20 * second
+
+
 def test_a_converted_model_keeps_its_weights_open(with_dealer):
     torch.manual_seed(0)
     layers = torch.nn.Conv2d(8, 32, 3), torch.nn.Flatten(), torch.nn.Linear(32, 100)
@@ -181,6 +218,9 @@ def test_a_mistake_is_named_and_the_parties_go_on(with_dealer):
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             x @ x
         assert (x[:0] * x[:0]).relu().exp().shape == (0, 3)
+        assert not (x[:, :0] @ x.t()[:0] + (x[:0] * 0.3).sum()).get_plain_text().any()
+        assert (x[:0] @ x.t()).shape == (x[:0] @ torch.rand(3, 2)).shape == (0, 2)
+        assert (1 / x[:0]).softmax(1).var(1).shape == (0,)
         return (x * x).sum().get_plain_text().item()
 
     assert with_dealer.run(job) == [6, 6]

@@ -86,8 +86,8 @@ def below(
     """Whether x - bound is negative, and that times x if `times_x` and times each of `others`."""
     shape, count, rows = (len(bounds), *x.shape), x.size, len(bounds)
     if not party.ask("comparison", count, rows, times_x, len(others)):
-        bits, *products = np.zeros((1 + times_x + len(others), *shape), np.int64)
-        return Below(bits, products)
+        zeros = np.zeros((1 + times_x + len(others), *shape), np.int64)
+        return Below(zeros[0], list(zeros[1:]))
     factors = np.ascontiguousarray([x, *others] if others else x).reshape(1 + len(others), count)
     masked = party.random(factors.shape)
     masked += factors

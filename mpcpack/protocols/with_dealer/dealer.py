@@ -5,7 +5,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -97,7 +97,7 @@ def _combined(streams: Sequence[Keystream], shape: Shape, combine: Combine) -> n
         if total.size <= _CHUNK:
             combine(total, stream.draw(shape), out=total)
         else:
-            stream.mix_into(total, combine)
+            stream.mix_into(total, cast(np.ufunc, combine))
     return total
 
 

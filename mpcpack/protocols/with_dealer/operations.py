@@ -106,7 +106,7 @@ class _Rehearsal(WithDealer):
 _plans: dict[Hashable, list[Request]] = {}
 
 
-def _outline(operand: Any, arrays: list[int]) -> Hashable:
+def _outline(operand: Any, arrays: list[int]) -> tuple[Any, ...]:
     """All that a protocol may branch on: everything but the values in arrays."""
     if isinstance(operand, np.ndarray):
         arrays.append(id(operand))
