@@ -18,7 +18,7 @@ from mpcpack import protocols
 from mpcpack.compat.autograd import losses
 from mpcpack.compat.fast.tensors import wrapped
 from mpcpack.compat.patching import Method
-from mpcpack.compat.tensors.reductions import var_arguments, with_torch_names
+from mpcpack.compat.tensors.reductions import var_arguments
 from mpcpack.secret import comparisons, curves, layout, norms, powers, windows
 from mpcpack.secret.arithmetic import BILINEAR, matmul, mean, mul, neg, over_public, sub
 from mpcpack.secret.values import Secret, Value, is_secret, parts, require_within
@@ -54,7 +54,6 @@ def _axes(x: Secret, dim: Any) -> list[int]:
 def _over_axes(reduce: Callable[[Secret, list[int]], Secret]) -> Method:
     """`reduce` leaves the axes with size one."""
 
-    @with_torch_names
     def method(x: Secret, dim: Any = None, keepdim: bool = False) -> Secret:
         result = reduce(x, axes := _axes(x, dim))
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
@@ -117,7 +116,6 @@ def _var(x: Secret, *args: Any, **options: Any) -> Secret:
     return _reduced(x, dim, keepdim, variance)
 
 
-@with_torch_names
 def _norm(x: Secret, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Secret:
     options = {"dim": _axes(x, dim) or None, "keepdim": keepdim and dim is not None}
     return call(torch.linalg.vector_norm, (x, 2 if p == "fro" else p), options)
@@ -141,6 +139,11 @@ def _dot(x: Secret, y: Value, weights: Value = None) -> Secret:
     assert weights is None or weights.size() == x.size(), "Incorrect number of weights"
     weighted = x if weights is None else mul(x, weights)
     return matmul(layout.reshape(weighted, [-1]), layout.reshape(y, [-1]))
+
+
+def _dropout(x: Secret, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """CrypTen's own serves unless it would divide by zero."""
+    return call(functional.dropout, (x, p, training, inplace), {}) if p == 1 else NotImplemented
 
 
 def _convolution(name: str, *order: str) -> Method:
@@ -241,6 +244,7 @@ TABLE: dict[str, Method] = {
     **{name: _torchs(getattr(torch.Tensor, name)) for name in ("cumsum", "prod", "trace")},
     "__rsub__": PRIMITIVES["rsub"],
     "_eqz_2PC": lambda x: comparisons.equal(x, 0),
+    "_feature_dropout": _dropout,
     "_ltz": lambda x: comparisons.less(x, 0),
     "argmax": _argmax,
     "argmin": lambda x, *args, **options: _argmax(neg(x), *args, **options),
@@ -257,6 +261,7 @@ TABLE: dict[str, Method] = {
     "cross_entropy": partial(_mean_loss, "CrossEntropyLoss"),
     "div": _binary(powers.divide),
     "dot": _dot,
+    "dropout": _dropout,
     "hardtanh": _hardtanh,
     "index_add": _adding_at(torch.index_add),
     "inv_sqrt": powers.rsqrt,

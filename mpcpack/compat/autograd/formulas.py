@@ -4,32 +4,10 @@ import math
 from functools import wraps
 from typing import Any
 
-import torch
-from crypten import CrypTensor
 from crypten.gradients import FUNCTION_REGISTRY
 
 from mpcpack.compat.autograd.graph import needs_gradient
 from mpcpack.compat.patching import Method, repair, replace
-from mpcpack.compat.tensors.reductions import with_torch_names
-
-
-def _with_kept(tensor: Any, dim: Any, dimensions: int) -> Any:
-    for axis in sorted(axis % dimensions for axis in ([dim] if isinstance(dim, int) else dim)):
-        tensor = tensor.unsqueeze(axis)
-    return tensor
-
-
-def mean_forward(original: Method) -> Method:
-    """It took `keepdim` only by name, and only with a `dim`."""
-
-    @with_torch_names
-    @wraps(original)
-    def forward(ctx: Any, tensor: Any, dim: Any = None, keepdim: bool = False) -> Any:
-        if dim is None and keepdim and tensor.dim():
-            dim = tuple(range(tensor.dim()))
-        return original(ctx, tensor, dim, keepdim=keepdim)
-
-    return forward
 
 
 def mean_backward(ctx: Any, gradient: Any) -> Any:
@@ -38,7 +16,7 @@ def mean_backward(ctx: Any, gradient: Any) -> Any:
     if not size:
         return gradient
     count = math.prod(size) // max(gradient.nelement(), 1)
-    kept = gradient if keepdim or dim is None else _with_kept(gradient, dim, len(size))
+    kept = gradient if keepdim or dim is None else gradient.unsqueeze(dim)
     return kept.expand(size).div(count or 1)
 
 
@@ -65,43 +43,9 @@ def pad_backward(ctx: Any, gradient: Any) -> Any:
     return (inner, gradient.sum() - inner.sum()) if value_is_trained else inner
 
 
-def dropout_forward(original: Method) -> Method:
-    """With p = 1 it divided by zero."""
-
-    @wraps(original)
-    def forward(
-        ctx: Any, tensor: Any, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Any:
-        if p != 1 or not training:
-            return original(ctx, tensor, p, training, inplace)
-        ctx.save_multiple_for_backward([torch.zeros((), device=tensor.device), 0.0])
-        return tensor.mul_(0) if inplace else tensor.mul(0)
-
-    return forward
-
-
-def _dropout(original: Method) -> Method:
-    @wraps(original)
-    def only_in_training(
-        self: Any, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Any:
-        return original(self, 0.5 if p == 1 and not training else p, training, inplace)
-
-    return only_in_training
-
-
-@repair
-def certain_dropout() -> None:
-    """With p = 1, dropout divided by zero under autograd, and dropped in evaluation mode too."""
-    replace(CrypTensor, "dropout", _dropout)
-    for name in ("dropout", "_feature_dropout"):
-        replace(FUNCTION_REGISTRY[name], "forward", dropout_forward)
-
-
 @repair
 def gradient_formulas() -> None:
     """Those of mean, var and pad were wrong, or crashed, for some shapes and options."""
-    replace(FUNCTION_REGISTRY["mean"], "forward", mean_forward)
     replace(FUNCTION_REGISTRY["mean"], "backward", lambda _: mean_backward)
     replace(FUNCTION_REGISTRY["pad"], "forward", lambda _: pad_forward)
     replace(FUNCTION_REGISTRY["pad"], "backward", lambda _: pad_backward)

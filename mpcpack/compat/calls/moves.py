@@ -16,6 +16,7 @@ from mpcpack.compat.autograd.graph import attach, inherit, is_computed, is_recor
 from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.compat.fast.tensors import wrapped
 from mpcpack.compat.tensors.engine import in_cryptens_code
+from mpcpack.compat.tensors.operations import take_along
 
 _RESHAPES = frozenset(
     "clone contiguous flatten ravel reshape squeeze unflatten unsqueeze view".split()  # noqa: SIM905
@@ -28,16 +29,9 @@ NAMES = _RESHAPES | frozenset(
 IN_PLACE = ("squeeze", "swapaxes", "swapdims", "t", "transpose", "unsqueeze")
 
 
-def _take(tensor: Any, index: torch.Tensor, dimension: int | None = None, dim: Any = None) -> Any:
-    dim = dimension if dim is None else dim
-    if dim is None or tensor.dim() == 0:
-        return tensor.take(index.long())
-    return tensor[(*[slice(None)] * (dim % tensor.dim()), index.long())]
-
-
 def _call(name: str, args: Any, kwargs: dict[str, Any], tensor: Any) -> Any:
     if name == "take":
-        return _take(tensor, *args, **kwargs)
+        return take_along(tensor, *args, **kwargs)
     return getattr(tensor, name)(*args, **kwargs)
 
 

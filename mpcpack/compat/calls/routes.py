@@ -51,7 +51,7 @@ def _scatters_oddly(x: CrypTensor, *args: Any, **kwargs: Any) -> bool:
 
 # These go to torch's method of the same name, on either engine. So does one that is given a dtype.
 TORCHS_KEYWORDS = frozenset(
-    """alpha dtype exponent generator other out reduce rounding_mode source
+    """alpha axis dtype exponent generator keepdims other out reduce rounding_mode source
     split_size_or_sections""".split()  # noqa: SIM905
 )
 FOR_TORCH: dict[str, Test] = {
@@ -89,17 +89,22 @@ def _trains_target(x: CrypTensor, target: Any, *_: Any, **__: Any) -> bool:
     return needs_gradient(target)
 
 
+def _reduces_oddly(x: CrypTensor, dim: Any = None, *args: Any, keepdim: bool = False) -> bool:
+    return bool(args) or not (isinstance(dim, int) or (dim is None and not keepdim))
+
+
 # CrypTen's own result is wrong, or an error.
 WRONG: dict[str, Test] = {
     "avg_pool2d": lambda x, *args, ceil_mode=False, **_: ceil_mode or any(args[3:]),
     "cosine_similarity": lambda x, x2, dim=1, *_, **__: dim < 0,
     "cross_entropy": lambda x, target, *_, **__: x.dim() != 2 or torch.is_tensor(target),
     "max_pool2d": _pools_oddly,
+    **_each("dropout _feature_dropout", lambda x, p=0.5, *_, **__: p == 1),
 }
 # Its gradient is wrong, missing, or an error.
 WRONG_GRADIENT: dict[str, Test] = {
     **_each("conv_transpose1d conv_transpose2d cossin index_add inv_sqrt scatter_add", _always),
-    **_each("pos_pow sum trace", _always),
+    **_each("mean sum", _reduces_oddly),
     **_each("binary_cross_entropy binary_cross_entropy_with_logits", _trains_target),
     **_each("cross_entropy rappor_loss", _trains_target),
     **_each("conv1d conv2d", _convolves_oddly),
@@ -109,6 +114,8 @@ WRONG_GRADIENT: dict[str, Test] = {
     "batchnorm": lambda x, weight, *_, **__: torch.is_tensor(weight),
     "dot": lambda x, y, weights=None: weights is not None,
     "matmul": _has_vector_and_batch,
-    "norm": lambda x, p=2, *args, **kwargs: bool(args or kwargs),
+    "norm": lambda x, p=2, dim=None, keepdim=False: dim is not None and not (keepdim and dim != ()),
+    "pos_pow": lambda x, p: not isinstance(p, int),
     "pow": lambda x, p: p == 0,
+    "trace": lambda x: x.size(0) != x.size(-1),
 }

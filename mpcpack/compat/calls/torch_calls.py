@@ -67,6 +67,8 @@ def _operator(name: str) -> Method:
         __tracebackhide__ = True
         if name in ("__rdiv__", "__rtruediv__"):  # torch's go through a reciprocal, and lose digits
             return handovers.calls().call(torch.div, (*others, self), {}, f"Tensor.{name}")
+        if name == "__pow__" and isinstance(others[0], int) and others[0] < 0:
+            self = self if self.dtype.is_floating_point else self.float()
         return torchs_method(name, self, *others)
 
     return apply

@@ -102,7 +102,7 @@ def _labelling(original: Method) -> Method:
         if device is not None or not values.is_cpu:
             require_cpu(device or values.device)
         original(self, values, ptype, device, *args, **kwargs)
-        label = torch.int64 if values.dtype is torch.int32 else values.dtype
+        label = values.dtype
         if self.requires_grad and not label.is_floating_point:
             label = float
         elif not self.encoder._precision_bits and ptype is crypten.mpc.arithmetic:

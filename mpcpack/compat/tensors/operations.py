@@ -4,30 +4,25 @@ from functools import wraps
 from typing import Any
 
 import crypten
+import torch
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, replicated
 
 from mpcpack.compat.patching import Method, repair, replace
 
 
-def _take(original: Method) -> Method:
-    @wraps(original)
-    def take_along(self: Any, index: Any, dimension: int | None = None) -> Any:
-        if dimension is None or self.dim() == 0:
-            return original(self, index, dimension)
-        selection = [slice(None)] * self.dim()
-        selection[dimension] = index.long()
-        result = self.shallow_copy()
-        result._tensor = self._tensor[tuple(selection)]
-        return result
-
-    return take_along
+def take_along(x: Any, index: torch.Tensor, dimension: int | None = None, dim: Any = None) -> Any:
+    """CrypTen's `take`, for a torch tensor too."""
+    dim = dimension if dim is None else dim
+    if dim is None or x.dim() == 0:
+        return x.reshape(-1)[index.long()]
+    return x[(*[slice(None)] * (dim % x.dim()), index.long())]
 
 
 @repair
 def take() -> None:
     """take along a dimension indexes with a list, which torch is about to read differently."""
-    for kind in (crypten.CrypTensor, ArithmeticSharedTensor, BinarySharedTensor):
-        replace(kind, "take", _take)
+    for kind in (ArithmeticSharedTensor, BinarySharedTensor):
+        replace(kind, "take", lambda _: take_along)
 
 
 def _power(original: Method) -> Method:

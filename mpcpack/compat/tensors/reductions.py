@@ -9,18 +9,7 @@ from crypten.common.functions import regular
 
 from mpcpack.compat.patching import Method, intercept, repair, replace
 
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
-
-def with_torch_names(original: Method) -> Method:
-    @wraps(original)
-    def reduce(*args: Any, **options: Any) -> Any:
-        return original(*args, **{_NUMPY_NAMES.get(name, name): options[name] for name in options})
-
-    return reduce
-
-
-@with_torch_names
 def var_arguments(
     dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Any, ...]:
