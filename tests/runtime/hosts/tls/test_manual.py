@@ -42,5 +42,5 @@ def test_strangers_get_from_nothing_to_a_result(sides, tmp_path):
             started.append(cleanup.enter_context(process))
             cleanup.callback(process.kill)
         printed = [process.communicate(timeout=300)[0] for process in started]
-    assert printed == ["", f"{shown.replace('rank 0', 'rank 1')}\n", f"{shown}\n"]
-    assert [process.returncode for process in started] == [0, 0, 0]
+    assert printed == [f"{shown.replace('rank 0', 'rank 1')}\n", f"{shown}\n"]
+    assert [process.returncode for process in started] == [0, 0]
