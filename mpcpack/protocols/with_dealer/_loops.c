@@ -285,7 +285,7 @@ INLINE void use_lanes(Word *e, const Word *d, Word *a, const Word *b, const Word
         Word high = high_product(left, y) + left * y_high - (left_high & y) +
                     high_product(x, right) + x_high * right - (right_high & x) + get(rows, 2, i) +
                     (x_wraps & get(rows, 5, i)) + (y_wraps & get(rows, 6, i)) + (two < one) + (low < two);
-        a[i] = low << (64 - shift), e[i] = high << (64 - shift) | low >> shift;
+        e[i] = low << (64 - shift), a[i] = high << (64 - shift) | low >> shift;
     }
 }
 

@@ -214,13 +214,13 @@ def use_wide_triples(
     shift: int,
     is_first: bool,
 ) -> None:
-    """Writes a share of x y / 2^shift over e, and its 64 fractional bits over a."""
+    """Writes a share of x y / 2^shift over a, and its 64 fractional bits over e."""
     a_high, b_high, high, t, u, tb, ua = words.view(f"i{size}")[:, : len(e)].astype(np.int64)
     (x_wraps, e_sign), (y_wraps, d_sign) = lifting(e), lifting(d)
     left, right = Wide(e, -e_sign.astype(np.int64)), Wide(d, -d_sign.astype(np.int64))
     x_rest, y_rest = Wide(a, a_high + x_wraps * t), Wide(b, b_high + y_wraps * u)
     total = times(left, y_rest.plus(right) if is_first else y_rest).plus(times(x_rest, right))
-    a[...], e[...] = total.plus(Wide(low, high + x_wraps * tb + y_wraps * ua)).up(64 - shift)
+    e[...], a[...] = total.plus(Wide(low, high + x_wraps * tb + y_wraps * ua)).up(64 - shift)
 
 
 _LOOPS = (

@@ -119,7 +119,7 @@ def multiply_elements(party: Party, x: np.ndarray, y: np.ndarray, shift: int) ->
         dealt = party.dealt(count), party.dealt((TRIPLE_ROWS, lanes.words(count)))
         masked = e[chunk], d[chunk], a[chunk], b[chunk]
         loops.use_wide_triples(*masked, *dealt, lanes.size, shift, party.is_first)
-    return party.round(Wide(a.reshape(shape), e.reshape(shape)))
+    return party.round(Wide(e.reshape(shape), a.reshape(shape)))
 
 
 class Masked(NamedTuple):
