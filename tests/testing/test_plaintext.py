@@ -14,7 +14,7 @@ X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture
 def check(warm):
-    return partial(assert_matches_plaintext, parties=warm())
+    return partial(assert_matches_plaintext, parties=warm(engine="crypten"))
 
 
 def test_passes_in_silence_and_returns_the_comparison(capsys):
@@ -63,7 +63,7 @@ def test_finds_a_wrong_gradient_behind_a_right_result(check):
     x = torch.tensor([300.0])
     config = {"functions.exp_iterations": 9}
     check(lambda x: x.log(), x, config=config)
-    with pytest.raises(AssertionError, match="reciprocal at"):
+    with pytest.raises(AssertionError, match=r"gradient of input(.|\n)*div at"):
         check(lambda x: x.log() * 1000, x, config=config, gradients=True)
 
 
@@ -99,6 +99,15 @@ def test_tensors_inside_records_are_encrypted_and_compared(check, record):
     assert torch.allclose(check(fn, record(values=X)).encrypted.values, X.exp(), rtol=0.06)
     with pytest.raises(AssertionError, match=r"output\.values\[0\] is"):
         check(fn, record(values=torch.tensor([10.0])))
+
+
+def test_a_reference_checks_code_that_works_on_shares(warm):
+    def halved(x):
+        return crypten.mpc.MPCTensor.from_shares(x.share, precision=17)
+
+    assert_matches_plaintext(halved, X, reference=lambda x: x / 2, parties=warm())
+    with pytest.raises(AssertionError, match="does not match"):
+        assert_matches_plaintext(halved, X, reference=torch.clone, parties=warm())
 
 
 def test_a_dict_input_keeps_its_kind(check):

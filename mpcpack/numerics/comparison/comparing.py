@@ -10,7 +10,7 @@ from mpcpack.errors import MpcpackError
 from mpcpack.numerics.comparison import agreement, report
 from mpcpack.numerics.comparison.agreement import Tolerance
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves
-from mpcpack.numerics.comparison.floats import FLOATS
+from mpcpack.numerics.comparison.floats import FloatTensor
 from mpcpack.numerics.comparison.magnification import find_magnification
 from mpcpack.numerics.comparison.program import Outcome, Program, prepare
 from mpcpack.numerics.comparison.recommendation import Calibration, Recommendation
@@ -157,10 +157,11 @@ def _most_complete(outcomes: list[Outcome]) -> Outcome:
 def _run_plain(
     program: Program, simulated: Outcome, settings: Settings, world_size: int
 ) -> Outcome:
+    """A function with a branch of its own for plaintext may need torch's meaning of each method."""
     outcomes, failures = [], []
-    for floats in FLOATS:
+    for kind in (FloatTensor, torch.Tensor):
         try:
-            outcomes.append(program.run_plain(settings, world_size, floats))
+            outcomes.append(program.run_plain(settings, world_size, kind))
         except Exception as failure:
             failures.append(failure)
         else:

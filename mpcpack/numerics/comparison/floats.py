@@ -1,33 +1,27 @@
 """Lets a function written for CrypTen run on torch's floats, exact functions and autograd."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import Any
 
 import crypten
+import numpy as np
 import torch
 from crypten.common import functions
 from crypten.gradients import BaseAutogradContext, get_grad_fn
 from crypten.mpc import MPCTensor
 from torch.nn import functional
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcpack.compat.calls.torch_calls import Extremes
 from mpcpack.compat.standing_in import instead
 from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.numerics.comparison.captures import map_leaves
+from mpcpack.torch_ops.coercion import coerce
 
 observable(ConvertedModel, "encrypt", "forward")
-
-_ABOUT_DTYPES = (IndexError, RuntimeError, TypeError)
-_MOST_GUESSES = 100
-
-
-def _comparison(name: str) -> Callable[..., Any]:
-    return lambda x, y: getattr(torch, name)(x, y).to(x.dtype)
 
 
 def _one_hot(x: torch.Tensor, index: torch.Tensor, dim: int | None) -> torch.Tensor:
@@ -42,7 +36,7 @@ def _position(find: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     ) -> Any:
         if one_hot:
             return _one_hot(x, find(x, dim, keepdim=True), dim)
-        return find(x, dim, keepdim=keepdim and dim is not None).to(x.dtype)
+        return find(x, dim, keepdim=keepdim and dim is not None)
 
     return position
 
@@ -99,6 +93,10 @@ def _take(x: Any, index: torch.Tensor, dimension: int | None = None) -> Any:
     return x[(*[slice(None)] * (dimension % x.dim()), index.long())]
 
 
+def _counting(x: Any, y: Any, **options: Any) -> Any:
+    return torch.add(x.long() if x.dtype is torch.bool else x, y, **options)
+
+
 def _plain_text(x: Any, dst: int | None = None) -> torch.Tensor:
     return x.detach().clone().as_subclass(torch.Tensor)
 
@@ -108,6 +106,7 @@ _argmax, _argmin = _position(torch.argmax), _position(torch.argmin)
 # What CrypTen's tensors have and torch's lack, or mean differently.
 _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
     "_ltz": lambda x: x < 0,
+    **dict.fromkeys(("add", "__add__"), _counting),
     "argmax": _argmax,
     "argmin": _argmin,
     "batchnorm": _batchnorm,
@@ -135,34 +134,20 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _readings(value: Any, as_mask: bool) -> list[Any]:
-    """The value, then the mask, index or float that a secret with its numbers passes for."""
-    if not isinstance(value, FloatTensor) or value.requires_grad:
-        return [value]
-    if not value.is_floating_point():
-        return [value, value.float()]
-    dtypes = (torch.bool, torch.long) if as_mask else (torch.long,)
-    return [value, *(cast for cast in map(value.to, dtypes) if torch.equal(cast.to(value), value))]
+class _Lenient(TorchDispatchMode):
+    """Lets tensors mix dtypes wherever secrets may."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports torch's compiler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = coerce(op, args, kwargs or {}, lambda _: True, torch.Tensor.to)
+        return op(*args, **kwargs)
 
 
 class FloatTensor(torch.Tensor):
     """A torch tensor that also answers to the methods of CrypTen's."""
-
-    __hash__ = torch.Tensor.__hash__
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return super().__torch_function__(func, types, args, kwargs)
-        except _ABOUT_DTYPES:
-            leaves, structure = tree_flatten((args, kwargs))
-            options = [_readings(leaf, func is not torch.Tensor.__getitem__) for leaf in leaves]
-            for guess in islice(product(*options), 1, _MOST_GUESSES):
-                with suppress(*_ABOUT_DTYPES):
-                    return super().__torch_function__(
-                        func, types, *tree_unflatten(guess, structure)
-                    )
-            raise
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
@@ -184,30 +169,20 @@ class FloatTensor(torch.Tensor):
         torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _CRYPTEN_METHODS |= {_name: _comparison(_name), f"__{_name}__": _comparison(_name)}
 for _name, _method in _CRYPTEN_METHODS.items():
-    _method.__code__ = _method.__code__.replace(co_name=_name)  # for tracebacks and findings
     setattr(FloatTensor, _name, _method)
 
 
-class Floats(NamedTuple):
-    """What stands in for an encrypted tensor."""
-
-    kind: type[torch.Tensor]
-    keeps_doubles: bool
-
-    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        tensor = value if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float32)
-        requires_grad = kwargs.get("requires_grad", tensor.requires_grad)
-        double = self.keeps_doubles and tensor.dtype == torch.float64
-        tensor = tensor.detach().to(torch.float64 if double else torch.float32, copy=True)
-        return tensor.as_subclass(self.kind).requires_grad_(requires_grad)
-
-
-# CrypTen mixes dtypes where torch refuses to. And a function that has a branch of its own for
-# plaintext may need torch's meaning of each method. So these are tried in turn.
-FLOATS = (Floats(FloatTensor, True), Floats(FloatTensor, False), Floats(torch.Tensor, True))
+def _standing_in(kind: type[torch.Tensor], tensor: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    value, tensor = tensor, torch.as_tensor(tensor)
+    if not isinstance(value, torch.Tensor | np.ndarray) and tensor.dtype is torch.float32:
+        # Python's floats open as float64 where float32 would lose their digits.
+        tensor = torch.as_tensor(
+            value, dtype=torch.float64 if (tensor.abs() >= 2**16).any() else None
+        )
+    if requires_grad := kwargs.get("requires_grad", tensor.requires_grad):
+        tensor = tensor if tensor.is_floating_point() else tensor.float()
+    return tensor.detach().clone().as_subclass(kind).requires_grad_(requires_grad)
 
 
 def _viewed_as(kind: type[torch.Tensor], tree: Any) -> Any:
@@ -224,9 +199,9 @@ def _in_the_clear(kind: type[torch.Tensor], forward: Callable[..., Any]) -> Call
     return clear_forward
 
 
-def _making(floats: Floats, new: Callable[..., Any]) -> Callable[..., Any]:
+def _making(kind: type[torch.Tensor], new: Callable[..., Any]) -> Callable[..., Any]:
     """Python skips `__init__` if `__new__` gives an object of another class."""
-    return lambda cls, *args, **kwargs: floats(*args, **kwargs) if args or kwargs else new(cls)
+    return lambda cls, *args, **kw: _standing_in(kind, *args, **kw) if args or kw else new(cls)
 
 
 def _taking_plaintext(look_up: Callable[..., Any]) -> Callable[..., Any]:
@@ -240,11 +215,10 @@ def _dropping_no_gradient(update: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def computing_in_floats(floats: Floats) -> Iterator[None]:
+def computing_in_floats(kind: type[torch.Tensor] = FloatTensor) -> Iterator[None]:
     """Inside the block, whatever CrypTen is asked to encrypt becomes a float tensor."""
-    kind = floats.kind
     hooks: list[Hook] = [
-        (MPCTensor, "__new__", partial(_making, floats)),
+        (MPCTensor, "__new__", partial(_making, kind)),
         (crypten, "cat", instead(torch.cat)),
         (crypten, "stack", instead(torch.stack)),
         (crypten, "rand", instead(lambda *size, **kw: torch.rand(*size).as_subclass(kind))),
@@ -255,5 +229,5 @@ def computing_in_floats(floats: Floats) -> Iterator[None]:
         (ConvertedModel, "encrypt", instead(lambda model, *args, **kw: model)),
         (ConvertedModel, "forward", partial(_in_the_clear, kind)),
     ]
-    with observing("plaintext", hooks), torch.enable_grad():
+    with observing("plaintext", hooks), torch.enable_grad(), _Lenient():
         yield

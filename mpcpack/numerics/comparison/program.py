@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -20,7 +20,7 @@ from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.language import is_language_model
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebind
-from mpcpack.numerics.comparison.floats import Floats, computing_in_floats
+from mpcpack.numerics.comparison.floats import computing_in_floats
 from mpcpack.numerics.settings import Settings, active_settings
 from mpcpack.numerics.simulation.simulator import simulating
 from mpcpack.runtime.shipping.calls import PerRank
@@ -41,20 +41,14 @@ def _random_state() -> tuple[Any, ...]:
     return torch.get_rng_state(), numpy.random.get_state(), random.getstate()
 
 
-def _set_random_state(state: tuple[Any, ...]) -> None:
-    torch.set_rng_state(state[0])
-    numpy.random.set_state(state[1])
-    random.setstate(state[2])
-
-
 @contextmanager
 def _drawing_from(state: tuple[Any, ...]) -> Iterator[None]:
-    before = _random_state()
-    _set_random_state(state)
-    try:
+    setters: Any = torch.set_rng_state, numpy.random.set_state, random.setstate
+    with ExitStack() as restore:
+        for setter, before, wanted in zip(setters, _random_state(), state, strict=True):
+            restore.callback(setter, before)
+            setter(wanted)
         yield
-    finally:
-        _set_random_state(before)
 
 
 def _once_each(swap: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -150,10 +144,8 @@ def _opened_output(value: Any) -> Any:
     return _opened(value)
 
 
-def encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
-    is_narrow = tensor.element_size() < 4 and tensor.dtype is not torch.bool
-    numbers = tensor.float() if is_narrow else tensor
-    return crypten.cryptensor(numbers.detach(), requires_grad=requires_grad)
+def _encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
+    return crypten.cryptensor(tensor.detach(), requires_grad=requires_grad)
 
 
 def _unchanged(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
@@ -194,18 +186,18 @@ class Program:
     def run(self) -> Outcome:
         """Runs on whatever CrypTen stands for now: real parties, or a simulation."""
         with crypten.enable_grad():
-            return self._run(self.fn, encrypted)
+            return self._run(self.fn, _encrypted)
 
-    def run_plain(self, settings: Settings, world_size: int, floats: Floats) -> Outcome:
-        with simulating(settings, world_size), computing_in_floats(floats):
-            return self._run(self.fn, encrypted)
+    def run_plain(self, settings: Settings, world_size: int, kind: type[torch.Tensor]) -> Outcome:
+        with simulating(settings, world_size), computing_in_floats(kind):
+            return self._run(self.fn, _encrypted)
 
     def run_reference(self, reference: Any) -> Outcome:
         """Runs a function of torch's tensors, or the module that `fn` was converted from."""
         is_module = isinstance(reference, torch.nn.Module)
         with (
             simulating(active_settings(), world_size=1),
-            computing_in_floats(Floats(torch.Tensor, keeps_doubles=True)),
+            computing_in_floats(torch.Tensor),
             torch.set_grad_enabled(self.gradients or not is_module),
         ):
             return self._run(copy_module(reference).eval() if is_module else reference, _unchanged)

@@ -12,10 +12,10 @@ from mpcpack.numerics.comparison.agreement import (
     largest_excess,
 )
 from mpcpack.numerics.comparison.program import Outcome, Program
-from mpcpack.numerics.comparison.tuning import tune_iterations
+from mpcpack.numerics.comparison.tuning import tune
 from mpcpack.numerics.ranges.approximations import APPROXIMATIONS
 from mpcpack.numerics.ranges.monitor import monitoring
-from mpcpack.numerics.ranges.range_log import LIKELY, MOST_BITS
+from mpcpack.numerics.ranges.range_log import LIKELY, MOST_BITS, RangeLog
 from mpcpack.numerics.settings import ENGINE, Settings
 from mpcpack.numerics.simulation.simulator import simulating
 from mpcpack.runtime.ranges.findings import PRECISION
@@ -62,6 +62,10 @@ class Calibration:
     world_size: int
     approximations: frozenset[str]
 
+    def monitored(self, changes: Settings, traces: bool = False) -> tuple[Outcome, RangeLog]:
+        with simulating(self.settings | changes, self.world_size), monitoring(traces) as log:
+            return self.program.run(), log
+
     def _excess(self, settings: Settings, tolerance: Tolerance) -> float:
         """Counts the spread between draws of the noise once more, since a real run draws afresh."""
         excesses = []
@@ -75,12 +79,12 @@ class Calibration:
     def _attempt(self, bits: int, tolerance: Tolerance) -> _Attempt:
         names = {f"functions.{n}" for x in self.approximations for n in APPROXIMATIONS[x].settings}
         start = self.settings | {PRECISION: bits}
-        trial = tune_iterations(start, names, lambda settings: self._excess(settings, tolerance))
-        with simulating(trial.settings, self.world_size), monitoring() as log:
-            error = largest_error(self.plain, self.program.run())
+        excess, tuned = tune(start, names, lambda settings: self._excess(settings, tolerance))
+        changes = {key: value for key, value in tuned.items() if value != self.settings[key]}
+        outcome, log = self.monitored(changes)
         overflows = any(each.headroom <= 0 for each in log.ranges.values())
         risk = 1.0 if overflows else log.truncation_probability
-        return _Attempt(trial.changes(self.settings), trial.excess, error, risk)
+        return _Attempt(changes, excess, largest_error(self.plain, outcome), risk)
 
     def _attempts(self, tolerance: Tolerance) -> Iterator[_Attempt]:
         """Fewer bits while the values are too large, or more while they are not."""

@@ -41,16 +41,13 @@ from mpcpack.wire.steps import refuse_between_hosts
 
 _PRODUCTS = [name for name, rule in rules.RULES.items() if rule.is_product] + ["square"]
 _METHODS = [
-    name
-    for name in (
-        *_PRODUCTS,
-        *APPROXIMATIONS,
-        *("add", "avg_pool2d", "cumsum", "div", "dot", "ger", "index_add", "log_softmax", "mean"),
-        *("norm", "polynomial", "pos_pow", "pow", "prod", "relu", "scatter_add", "softmax", "sub"),
-        *("sum", "trace", "var", "cross_entropy", "binary_cross_entropy"),
-        "binary_cross_entropy_with_logits",
-    )
-    if hasattr(MPCTensor, name)
+    *_PRODUCTS,
+    *("add", "sub", "__rsub__"),
+    *(name for name in APPROXIMATIONS if IN_01 not in name),
+    *("avg_pool2d", "cumsum", "div", "dot", "ger", "index_add", "log_softmax", "mean", "norm"),
+    *("polynomial", "pos_pow", "pow", "prod", "relu", "scatter_add", "softmax", "sum", "trace"),
+    *("var", "cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *(form.format(name) for name in ("ge", "gt", "le", "lt") for form in ("{}", "__{}__")),
 ]
 _LAYER_FOLDERS = tuple(
     os.path.join(*name.split("."), "")
@@ -75,7 +72,8 @@ def _is_secret(value: Any) -> bool:
 
 def _values(operand: Any) -> Any:
     if not _is_secret(operand):
-        return operand.detach().double() if torch.is_tensor(operand) else operand
+        is_real = torch.is_tensor(operand) and operand.is_floating_point()
+        return operand.detach().double() if is_real else operand
     share, bits = parts(operand)
     return open_quietly(share).double() / 2**bits
 
@@ -99,8 +97,8 @@ class _Running:
 
 
 class _Monitor(Opener):
-    def __init__(self) -> None:
-        self.log = RangeLog()
+    def __init__(self, log: RangeLog) -> None:
+        self.log = log
         self._running: _Running | None = None
         self._approximates = active_settings()[ENGINE] == "crypten"
 
@@ -111,19 +109,21 @@ class _Monitor(Opener):
             self.log.add(replace(finding, operation=place.operation), place)
         if self._running is None:
             self.log.saw(place, exact)
-            vital = step.name in _PRODUCTS and _called_by_user()
-            self.log.rounded(place, "result", exact, step.bits, vital)
+            self.log.traced(place, exact, exact, numbers)
+            self.log.rounded(place, "result", exact, step.bits, vital=False)
 
     def _observe(self, name: str, run: Callable[[], Any], exact: Any, operands: list[Any]) -> Any:
         __tracebackhide__ = True
-        self._running = running = _Running(CallSite(name, user_site(), current_layer()))
+        self._running = running = _Running(
+            CallSite(name.strip("_").replace("rsub", "sub"), user_site(), current_layer())
+        )
         try:
             results = run()
         finally:
             self._running = None
         for got, wanted in zip(tree_leaves(results), tree_leaves(exact), strict=False):
             if _is_secret(got) and torch.is_tensor(wanted) and got.shape == wanted.shape:
-                numbers = [np.asarray(each) for each in (_values(got), wanted.double(), *operands)]
+                numbers = [np.asarray(x).astype(float) for x in (_values(got), wanted, *operands)]
                 if not self.handles_shares:
                     self._compare(running, fraction_bits(got), *numbers)
         return results
@@ -134,17 +134,19 @@ class _Monitor(Opener):
         exact = np.where(np.isinf(exact) & (got * np.sign(exact) > INFINITY / 16), got, exact)
         size = np.abs(np.where(np.isfinite(exact), exact, 0))
         is_approximation = place.operation in APPROXIMATIONS
+        log.traced(place, got, exact, given)
         log.saw(place, given[0] if is_approximation else exact)
         limit = 2.0 ** (63 - bits) / max(call.divisor, 1)
         if not used:
             log.bounded(place, size, limit)
         allowed = used[0].absolute_tolerance if used and is_approximation else FAR_OFF
         allowed += RELATIVE_TOLERANCE * size + 2.0**-bits * (1 + size.max(initial=0))
-        lost = [value for x in given[1:] if 0 < abs(value := largest(x)) * 2**bits < FEW_UNITS]
+        lost = [value for x in given[1:2] if 0 < abs(value := largest(x)) * 2**bits < FEW_UNITS]
         if not (wrong := ~(np.abs(got - exact) <= allowed)).any():
             vital = place.operation in _PRODUCTS and _called_by_user()
-            log.rounded(place, "result", exact, bits, vital)
-            if lost and self._approximates and place.operation in ("add", "mul", "sub"):
+            if not (is_sum := place.operation in ("add", "sub")):
+                log.rounded(place, "result", exact, bits, vital)
+            if lost and (is_sum or (self._approximates and vital)):
                 log.rounded(place, "operand", given[1], bits, vital)
         elif not used and size.max() >= limit:
             log.add(place.overflow(largest(exact), limit, bits, 1 + bool(call.divisor)), place)
@@ -187,12 +189,13 @@ class _Monitor(Opener):
             if self._running or Watcher.innermost is not self:
                 return run(call)
             place, exact = CallSite(call.name, user_site(), current_layer()), None
+            operands: list[Any] = []
             try:
-                exact = call.in_the_clear(_values)
+                exact = call.in_the_clear(lambda x: operands.append(_values(x)) or operands[-1])
             except _REFUSALS as error:
                 problem, remedy = f"torch refuses these values: {error}", "Clamp or mask the input."
                 self.log.add(place.finding("domain", math.nan, None, problem, remedy), place)
-            return self._observe(call.name, partial(run, call), exact, [])
+            return self._observe(call.name, partial(run, call), exact, operands)
 
         return watched
 
@@ -206,8 +209,10 @@ class _Monitor(Opener):
                 values = np.asarray(_values(tensor) if _is_secret(secret) else [], np.float64)
                 place = CallSite("encrypt", user_site(), current_layer())
                 if values.size and np.isfinite(values).all():
+                    scale = 2.0 ** (bits := fraction_bits(secret))
                     self.log.saw(place, values)
-                    self.log.bounded(place, values, 2.0 ** (63 - (bits := fraction_bits(secret))))
+                    self.log.traced(place, np.round(values * scale) / scale, values, [])
+                    self.log.bounded(place, values, 2.0**63 / scale)
                     self.log.rounded(place, "input", values, bits, _called_by_user())
 
         return watched
@@ -242,9 +247,9 @@ class _Monitor(Opener):
 
 
 @contextmanager
-def monitoring() -> Iterator[RangeLog]:
+def monitoring(traces: bool = False) -> Iterator[RangeLog]:
     """Records every operation in the block. With real parties, all of them must enter it."""
-    monitor = _Monitor()
+    monitor = _Monitor(RangeLog([] if traces else None))
     hooks: list[Hook] = [
         *((MPCTensor, name, partial(monitor.method, name)) for name in _METHODS),
         (MPCTensor, "__init__", monitor.encryption),

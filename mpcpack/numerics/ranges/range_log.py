@@ -1,7 +1,9 @@
 """Keeps the ranges that a run's operations saw, and its findings."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +34,15 @@ class Range(CallSite):
     calls: int = 0
 
 
+class Traced(NamedTuple):
+    """One call's numbers. `exact` is what torch makes of its operands."""
+
+    place: CallSite
+    result: Array
+    exact: Array
+    operands: Sequence[Array]
+
+
 def below_precision(place: CallSite, what: str, value: float, precision: int) -> Finding:
     remedy = "Scale the values up first"
     if (bits := math.ceil(-math.log2(abs(value))) + 5) <= MOST_BITS:
@@ -43,6 +54,7 @@ def below_precision(place: CallSite, what: str, value: float, precision: int) ->
 
 @dataclass
 class RangeLog:
+    trace: list[Traced] | None = None
     ranges: dict[CallSite, Range] = field(default_factory=dict)
     approximations: set[str] = field(default_factory=set)
     # Losses of precision that are only to blame if the result turns out wrong.
@@ -80,6 +92,10 @@ class RangeLog:
             seen = self._range(place)
             low, high = min(seen.low, float(values.min())), max(seen.high, float(values.max()))
             self.ranges[place] = replace(seen, low=low, high=high, calls=seen.calls + 1)
+
+    def traced(self, *call: Any) -> None:
+        if self.trace is not None:
+            self.trace.append(Traced(*call))
 
     def bounded(self, place: CallSite, values: Array, limit: float) -> None:
         headroom = math.log2(limit) - math.log2(size) if (size := abs(largest(values))) else 64

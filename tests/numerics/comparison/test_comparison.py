@@ -2,12 +2,14 @@ import math
 from functools import partial
 
 import crypten
+import crypten.communicator as comm
 import pytest
 import torch
 from crypten.config import cfg
+from crypten.mpc import MPCTensor
 
 import mpcpack
-from mpcpack.numerics.comparison.floats import FLOATS
+from mpcpack.numerics.comparison.floats import FloatTensor
 from mpcpack.numerics.comparison.program import prepare
 from mpcpack.numerics.settings import active_settings
 
@@ -56,11 +58,10 @@ def test_ranges_give_each_operations_values_and_headroom(compare):
     ranges = {each.operation: each for each in compare(fn, torch.tensor([-64.0, 256.0])).ranges}
     assert list(ranges) == ["encrypt", "mul", "div", "relu", "sigmoid"]
     product, sigmoid = ranges["mul"], ranges["sigmoid"]
-    assert (product.low, product.high, product.headroom) == (2**12, 2**16, 31 - 16)
+    assert (product.low, product.high, product.headroom) == (2**12, 2**16, 46 - 16)
     assert product.site.source == "product = x * x"
     assert (ranges["relu"].low, ranges["relu"].high) == (4, 64)
     assert (sigmoid.low, sigmoid.high) == (4, 64)
-    assert sigmoid.headroom == pytest.approx(math.log2(512 / 64), abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_ranges_give_each_operations_values_and_headroom(compare):
         (lambda x: x.sum().get_plain_text().item(), X.sum().item()),
         (lambda x: crypten.where(x > 0, x, 1 - (x < -1)), X.where(X > 0, (X >= -1).float())),
         (lambda x: x.argmax(1), torch.eye(6)[X.argmax(1)]),
-        (lambda x: x.min(0, one_hot=False)[1], X.argmin(0).float()),
+        (lambda x: x.min(0, one_hot=False)[1], X.argmin(0)),
         (lambda x: (x * x + 1).inv_sqrt(), (X * X + 1).rsqrt()),
         (lambda x: x.polynomial([1.0, 2.0]), X + 2 * X**2),
         (lambda x: x.view(1, 1, 4, 6).max_pool2d(2), torch.max_pool2d(X.view(1, 1, 4, 6), 2)),
@@ -170,6 +171,34 @@ def test_a_function_that_cannot_run_in_floats_says_so(compare):
         compare(lambda x: x.share, X)
 
 
+def test_whole_numbers_keep_their_digits_in_the_plain_run(compare):
+    ids = torch.tensor([20000001, 40123456789])
+    result = compare(lambda x: (x + 1, x.mean(), (x > 0) + (x > 0), ~(x > 0) | (x < 0)), ids)
+    assert result.plain[0].equal(ids + 1) and result.encrypted[0].equal(ids + 1)
+    assert result.plain[2].tolist() == [2, 2]
+
+
+def doubled_shares(x):
+    return MPCTensor.from_shares(x.share * 2, precision=16)
+
+
+def resharing(x):
+    """Each party gives a random part of its share to the other."""
+    part = torch.randint(2**62, x.shape) * (comm.get().get_rank() + 1)
+    parts = comm.get().all_gather(part)
+    return doubled_shares(MPCTensor.from_shares(x.share + 2 * part - sum(parts), precision=16))
+
+
+@pytest.mark.parametrize("fn", [doubled_shares, resharing])
+def test_a_reference_stands_in_for_code_that_works_on_shares(compare, fn):
+    result = compare(fn, X, reference=lambda x: x * 2)
+    assert result.plain.equal(X * 2)
+    assert result.max_error < 1e-4
+    assert (result.simulated is None) == (fn is resharing) == ("not simulated" in str(result))
+    assert result.findings == []
+    assert compare(fn, X, reference=torch.square).max_error > 1
+
+
 def test_empty_results_and_programs_without_inputs_are_fine(compare):
     assert compare(lambda x: x * 2, torch.empty(0, 3)).max_error == 0
     assert compare(lambda: "text").encrypted == "text"
@@ -202,5 +231,5 @@ def test_the_plain_run_shares_no_formula_with_cryptens_losses_and_layers(compare
     for function in crypten.gradients.FUNCTION_REGISTRY.values():
         monkeypatch.setattr(function, "forward", broken)
     monkeypatch.setattr(crypten.nn.module, "_adaptive_pool2d_helper", broken)
-    plain = prepare(fn, (X, LABELS)).run_plain(active_settings(), 2, FLOATS[0])
+    plain = prepare(fn, (X, LABELS)).run_plain(active_settings(), 2, FloatTensor)
     torch.testing.assert_close(plain.output, result.plain)

@@ -33,7 +33,7 @@ def test_a_simulation_takes_the_engine_of_its_job_unless_it_is_given_one(parties
     inherited, chosen, afterwards = parties.run(job)[0]
     assert inherited.allclose(LARGE.sqrt())
     assert afterwards.allclose(LARGE.sqrt())
-    assert chosen.equal(mpcpack.simulate(root, LARGE))
+    assert chosen.equal(mpcpack.simulate(root, LARGE, engine="crypten"))
     assert not chosen.allclose(LARGE.sqrt(), rtol=0.5)
 
 
@@ -61,9 +61,9 @@ def test_no_error_is_allowed_for_an_approximation(parties):
 @pytest.mark.parametrize(
     ("program", "operation"),
     [
-        (lambda x: (x * 1.2) * (x * 1.2), "mul"),
-        (lambda x: (x * 1e5) / (x * 0 + 0.01), "div"),
-        (lambda x: (x * 1e3).var(), "var"),
+        (lambda x: (x * 400) * (x * 400), "mul"),
+        (lambda x: (x * 1e8) / (x * 0 + 0.01), "div"),
+        (lambda x: (x * 1e4).var(), "var"),
     ],
 )
 def test_an_overflow_is_found_and_fewer_bits_are_recommended(parties, program, operation):
@@ -71,3 +71,21 @@ def test_an_overflow_is_found_and_fewer_bits_are_recommended(parties, program, o
     assert [(each.kind, each.operation) for each in result.findings] == [("overflow", operation)]
     if operation == "mul":
         assert result.recommend(rtol=1e-3).config == {"encoder.precision_bits": 14}
+
+
+def test_more_bits_are_recommended_for_small_values(parties):
+    def program(x):
+        return (x * 1e-3).exp().log() / 1e-3
+
+    advice = mpcpack.compare(program, torch.tensor([1.0, 3.0]), parties=parties).recommend(1e-3)
+    assert 20 < advice.config["encoder.precision_bits"] <= 28
+    assert_matches_plaintext(
+        program, torch.tensor([1.0, 3.0]), parties=parties, config=advice.config, atol=1e-3
+    )
+
+
+def test_a_rounding_that_is_magnified_is_named(parties):
+    [finding] = mpcpack.compare(
+        lambda x: (x.sqrt() - 1.4142) * 1e4, LARGE / 100, parties=parties
+    ).findings
+    assert (finding.origin.operation, finding.operation) == ("sqrt", "mul")

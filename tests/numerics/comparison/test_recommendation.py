@@ -8,7 +8,7 @@ import mpcpack
 
 @pytest.fixture
 def compare(warm):
-    return partial(mpcpack.compare, parties=warm(seed=0))
+    return partial(mpcpack.compare, parties=warm(seed=0, engine="crypten"))
 
 
 @pytest.mark.parametrize(

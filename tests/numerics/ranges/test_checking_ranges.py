@@ -22,21 +22,21 @@ def test_every_rank_gets_the_finding(warm, world_size):
         mine = torch.tensor([600.0 if comm.get().get_rank() == 1 else 0.0])
         crypten.cryptensor(mine, src=1).sigmoid()
 
-    for report in warm(world_size).run(report_of, body):
+    for report in warm(world_size, engine="crypten").run(report_of, body):
         assert report.startswith("sigmoid at test_checking_ranges.py")
         assert "value seen:  600" in report
 
 
 def test_the_finding_explains_the_bodys_own_failure(warm):
     def body():
-        assert crypten.cryptensor([1e5]).square().get_plain_text() == 1e10
+        assert crypten.cryptensor([1e9]).square().get_plain_text() == 1e18
 
     assert "overflows the 64-bit ring" in warm().run(report_of, body)[0]
 
 
 def test_other_errors_pass_through_unchanged(warm):
     def body():
-        with pytest.raises(TypeError, match="Cannot add"):
+        with pytest.raises(TypeError, match="not str"):
             crypten.cryptensor([1.0]) + "one"
         raise AssertionError("the test's own")
 
@@ -45,7 +45,7 @@ def test_other_errors_pass_through_unchanged(warm):
 
 def test_a_simulation_inside_the_block_is_not_checked(warm):
     def body():
-        mpcpack.simulate(lambda x: x.exp(), torch.tensor([10.0]))
+        mpcpack.simulate(lambda x: x.exp(), torch.tensor([10.0]), engine="crypten")
 
     assert warm().run(report_of, body) == [None, None]
 

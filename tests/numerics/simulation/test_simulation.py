@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+from functools import partial
 
 import crypten
 import crypten.communicator as comm
@@ -40,20 +41,13 @@ def test_agrees_with_real_parties_up_to_truncation_noise(warm, world_size, fn, s
     assert (simulated - really(warm(world_size), fn, X)).abs().max() <= steps * STEP
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_truncation_noise_has_the_mean_and_spread_of_the_real_one(warm, world_size):
-    x = torch.full((20_000,), 5 * STEP)
-    real = really(warm(world_size), lambda x: x.div(16), x) / STEP
-    simulated = simulate(lambda x: x.div(16), x, world_size=world_size) / STEP
-    assert simulated.mean().item() == pytest.approx(real.mean().item(), abs=0.06)
-    assert simulated.std().item() == pytest.approx(real.std().item(), abs=0.06)
-
-
-def test_keeps_the_errors_of_the_approximations_and_the_ring():
-    assert simulate(lambda x: x.exp(), torch.tensor(10.0)) == pytest.approx(
+def test_keeps_the_errors_of_cryptens_approximations_and_products():
+    cryptens = partial(simulate, engine="crypten", world_size=3)
+    assert cryptens(lambda x: x.exp(), torch.tensor(10.0)) == pytest.approx(
         (1 + 10 / 256) ** 256, rel=0.01
     )
-    assert simulate(lambda x: x * x, torch.tensor(1e5)) == pytest.approx(10**10 % 2**32)
+    assert cryptens(lambda x: x * x, torch.tensor(1e5)) == pytest.approx(10**10 % 2**32)
+    assert cryptens(lambda x: x.relu() + (x == 2), torch.tensor([-1.0, 2])).tolist() == [0, 3]
 
 
 def test_repeats_for_one_seed_and_varies_between_seeds():

@@ -413,4 +413,4 @@ def test_subtests_are_reported_once_for_all_ranks(write, run):
         "test_passes": "passed",
     }
     text = result.reports["test_it [square] (number=1)"].longreprtext
-    assert "1.0 != 1" in text and "failed on rank 1" in text
+    assert "1 != 1" in text and "failed on rank 1" in text

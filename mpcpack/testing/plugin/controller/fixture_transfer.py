@@ -24,7 +24,6 @@ from mpcpack.testing.plugin.rank import builtin_fixtures, endings
 
 _BUILTIN_FIXTURES: dict[type, Callable[..., Any]] = {
     pytest.MonkeyPatch: builtin_fixtures.monkeypatch,
-    pytest.LogCaptureFixture: builtin_fixtures.caplog,
     pytest.WarningsRecorder: builtin_fixtures.recwarn,
 }
 
@@ -88,10 +87,9 @@ class FixtureTransfer:
         if type(value) in _BUILTIN_FIXTURES:
             return RankFixture(name, _BUILTIN_FIXTURES[type(value)])
         if isinstance(value, pytest.CaptureFixture):
-            kinds = (
-                one for one in builtin_fixtures.CAPTURES if self._item.funcargs.get(one) is value
-            )
-            return RankFixture(name, builtin_fixtures.capture, {"name": next(kinds, "capsys")})
+            return RankFixture(name, builtin_fixtures.capture, {"kind": value.captureclass})
+        if isinstance(value, pytest.LogCaptureFixture):
+            return RankFixture(name, builtin_fixtures.caplog, {"kind": type(value.handler)})
         if isinstance(value, pytest.FixtureRequest):
             node = builtin_fixtures.Node(name=value.node.name, nodeid=value.node.nodeid)
             facts = {"node": node, "path": self._item.path, "fixturename": value.fixturename}

@@ -26,9 +26,10 @@ from mpcpack.testing.plugin.messages import (
     Subtest,
     Warned,
 )
-from mpcpack.testing.plugin.rank.builtin_fixtures import CAPTURES
 
 _QUIT = ("q", "quit", "exit")
+
+_CAPTURES = frozenset({"capsys", "capfd", "capsysbinary", "capfdbinary", "capteesys"})
 
 
 class Listener(Console):
@@ -47,7 +48,7 @@ class Listener(Console):
         self._example, self._when = example, when
         self._item, self._config, self._world_size = item, item.config, world_size
         asked = set(item.fixturenames) if in_test_process else set()
-        self._passes_output, self._passes_logs = bool(asked & CAPTURES), "caplog" in asked
+        self._passes_output, self._passes_logs = bool(asked & _CAPTURES), "caplog" in asked
         self._capture = self._config.getoption("capture", "no")
         self._sections: dict[tuple[int, str], list[str]] = defaultdict(list)
         self._warned: dict[Warned, int] = {}  # by the first rank to say so

@@ -57,12 +57,6 @@ def _explain(op: str, left: object, right: object) -> str | None:
         return None
 
 
-def set_level(logger: logging.Logger, level: int | str, cleanup: ExitStack) -> None:
-    if logger.level != level:
-        cleanup.callback(logger.setLevel, logger.level)
-        logger.setLevel(level)
-
-
 @contextmanager
 def relaying(orders: Orders) -> Iterator[None]:
     global _rank_pid
@@ -78,7 +72,9 @@ def relaying(orders: Orders) -> Iterator[None]:
         if orders.coverage is not None:
             cleanup.enter_context(measuring_coverage(orders.coverage))
         for name, level in orders.log_levels.items():
-            set_level(logging.getLogger(name), level, cleanup)
+            if (logger := logging.getLogger(name)).level != level:
+                cleanup.callback(logger.setLevel, logger.level)
+                logger.setLevel(level)
         logging.root.addHandler(handler := _LogRelay())
         cleanup.callback(logging.root.removeHandler, handler)
 
