@@ -45,7 +45,7 @@ def costs(batch: int, count: int, size: int, width: int) -> tuple[int, int]:
 def from_start(index: Value, size: int | Tensor) -> Value:
     """An index that may count from the end, as one that does not."""
     if is_secret(index):
-        require_within(index, -size, size - 1, "index")
+        require_within(index, -size, size - 1, "an index")
         return add(index, mul(less(index, -0.5), size))
     index = index.long()
     if ((index < -size) | (index >= size)).any():
@@ -103,15 +103,15 @@ class _Sorted:
         return apply(x, self._index)
 
     def pick(self, table: Value) -> Secret:
-        return differentiable(self._routed("gather", self._fetch, table), (table, self.add_up))
+        return differentiable(self._routed("pick", self._fetch, table), (table, self.add_up))
 
     def add_up(self, values: Value) -> Secret:
-        sums = self._routed("scatter_add", self._add_up, values)
+        sums = self._routed("add_up", self._add_up, values)
         return differentiable(sums, (values, self.pick))
 
 
 def _choice(index: Secret, size: int, width: int, from_end: bool) -> _OneHot | _Sorted:
-    require_within(index, -size if from_end else 0, size - 1, "index")
+    require_within(index, -size if from_end else 0, size - 1, "an index")
     as_codes, by_sorting = costs(*index.shape, size, width)
     if as_codes <= by_sorting:
         return _OneHot(index, size)

@@ -11,22 +11,28 @@ import numpy as np
 
 from mpcpack.protocols import Operations, Share
 from mpcpack.protocols.sorting import Lookup
+from mpcpack.tables.reading import Table
 
 # A hash has 62 bits, and a 63rd puts a query after its key. Two tables of a million rows then have
 # a false match with a chance of 10^12 / 2^62, and as much again from a clash within one of them.
-_HASHES = 1 << 62
+_LAST_HASH = (1 << 62) - (1 << 20)
 
 
-def hashed(keys: Sequence[str], salt: bytes, size: int, number: int, tables: int) -> np.ndarray:
-    """Empty keys, and the padding up to `size`, get a value that no other table has."""
+def arranged(table: Table, salt: bytes, size: int, rank: int) -> Share:
+    """Its hashes, ascending, and then its columns, in `size` rows.
+
+    Empty keys and the padding get a hash that no other table has.
+    """
     digests = b"".join(
         hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8, salt=salt).digest()
-        for key in keys
+        for key in table.keys
     )
-    hashes = np.full(size, _HASHES - 1 - number)
-    real = np.frombuffer(digests, "<u8") % np.uint64(_HASHES - 1 - tables) + np.uint64(1)
-    np.copyto(hashes[: len(keys)], real.view(np.int64), where=np.array(keys, object) != "")
-    return hashes
+    hashes = (np.frombuffer(digests, "<u8") % np.uint64(_LAST_HASH)).view(np.int64) + 1
+    rows, unmatched = np.zeros((size, 1 + len(table.columns)), np.int64), _LAST_HASH + 1 + rank
+    rows[:, 0] = unmatched
+    hashes[np.array(table.keys, object) == ""] = unmatched
+    rows[: len(hashes)] = np.stack([hashes, *table.columns], 1)
+    return rows[rows[:, 0].argsort(kind="stable")]
 
 
 def _exchanged(ops: Operations, bit: Share, left: Share, right: Share) -> tuple[Share, Share]:
@@ -51,14 +57,11 @@ def _join_pair(
 
 
 def join(ops: Operations, tables: Sequence[Share], repeats: Share) -> tuple[Share, Share]:
-    """All tables' columns side by side, and whether each row is in the join.
-
-    A table has its ascending hashes in its first column, and a bit in `repeats`.
-    """
+    """Whether each row is in the join, and all tables' columns side by side."""
     rows, found = _join_pair(ops, tables[0], tables[1], repeats[1:2])
     for table, bit in zip(tables[2:], repeats[2:, None], strict=True):
         # A row that was lost before may match here, so its bit goes along.
         rows, _ = _join_pair(ops, np.hstack([rows[:, :1], found, rows[:, 1:]]), table, bit)
         found = rows[:, 1:2]
         rows = np.hstack([rows[:, :1], ops.times_bit(rows[:, 2:], found)])
-    return rows[:, 1:], found
+    return found, rows[:, 1:]

@@ -8,14 +8,26 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from mpcpack.protocols.operations import LIMIT
 
+_DTYPES = {"b": torch.bool, "i": torch.int64, "u": torch.int64, "f": torch.float64}
+
+
+class Outline(NamedTuple):
+    """All that the other parties are told of a table."""
+
+    rows: int
+    key_columns: int
+    ignore_case: bool
+    dtypes: dict[Hashable, torch.dtype]
+
 
 class Table(NamedTuple):
+    outline: Outline
     keys: list[str]  # one text for all of a row's key columns, or "" if it matches nothing
-    key_columns: int
-    columns: dict[Hashable, np.ndarray]  # bool, int64 or float64
+    columns: list[np.ndarray]  # in the ring
     repeats: bool
 
 
@@ -35,8 +47,7 @@ def read(table: Any, on: Any, ignore_case: bool, bits: int) -> Table:
     if len({len(column) for column in given.values()}) > 1:
         lengths = ", ".join(f"{name!r} has {len(column)}" for name, column in given.items())
         raise ValueError(f"The columns must have as many rows each, but {lengths}.")
-    names = [on] if on is None or (isinstance(on, Hashable) and on in given) else on
-    names = list(dict.fromkeys(names if isinstance(names, list | tuple) else [names])) or [None]
+    names = list(dict.fromkeys(on if isinstance(on, list | tuple) else [on])) or [None]
     if missing := [name for name in names if name not in given]:
         raise ValueError(
             f"The table has no key column {missing[0]!r}, only {list(given)}. Name one of those "
@@ -47,8 +58,10 @@ def read(table: Any, on: Any, ignore_case: bool, bits: int) -> Table:
         parts[0] if len(parts) == 1 else [ascii(row) * all(row) for row in zip(*parts, strict=True)]
     )
     repeats = len(set(keys) - {""}) < len(keys) - keys.count("")
-    columns = {name: _numbers(name, column, bits) for name, column in given.items()}
-    return Table(keys, len(names), columns, repeats)
+    columns = {name: _numbers(name, column) for name, column in given.items()}
+    dtypes = {name: _DTYPES[column.dtype.kind] for name, column in columns.items()}
+    encoded = [_encoded(name, column, bits) for name, column in columns.items()]
+    return Table(Outline(len(keys), len(names), ignore_case, dtypes), keys, encoded, repeats)
 
 
 def _cells(column: Any) -> list[Any]:
@@ -94,7 +107,7 @@ def _key_texts(name: Hashable, column: Any, ignore_case: bool) -> list[str]:
     return folded
 
 
-def _numbers(name: Hashable, column: Any, bits: int) -> np.ndarray:
+def _numbers(name: Hashable, column: Any) -> np.ndarray:
     is_typed = isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype.kind in "biuf"
     values = np.asarray(column) if is_typed and not np.ma.is_masked(column) else None
     if values is None:
@@ -109,7 +122,10 @@ def _numbers(name: Hashable, column: Any, bits: int) -> np.ndarray:
         values = np.array(cells)
     if values.ndim != 1:
         raise ValueError(f"Column {name!r} has {values.ndim} axes. Pass each column by itself.")
-    values = values.astype(np.float64) if values.dtype.kind in "fO" else values
+    return values.astype(np.float64) if values.dtype.kind in "fO" else values
+
+
+def _encoded(name: Hashable, values: np.ndarray, bits: int) -> np.ndarray:
     if (is_empty := np.isnan(values)).any():
         raise ValueError(
             f"Column {name!r} has an empty cell at position {is_empty.argmax()}, and a secret "
@@ -121,4 +137,4 @@ def _numbers(name: Hashable, column: Any, bits: int) -> np.ndarray:
             f"Column {name!r} has a value of {limit:.2g} or more in size, which a secret cannot "
             "hold. Give it in larger units."
         )
-    return values.astype(np.int64) if values.dtype.kind in "iu" else values
+    return (np.rint(values * 2.0**bits) if values.dtype.kind == "f" else values).astype(np.int64)

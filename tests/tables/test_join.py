@@ -24,11 +24,10 @@ def joined(table, on="id", **options):
 
 
 def simulated(*tables, on="id", **options):
-    results = []
-    mpcpack.simulate(
-        lambda: results.append(joined(per_rank(*tables), on, **options)), world_size=len(tables)
-    )
-    return results[0]
+    def party(table):
+        return joined(table, on, **options)
+
+    return mpcpack.simulate(party, per_rank(*tables), world_size=len(tables))
 
 
 def random_tables(seed, count):

@@ -4,6 +4,7 @@ import crypten
 import pytest
 import torch
 
+import mpcpack
 from mpcpack.protocols import sorting
 from mpcpack.testing import assert_no_leak
 
@@ -60,13 +61,18 @@ def test_sorting_is_stable_over_the_whole_range_of_comparisons(parties, bits, pr
     torch.testing.assert_close(parties.run(party)[0], expected)
 
 
+def test_a_stage_that_is_split_sorts_the_same(monkeypatch):
+    monkeypatch.setattr(sorting, "_MOST_PAIRS", 2)
+    found = mpcpack.simulate(lambda x: x.sort().indices, TIES)
+    assert torch.equal(found, TIES.argsort(stable=True))
+
+
 def _by_sorting(function):
     """Small cases take the way of large ones."""
 
     def forced(*inputs):
         with pytest.MonkeyPatch.context() as patch:
-            for module in "secret", "torch_ops.operators":
-                patch.setattr(f"mpcpack.{module}.indexing.costs", lambda *_: (1, 0))
+            patch.setattr("mpcpack.secret.indexing.costs", lambda *_: (1, 0))
             patch.setattr("mpcpack.torch_ops.operators.ordering._PAIRS_PER_VALUE", 0)
             return function(*inputs)
 

@@ -9,18 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mpcpack.secret import layout
+from mpcpack.secret import indexing, layout
 from mpcpack.secret.arithmetic import add, mul
 from mpcpack.secret.comparisons import maximum, minimum, one_hot
-from mpcpack.secret.indexing import (
-    add_up,
-    costs,
-    from_start,
-    gather,
-    gather_elements,
-    pick,
-    scatter,
-)
+from mpcpack.secret.indexing import add_up, from_start, gather, gather_elements, pick, scatter
 from mpcpack.secret.values import Value, is_secret, require_within
 from mpcpack.torch_ops import refusals, tracing
 from mpcpack.torch_ops.plans import as_secret, join
@@ -49,7 +41,7 @@ def _with_an_axis(x: Value) -> Value:
 @primitive("index_select")
 def _index_select(x: Value, dim: int, index: Value) -> Value:
     if is_secret(index):
-        return gather(_with_an_axis(x), layout.reshape(index, [-1]), axis=dim, from_end=False)
+        return gather(_with_an_axis(x), index, axis=dim, from_end=False)
     return _moving(aten.index_select)(x, dim, index)
 
 
@@ -89,7 +81,7 @@ def _needs_classes(index: Tensor, num_classes: int = -1) -> None:
 
 @primitive("one_hot")
 def _one_hot(index: Value, num_classes: int) -> Value:
-    require_within(index, 0, num_classes - 1, "index")
+    require_within(index, 0, num_classes - 1, "an index")
     return one_hot(index, num_classes)
 
 
@@ -173,11 +165,8 @@ def _secret_scalar(x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]]
             from_end = any(earlier is ... for earlier in items[:place])
             axis = x.dim() - _axes_taken(items[place:]) if from_end else _axes_taken(items[:place])
             if not _is_mask(item) and 0 <= axis < x.dim():
-                return (
-                    axis,
-                    _from_start(item[None], x.shape[axis]),
-                    (*items[:place], 0, *items[place + 1 :]),
-                )
+                others = (*items[:place], 0, *items[place + 1 :])
+                return axis, _from_start(item[None], x.shape[axis]), others
     return None
 
 
@@ -244,8 +233,10 @@ class _Advanced:
         count, width = self.shape.numel(), math.prod(self.rest)
         copies = count * math.prod(self.sizes[1:]) * width
         if tracing.is_secret(self.indices[0]):
-            copies += min(costs(1, count, self.sizes[0], math.prod(self.sizes[1:]) * width))
-        return min(costs(1, count, math.prod(self.sizes), width)) < copies
+            copies += min(
+                indexing.costs(1, count, self.sizes[0], math.prod(self.sizes[1:]) * width)
+            )
+        return min(indexing.costs(1, count, math.prod(self.sizes), width)) < copies
 
 
 @rule("index.Tensor", "_unsafe_index")
@@ -274,10 +265,8 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
     choice = _Advanced(x, indices)
     shape = torch.empty((*choice.shape, *choice.rest)).movedim(choice.leading, choice.placed).shape
     updates = _filling(values, shape).movedim(choice.placed, choice.leading)
-    result = x.clone()
-    written = _along(
-        choice.matrix(), 0, choice.rows(), updates.reshape(choice.shape.numel(), -1), reduce
-    )
+    result, rows = x.clone(), choice.rows()
+    written = _along(choice.matrix(), 0, rows, updates.reshape(len(rows), -1), reduce)
     _Advanced(result, indices).moved.copy_(written.reshape(choice.moved.shape))
     return result
 
@@ -314,7 +303,7 @@ def _at_secret_index(x: Tensor, index: Tensor, source: Tensor, reduce: str | Non
     source = source.long() if source.dtype is torch.bool else source
     if reduce == "sum":
         return x + _sums(source, index, size)
-    as_codes, by_sorting = costs(batch, index.shape[1], size, width)
+    as_codes, by_sorting = indexing.costs(batch, index.shape[1], size, width)
     # Every element of the codes is compared here, and sorting is done several times.
     if as_codes * (width if reduce else 1) > by_sorting:
         return _by_runs(x, index, source, reduce)
@@ -369,12 +358,8 @@ def _scattered(
     if not tracing.is_secret(index):
         if is_shared:
             index = index.expand(source.movedim(dim, -1).shape).movedim(-1, dim)
-        index = index.long()
-        return (
-            x.scatter_reduce(dim, index, source, reduce)
-            if reduce
-            else x.scatter(dim, index, source)
-        )
+        where = dim, index.long(), source
+        return x.scatter_reduce(*where, reduce) if reduce else x.scatter(*where)
     result = x.clone()
     region = result[tuple(slice(None if a == dim % x.dim() else n) for a, n in enumerate(shape))]
     # One index for every row of the other axes makes those columns; otherwise they are a batch.
