@@ -116,7 +116,7 @@ def _plain_input(value: Any) -> Any:
             "A torch module cannot be an input. Pass it as the function, or pass "
             "mpcpack.convert(module, dummy_input) as the input."
         )
-    if isinstance(value, PerRank):
+    if isinstance(value, PerRank) and any(map(torch.is_tensor, value.values)):  # tables are fine
         raise TypeError("per_rank() has no meaning here: pass each party's tensor as an input.")
     if isinstance(value, numpy.ndarray):
         return torch.tensor(value.copy())
