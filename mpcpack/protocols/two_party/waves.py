@@ -18,7 +18,7 @@ from mpcpack.protocols.two_party import gilboa, loops
 from mpcpack.protocols.two_party.gilboa import Term
 from mpcpack.protocols.two_party.transfers import ENTRIES, Transfers, entry_keys
 
-_FINEST = {False: 23, True: 26}  # bits beyond which a coarse or a fine curve's own error prevails
+_FINEST = 26  # fractional bits, beyond which the curves' own errors prevail
 _SPARE_BITS = 4  # below the result's last, for the errors of all the terms
 _NODES = chebyshev.chebpts1(48)
 _MOST_AT_ONCE = 1 << 14
@@ -113,7 +113,7 @@ def series(
 ) -> tuple[Share, int]:
     """The curve times `factor`, and how many more fractional bits it has than `result_bits`."""
     exponent = math.frexp(factor * (1 - 2.0**-20))[1]  # of the nearest power of two above
-    precision = min(max(result_bits + exponent, 0) + _SPARE_BITS, _FINEST[name.endswith("_fine")])
+    precision = min(max(result_bits + exponent, 0) + _SPARE_BITS, _FINEST)
     plan = _plan(name, precision)
     angles = x.reshape(-1) * round(2.0 ** (64 - bits) / curves()[name].period)
     for start in range(0, x.size, _MOST_AT_ONCE):

@@ -120,7 +120,7 @@ def test_a_series_is_as_close_as_the_maths_needs(pair, name):
     cosines, sines = np.array(curve.weights).T
     true = (curve.constant + np.cos(angles) @ cosines + np.sin(angles) @ sines) / 2**WEIGHT_BITS
     result = pair.compute(lambda party, x: party.series(name, x, 24, 32, -3.0), x) / 2**32
-    assert abs(result / -3 - true).max() < (1e-7 if name.endswith("_fine") else 1e-6)
+    assert abs(result / -3 - true).max() < 1e-7
 
 
 def test_bytes_stay_within_their_budgets_over_several_batches_of_transfers(new_pair):
