@@ -190,38 +190,28 @@ def exp(ops: Operations, x: Share, bits: int, result_bits: int | None = None) ->
     return result + ops.plus(-found.bits[-1], 1) * LIMIT
 
 
-def wave(ops: Operations, x: Share, bits: int, name: str, result_bits: int | None = None) -> Share:
+def wave(ops: Operations, x: Share, bits: int, name: str) -> Share:
     """The "sin" or "cos" of x."""
-    result_bits = bits if result_bits is None else result_bits
     if (fine := curve_for(name, bits)) == name:
-        return ops.series(name, x, bits, result_bits)
+        return ops.series(name, x, bits, bits)
     # A series takes its angle by a whole multiplier, which has too few digits here.
-    return ops.series(fine, _times(ops, x, 2.0 ** (32 - bits) / math.tau), 32, result_bits)
+    return ops.series(fine, _times(ops, x, 2.0 ** (32 - bits) / math.tau), 32, bits)
 
 
 def piecewise(
-    ops: Operations,
-    x: Share,
-    bits: int,
-    name: str,
-    left: int,
-    right: int | None,
-    speed: int,
-    result_bits: int | None = None,
+    ops: Operations, x: Share, bits: int, name: str, left: int, right: int | None, speed: int
 ) -> Share:
     """A curve at 2^speed x, and a constant on each side of its interval. A `right` of None is x.
 
-    A `speed` of 1 also doubles the curve, which makes tanh + 1 of the sigmoid. `result_bits` may
-    only be more than `bits`.
+    A `speed` of 1 also doubles the curve, which makes tanh + 1 of the sigmoid.
     """
-    name, result_bits = curve_for(name, bits), bits if result_bits is None else result_bits
-    curve, unit = curves()[name], 2 ** (bits - speed)
-    inner = ops.series(name, x, bits - speed, result_bits + speed)
+    curve, unit = curves()[name := curve_for(name, bits)], 2 ** (bits - speed)
+    inner = ops.series(name, x, bits - speed, bits + speed)
     bounds = [math.ceil(curve.low * unit), math.floor(curve.high * unit) + 1]
     found = ops.below(x, bounds, inner, times_x=right is None)
     result = found.products[-1][1] - found.products[-1][0]
     if right is None:
-        result += x - found.products[0][1] << result_bits - bits
+        result += x - found.products[0][1]
     elif right:
-        result += ops.plus(-found.bits[1], 1) * (right << result_bits)
-    return result + found.bits[0] * (left << result_bits) if left else result
+        result += ops.plus(-found.bits[1], 1) * (right << bits)
+    return result + found.bits[0] * (left << bits) if left else result

@@ -76,11 +76,9 @@ def softmax(ops: Operations, x: Share, bits: int, result_bits: int | None = None
     return ops.multiply(terms, inverse, 2 * _TERM_BITS - result_bits)
 
 
-def log_sum_exp(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
-    result_bits = bits if result_bits is None else result_bits
+def log_sum_exp(ops: Operations, x: Share, bits: int) -> Share:
     peak, terms = _exponentials(ops, x, bits)
-    logarithm = powers.log(ops, terms.sum(-1, keepdims=True), _TERM_BITS, result_bits)
-    return ops.shift(peak, bits - result_bits) + logarithm
+    return peak + powers.log(ops, terms.sum(-1, keepdims=True), _TERM_BITS, bits)
 
 
 def _squares(ops: Operations, x: Share, shift: int) -> tuple[Share, Share]:
@@ -90,13 +88,10 @@ def _squares(ops: Operations, x: Share, shift: int) -> tuple[Share, Share]:
     return high, ops.multiply(rows, rows, op="gram")[..., 0] - (high << shift)
 
 
-def mean_square(
-    ops: Operations, x: Share, bits: int, divisor: float, result_bits: int | None = None
-) -> Share:
+def mean_square(ops: Operations, x: Share, bits: int, divisor: float) -> Share:
     """The sum of squares over a divisor that is at most twice their number."""
-    places = (bits if result_bits is None else result_bits) - 2 * bits
-    shift = min(max(x.shape[-1].bit_length() + 1 - places, 1), 62)
-    weights = np.array([[2.0 ** (shift + places)], [2.0**places]]) / divisor
+    shift = min(x.shape[-1].bit_length() + 1 + bits, 62)
+    weights = np.array([[2.0 ** (shift - bits)], [2.0**-bits]]) / divisor
     return multiply_public(ops, np.concatenate(_squares(ops, x, shift), -1), weights, "matmul", {})
 
 
@@ -119,15 +114,12 @@ def _leading_digits(
     return total, np.stack(fits)
 
 
-def root_mean_square(
-    ops: Operations, x: Share, bits: int, divisor: float, result_bits: int | None = None
-) -> Share:
+def root_mean_square(ops: Operations, x: Share, bits: int, divisor: float) -> Share:
     """The root of `mean_square`, which itself need not fit. The divisor is at least 1."""
     total, fits = _leading_digits(ops, x, 0, _LEVELS)
     root = scale(ops, powers.root(ops, total), np.ones(1), np.sqrt([divisor]))
     power = powers.look_up(fits, int(ops.is_first), [1 << level // 2 for level in _LEVELS])
-    shift = powers.CURVE_BITS + (0 if result_bits is None else bits - result_bits)
-    return ops.multiply(root, power, shift, wide=True)
+    return ops.multiply(root, power, powers.CURVE_BITS, wide=True)
 
 
 def unit_rms(

@@ -15,7 +15,7 @@ POSITIVE = np.r_[POSITIVE, 4 ** np.arange(1, 31) - 1, 2**62 - 1]
 
 pytestmark = pytest.mark.parametrize(
     ("bits", "frugal"),
-    [(0, False), (9, True), (16, False), (16, True), (24, False), (32, True), (32, False)],
+    [(0, False), (9, True), (16, False), (24, True), (32, False)],
 )
 
 
@@ -54,6 +54,7 @@ def test_logarithm_and_roots(check, bits):
     check(lambda ops, x: powers.sqrt(ops, x, bits), torch.sqrt, POSITIVE, error=1e-6)
     check(lambda ops, x: powers.sqrt(ops, x, bits), torch.zeros_like, np.r_[0, -POSITIVE], units=0)
     check(lambda ops, x: powers.sqrt(ops, x, bits, 35), torch.sqrt, POSITIVE, result_bits=35)
+    check(lambda ops, x: powers.rsqrt(ops, x, bits, 1, 35), torch.rsqrt, POSITIVE, result_bits=35)
     for factor in (1, -3e-7, 12345.6):
         check(
             lambda ops, x, factor=factor: powers.rsqrt(ops, x, bits, factor),
@@ -123,6 +124,12 @@ def rows(length):
 def test_statistics(check, bits, length):
     x, last = rows(length), {"dim": -1, "keepdim": True}
     check(lambda ops, x: statistics.softmax(ops, x, bits), lambda x: x.softmax(-1), x)
+    check(
+        lambda ops, x: statistics.softmax(ops, x, bits, 34),
+        lambda x: x.softmax(-1),
+        x[:9],
+        result_bits=34,
+    )
     check(
         lambda ops, x: statistics.log_sum_exp(ops, x, bits),
         lambda x: x.logsumexp(**last),

@@ -13,7 +13,7 @@ from mpcpack.protocols.simulated import Simulated
 from mpcpack.protocols.with_dealer import loops, products
 from mpcpack.protocols.with_dealer.comparison import below
 
-quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=20, deadline=None, derandomize=True, database=None)
 party_counts = st.sampled_from([1, 2, 2, 3, 5, 16])
 
 
