@@ -18,6 +18,7 @@ Label: TypeAlias = torch.dtype | type
 Secret = TypeVar("Secret")
 
 _DTYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
+_NAMED = {"int": int, "float": float}  # kept by name, since no loader takes a type from a file
 _KEPT = frozenset({int, float, torch.bool, torch.int32, torch.int64, torch.float32, torch.float64})
 _NOISE_UNITS = 2  # what rounding may add to a whole number
 _SMALL = 2.0**16  # under this, float32 is right to two decimals
@@ -25,7 +26,7 @@ _SMALL = 2.0**16  # under this, float32 is right to two decimals
 
 def label_of(secret: Any) -> Label:
     if (label := vars(secret).get("_dtype")) is not None:
-        return label
+        return _NAMED.get(label, label)
     return torch.float32 if secret._tensor.encoder._precision_bits else int
 
 
@@ -42,7 +43,7 @@ def set_dtype(secret: Secret, label: Any) -> Secret:
     if label is None:
         vars(secret).pop("_dtype", None)
     elif label in _KEPT:
-        vars(secret)["_dtype"] = label
+        vars(secret)["_dtype"] = label.__name__ if isinstance(label, type) else label
     else:
         vars(secret)["_dtype"] = torch.float32 if label.is_floating_point else torch.int64
     return secret

@@ -195,7 +195,7 @@ def _results(function: Callable[..., Any], arguments: _Arguments, plan: Plan) ->
         if not isinstance(output, Output):
             results.append(output)
             continue
-        source = None if output.source is None else tensors[output.source]
+        source: Value = None if output.source is None else tensors[output.source]
         if source is not None and not output.is_view:
             results.append(source)
             continue

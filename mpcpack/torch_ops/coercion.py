@@ -6,7 +6,7 @@ CrypTen has none. So these tables let through what torch would refuse, and nothi
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -96,7 +96,5 @@ def coerce(
             wanted = common if torch.can_cast(x.dtype, common) else x.dtype
         return x if wanted is x.dtype else cast(x, wanted)
 
-    new = [
-        tree_map_only(Tensor, lambda x, name=name: fitted(name, x), given[name]) for name in given
-    ]
+    new = [tree_map_only(Tensor, partial(fitted, name), given[name]) for name in given]
     return new[: len(args)], dict(zip(kwargs, new[len(args) :], strict=True))

@@ -21,6 +21,11 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
+def _order(tensor: Tensor) -> list[int]:
+    """Its axes as they lie in memory, the outermost first."""
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+
+
 def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -93,7 +98,7 @@ class Memory:
         return self.is_variable(tensor) and self._contents[storage_of(tensor)].secret
 
     def hold(self, tensor: Tensor, slot: Slot, secret: bool) -> None:
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        order = _order(tensor)
         stored = tensor if tensor.is_contiguous() else tensor.permute(order)
         # A value in another order is held as it lies in memory, by a step that few reads need.
         if stored is not tensor and stored.is_contiguous():
@@ -109,9 +114,10 @@ class Memory:
             return self._plan.new_slot(tensor.clone(memory_format=torch.contiguous_format))
         contents, geometry = self._contents[storage_of(tensor)], _geometry(tensor)
         if geometry not in contents.reads:
-            order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+            order = _order(tensor)
             stored = tensor.permute(order)
             move: Callable[..., Value]
+            operands: list[Any]
             if not contents.is_in_order:
                 index = contents.places.as_strided(*geometry).clone()
                 move, operands = _selected, [self._plan.new_slot(index)]

@@ -83,7 +83,7 @@ def _log_softmax(x: Secret, dim: int) -> Secret:
 def _max(x: Secret, dim: int | None = None, keepdim: bool = False, one_hot: bool = True) -> Any:
     if dim is None:
         return layout.reshape(PRIMITIVES["amax"](x), ())
-    rows = layout.move_axis(x, *_axes(x, dim), -1) if x.dim() else layout.reshape(x, [1])
+    rows = layout.move_axis(x, _axes(x, dim)[0], -1) if x.dim() else layout.reshape(x, [1])
     peak, place = comparisons.largest_and_place(rows)
     shape = layout.reduced_shape(x.shape, [dim]) if keepdim and x.dim() else peak.shape
     if one_hot:

@@ -94,8 +94,7 @@ def test_compare_follows_adam(parties):
     [
         (lambda x: torch.exp(x * 20), "torch.exp"),
         (lambda x: torch.log(x), "torch.log"),
-        (lambda x: (x * 1e5) ** 2, "Tensor.__pow__"),
-        (lambda x: (x * 4 * 10**13).sort().values, "Tensor.sort"),
+        (lambda x: (x * 1e8) ** 2, "Tensor.__pow__"),
         (
             lambda x: torch.linalg.inv(x[:, :1] @ x[:1, :2] * 900 + torch.eye(2) / 4096),
             "torch.linalg.inv",

@@ -48,7 +48,7 @@ def _attached(kind: Any, context: _Context, args: tuple[Any, ...], result: CrypT
 
 def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(isinstance(arg, CrypTensor) for arg in args):
-        return super(function._SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+        return super(function._SingleLevelFunction, kind).apply(*args, **kwargs)
     context = _Context()
     context.needs_input_grad = tuple(is_recording() and needs_gradient(arg) for arg in args)
     with torch.no_grad():
@@ -72,4 +72,4 @@ def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
 def custom_functions() -> None:
     """A torch.autograd.Function ran on secrets, but its backward never did."""
     # Beneath Function.apply, so that it holds for an `apply` that was already bound to a name.
-    function._SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[assignment]
+    function._SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]

@@ -1,5 +1,7 @@
 """Exact in, exact out."""
 
+import io
+
 import crypten
 import numpy as np
 import pytest
@@ -39,6 +41,16 @@ def test_doubles_open_to_a_unit(opened):
         return [C(price), C(price.numpy()), C(price.tolist()), C([1.0]) * 0 + C(price)]
 
     torch.testing.assert_close(opened(party), [price] * 4, atol=UNIT / 2, rtol=0)
+
+
+def test_a_saved_secret_keeps_its_dtype(opened):
+    def party():
+        secrets = C(IDS), C([7654321.25]), C(torch.ones(2, 1).double())[0]
+        crypten.save(secrets, file := io.BytesIO())
+        return crypten.load(io.BytesIO(file.getvalue()))
+
+    expected = [torch.tensor(IDS), torch.tensor([7654321.25]).double(), torch.ones(1).double()]
+    torch.testing.assert_close(opened(party), expected, atol=0, rtol=0)
 
 
 def test_float32_and_small_python_floats_open_as_float32(opened):
