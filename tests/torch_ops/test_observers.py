@@ -111,3 +111,18 @@ def test_the_range_checks_name_an_index_that_torch_would_refuse(parties):
             crypten.cryptensor(X)[crypten.cryptensor(LABELS + 1)]
 
     parties.run(party)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, labels: F.cross_entropy(x, labels + 1),
+        lambda x, labels: crypten.nn.CrossEntropyLoss()(x, labels + 1),
+        lambda x, labels: F.binary_cross_entropy(x.sigmoid(), x),
+        lambda x, labels: crypten.nn.BCELoss()(x, x.sigmoid()),
+        lambda x, labels: torch.bernoulli(x),
+    ],
+)
+def test_values_that_torch_refuses_are_an_error(call):
+    with pytest.raises(mpcpack.RangeError):
+        mpcpack.simulate(call, X, LABELS)

@@ -10,7 +10,7 @@ from mpcpack.secret import curves, powers
 from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.comparisons import relu
 from mpcpack.secret.layout import reshape
-from mpcpack.secret.values import Secret, Value, common_bits, is_secret, precision, with_bits
+from mpcpack.secret.values import Secret, Value, common_bits, precision, with_bits
 from mpcpack.torch_ops.registry import primitive, rule
 from mpcpack.torch_ops.tracing import within
 
@@ -50,7 +50,7 @@ def _normal(mean: Value, std: Value = 1.0, *, results: Any) -> Secret:
     gaps, until their own grid is finer than the result's.
     """
     shape, bits = results[0].shape, max(common_bits(mean, std), precision())
-    largest = 2.0 ** (62 - bits) if is_secret(std) else torch.as_tensor(std).max().item()
+    largest = 2.0 ** (62 - bits)  # not `std` itself, or the dealer would learn its size
     noise, width = mul(with_bits(_box_muller(shape), bits), std), _FIRST_DITHER
     while True:
         noise = add(noise, mul(with_bits(sub(_uniform(shape), 0.5), bits), mul(std, width)))

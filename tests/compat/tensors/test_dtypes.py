@@ -49,7 +49,11 @@ def test_a_saved_secret_keeps_its_dtype(opened):
         crypten.save(secrets, file := io.BytesIO())
         return crypten.load(io.BytesIO(file.getvalue()))
 
-    expected = [torch.tensor(IDS), torch.tensor([7654321.25]).double(), torch.ones(1).double()]
+    expected = [
+        torch.tensor(IDS),
+        torch.tensor([7654321.0]).double() + 0.25,
+        torch.ones(1).double(),
+    ]
     torch.testing.assert_close(opened(party), expected, atol=0, rtol=0)
 
 
