@@ -6,7 +6,7 @@
                                                   bytes for a file or a peer
 
 A Program is all that is public about a model. Its steps name functions in operators/, which
-compute with secure/ on torch tensors and CrypTensors alike.
+call torch's own on public tensors and secrets alike.
 """
 
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mpcpack.models.conversion import convert
     from mpcpack.models.encrypting import encrypt_module
     from mpcpack.models.generation import generate
-    from mpcpack.models.shares import load_shares, save_shares
+    from mpcpack.models.shares.store import load_shares, save_shares
     from mpcpack.models.sharing import reveal_model, share_model
     from mpcpack.models.storage.documents import pack_model, unpack_model
 
@@ -40,7 +40,7 @@ __getattr__ = lazy_names(
         "encrypting": "encrypt_module",
         "generation": "generate",
         "storage.documents": "pack_model unpack_model",
-        "shares": "load_shares save_shares",
+        "shares.store": "load_shares save_shares",
         "sharing": "reveal_model share_model",
     },
 )

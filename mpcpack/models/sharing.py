@@ -9,6 +9,7 @@ import torch
 
 from mpcpack.errors import MpcpackError
 from mpcpack.models.graph import ConvertedModel
+from mpcpack.models.shares.contents import is_encrypted_model, slots
 from mpcpack.models.storage import documents
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.models.weights import Weight
@@ -60,31 +61,38 @@ def share_model(model: Any, dummy_input: Any = None, *, src: int) -> crypten.nn.
     return shared
 
 
-def reveal_model(model: crypten.nn.Module, *, dst: int) -> crypten.nn.Module | None:
+def reveal_model(model: Any, *, dst: int, trainable_only: bool = False) -> Any:
     """Opens an encrypted model to rank `dst`, which gets a plaintext copy; the others get None.
 
-    Every party calls it, and its own model stays encrypted.
+    Every party calls it, and its own model stays encrypted. With `trainable_only`, nothing but the
+    parameters that require a gradient is opened, and `dst` gets a dict of them by name.
     """
-    rank = _own_rank("reveal_model", "dst", dst)
-    if not isinstance(model, crypten.nn.Module) or not any(m.encrypted for m in model.modules()):
+    is_mine = _own_rank("reveal_model", "dst", dst) == dst
+    if not is_encrypted_model(model):
         raise ValueError("Every party must pass its encrypted model to reveal_model().")
-    opened: dict[int, Any] = {}
-    for module in model.modules():
-        for value in [
-            *module._parameters.values(),
-            *module._buffers.values(),
-            *vars(module).values(),
-        ]:
-            if is_secret(value) and id(value) not in opened:
-                plain = value.get_plain_text(dst=dst)
-                if rank == dst and value.requires_grad:
-                    plain.requires_grad_()
-                opened[id(value)] = plain
-    if rank != dst:
+    if trainable_only:
+        chosen = {n: x for n, x in model.named_parameters() if is_secret(x) and x.requires_grad}
+        if not chosen:
+            raise ValueError("No secret parameter requires a gradient. Call model.train() first.")
+        values = {n.removesuffix(".data"): x.get_plain_text(dst=dst) for n, x in chosen.items()}
+        return values if is_mine else None
+    copies: dict[int, Any] = {}
+    for _, module, name, tensor in slots(model):
+        if is_secret(tensor) and id(tensor) not in copies:
+            plain = tensor.get_plain_text(dst=dst)
+            if is_mine and isinstance(module, torch.nn.Module) and name in module._parameters:
+                plain = torch.nn.Parameter(plain, requires_grad=False)
+            copies[id(tensor)] = plain.requires_grad_(tensor.requires_grad) if is_mine else None
+    if not is_mine:
         return None
-    revealed = copy.deepcopy(model, opened)
-    for module in revealed.modules():
+    for module in model.modules():  # any other secret may be an activation, and stays closed
+        for value in filter(is_secret, vars(module).values()):
+            copies.setdefault(id(value), value.detach())
+    revealed = copy.deepcopy(model, copies)
+    for module in revealed.modules() if isinstance(model, crypten.nn.Module) else ():
         module.encrypted = False
         if isinstance(module, Weight):
             module.restore()
+        elif vars(module).get("inv_var") is not None:
+            module.inv_var = None
     return revealed

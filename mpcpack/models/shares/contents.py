@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import crypten
+import torch
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.errors import PackError
 from mpcpack.models.storage import documents
+from mpcpack.secret.values import is_secret
 
 PRIMITIVES = {"arithmetic": ArithmeticSharedTensor, "binary": BinarySharedTensor}
 CONTAINERS = {"list": list, "tuple": tuple, "dict": dict, "ordereddict": OrderedDict}
@@ -20,7 +22,14 @@ def slots(model: Any) -> Iterator[tuple[str, Any, str, Any]]:
     """Each parameter and buffer as (full name, module, its name there, tensor)."""
     for prefix, module in model.named_modules():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            yield f"{prefix}.{name}" if prefix else name, module, name, tensor
+            if tensor is not None or isinstance(module, crypten.nn.Module):
+                yield f"{prefix}.{name}" if prefix else name, module, name, tensor
+
+
+def is_encrypted_model(model: Any) -> bool:
+    if isinstance(model, torch.nn.Module):
+        return is_secret(*(tensor for *_, tensor in slots(model)))
+    return isinstance(model, crypten.nn.Module) and any(each.encrypted for each in model.modules())
 
 
 def describe(value: Any, shared: list[Any]) -> dict[str, Any]:
@@ -41,8 +50,9 @@ def describe(value: Any, shared: list[Any]) -> dict[str, Any]:
         return [table, numbers[id(item)]]
 
     def model_record(model: Any) -> dict[str, Any]:
+        modules = model.named_modules() if isinstance(model, crypten.nn.Module) else ()
         return {
-            "encrypted": [name for name, module in model.named_modules() if module.encrypted],
+            "encrypted": [name for name, module in modules if module.encrypted],
             "state": {name: node(tensor) for name, _, _, tensor in slots(model)},
             "structure": _structure(model),
         }
@@ -50,8 +60,10 @@ def describe(value: Any, shared: list[Any]) -> dict[str, Any]:
     def node(item: Any) -> list[Any]:
         if isinstance(item, (MPCTensor, *PRIMITIVES.values())):
             return entry("shares", item)
-        if isinstance(item, crypten.nn.Module):
+        if isinstance(item, crypten.nn.Module) or is_encrypted_model(item):
             return entry("models", item)
+        if isinstance(item, torch.optim.Optimizer):
+            item = item.state_dict()
         if type(item) is defaultdict:  # an optimizer's state
             item = dict(item)
         if type(item) in CONTAINERS.values():
@@ -70,6 +82,8 @@ def describe(value: Any, shared: list[Any]) -> dict[str, Any]:
 
 def _structure(model: Any) -> dict[str, Any] | None:
     """What rebuilds the model without its class, or None if it cannot be rebuilt so."""
+    if isinstance(model, torch.nn.Module):
+        return None
     try:
         structure, weights = documents.dismantle(model)
     except PackError:

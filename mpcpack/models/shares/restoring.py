@@ -11,9 +11,16 @@ import torch
 from crypten.mpc import MPCTensor
 
 from mpcpack.errors import PackError
-from mpcpack.models.shares.contents import CONTAINERS, PRIMITIVES, fingerprint, slots
+from mpcpack.models.shares.contents import (
+    CONTAINERS,
+    PRIMITIVES,
+    fingerprint,
+    is_encrypted_model,
+    slots,
+)
 from mpcpack.models.storage import documents
 from mpcpack.packing.container import element_count
+from mpcpack.secret.values import is_secret
 from mpcpack.wire.checks.fingerprints import mark_as_new
 
 _MOST_DIFFERENCES_SHOWN = 5
@@ -62,6 +69,11 @@ class Restorer:
             self._result = self._value(document["value"], self._models)
             return fingerprint(document)
 
+    def modules_to_encrypt(self) -> list[torch.nn.Module]:
+        """A torch module takes shares in place, so it must hold secrets before the final plan."""
+        torchs = (model for model in self._models if isinstance(model, torch.nn.Module))
+        return [model for model in torchs if not is_encrypted_model(model)]
+
     def _state(self, record: dict[str, Any]) -> dict[str, Any]:
         return {name: self._value(node, []) for name, node in record["state"].items()}
 
@@ -78,18 +90,26 @@ class Restorer:
                 self._shares[node[1]] = old
                 self._changes.append((module, name, old, new))
                 continue
+            if isinstance(module, torch.nn.Module):  # a plain tensor, or a tied one once more
+                self._changes.append((module, name, old, old if is_secret(old) else new))
+                continue
             if not self._rebuilds and id(new) not in reused and hasattr(old, "requires_grad"):
                 new.requires_grad = old.requires_grad
             self._changes.append((module, name, None, new))
 
     def restore(self) -> Any:
         for module, name, old, new in self._changes:
-            if old is not None:
+            if is_secret(old):
                 old._tensor, old.ptype, old.grad = new._tensor, new.ptype, None
-            put = module.set_parameter if name in module._parameters else module.set_buffer
-            put(name, new if old is None else old)
+            elif old is not None:
+                old.detach().copy_(new)
+            if isinstance(module, crypten.nn.Module):
+                put = module.set_parameter if name in module._parameters else module.set_buffer
+                put(name, new if old is None else old)
         for model, encrypted in zip(self._models, self._encrypted, strict=True):
-            for name, module in model.named_modules():
+            for name, module in (
+                model.named_modules() if isinstance(model, crypten.nn.Module) else ()
+            ):
                 module.encrypted = name in encrypted
                 # Batch normalization caches this function of its running variance.
                 if vars(module).get("inv_var") is not None:
@@ -131,11 +151,8 @@ def _blaming(path: Path) -> Iterator[None]:
 
 def _check_models(models: list[Any], saved: int) -> None:
     for model in models:
-        if not isinstance(model, crypten.nn.Module):
-            raise TypeError(
-                f"model must be a crypten.nn.Module, not {type(model).__name__}. "
-                "Convert a torch model with mpcpack.convert() first."
-            )
+        if not isinstance(model, crypten.nn.Module | torch.nn.Module):
+            raise TypeError(f"model must be a CrypTen or torch module, not {type(model).__name__}.")
     if len(models) != saved:
         raise TypeError(
             f"Models in the save: {saved}; passed as model=: {len(models)}. "
@@ -144,8 +161,9 @@ def _check_models(models: list[Any], saved: int) -> None:
 
 
 def _check_fit(model: Any, state: dict[str, Any]) -> None:
-    saved = {name: _shape(tensor) for name, tensor in state.items()}
-    own = {name: _shape(tensor) for name, _, _, tensor in slots(model)}
+    saved, own = (
+        _kinds(each, model) for each in (state, {name: x for name, _, _, x in slots(model)})
+    )
     differences = [
         f"{name} is {saved.get(name, 'absent')} in the save and {own.get(name, 'absent')} here"
         for name in saved | own
@@ -159,6 +177,19 @@ def _check_fit(model: Any, state: dict[str, Any]) -> None:
             + (f"; and {hidden} more" if hidden > 0 else "")
             + ". Build the model as the job that saved it did."
         )
+
+
+def _kinds(state: dict[str, Any], model: Any) -> dict[str, str]:
+    """What must agree. A torch module keeps its own tensors, and so its ties and its plain ones."""
+    kinds = {name: _shape(tensor) for name, tensor in state.items()}
+    first_names: dict[int, str] = {}
+    will_be_secret = not is_encrypted_model(model) and not is_secret(*state.values())
+    for name, tensor in state.items() if isinstance(model, torch.nn.Module) else ():
+        if (first := first_names.setdefault(id(tensor), name)) != name:
+            kinds[name] += f", tied to {first}"
+        if torch.is_tensor(tensor) and tensor.is_floating_point() and not will_be_secret:
+            kinds[name] += ", not encrypted"
+    return kinds
 
 
 def _is_dense(item: Any) -> bool:

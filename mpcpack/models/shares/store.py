@@ -25,11 +25,13 @@ from typing import Any
 import crypten
 
 from mpcpack.errors import MpcpackError, PackError
+from mpcpack.models.encrypting import encrypt_module
 from mpcpack.models.shares.agreement import on_every_party
 from mpcpack.models.shares.contents import describe, fingerprint
 from mpcpack.models.shares.restoring import Restorer
 from mpcpack.packing import pack_document, unpack_document
 from mpcpack.packing.files import atomic_write, sync
+from mpcpack.runtime.ranges.watcher import settle
 from mpcpack.wire.checks.fingerprints import as_if_opening
 from mpcpack.wire.steps import between_hosts, off_the_record
 
@@ -108,12 +110,15 @@ def _this_party(caller: str) -> dict[str, int]:
 def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:
     """Replaces the save in `directory` with this party's shares of `value`. All parties call it.
 
-    `value` is a shared tensor, a CrypTen model, or lists, tuples and dicts of these and of plain
-    values. The parties may share one directory or have one each. A crash at any point leaves a
-    whole save, the previous one or this one, and an error is raised on every party. Shares that
-    step checks would refuse to open are a DesyncError, and are not saved.
+    `value` is a shared tensor, a CrypTen model, an encrypted torch module, an optimizer, or lists,
+    tuples and dicts of these and of plain values.
+
+    The parties may share one directory or have one each. A crash at any point leaves a whole save,
+    the previous one or this one, and an error is raised on every party. Shares that step checks
+    would refuse to open are a DesyncError, and are not saved.
     """
     party = _this_party("save_shares")
+    settle()
     contents: dict[str, Any] = {}
     shared: list[Any] = []
 
@@ -198,6 +203,11 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
                 f"The files of ranks 0 and {rank} name the same save, but their shares differ in "
                 "number, key, shape or precision. One was altered; restore it."
             )
+    if plain_modules := restorer.modules_to_encrypt():
+        for module in plain_modules:
+            encrypt_module(module)
+        restorer = Restorer(model)
+        on_every_party(prepare)
     return restorer.restore()
 
 

@@ -73,8 +73,7 @@ def test_training_resumes_where_it_stopped(warm, tmp_path, target):
         model = network().encrypt()
         optimizer = sgd(model)
         train_once(model, optimizer)
-        momenta = [optimizer.state[id(p)]["momentum_buffer"] for p in model.parameters()]
-        save_shares({"model": model, "momenta": momenta}, tmp_path)
+        save_shares({"model": model, "optimizer": optimizer.state_dict()}, tmp_path)
         return go_on(model, optimizer)
 
     def second():
@@ -84,8 +83,7 @@ def test_training_resumes_where_it_stopped(warm, tmp_path, target):
         model = saved["model"]
         assert given is None or given is model
         optimizer = optimizer or sgd(model)
-        for parameter, momentum in zip(model.parameters(), saved["momenta"], strict=True):
-            optimizer.state[id(parameter)]["momentum_buffer"] = momentum
+        optimizer.load_state_dict(saved["optimizer"])
         return go_on(model, optimizer)
 
     uninterrupted = warm(2).run(first)[0]

@@ -112,8 +112,28 @@ def test_no_model_changes_unless_it_fits_on_every_party(warm, tmp_path, refused)
 
     warm(2).run(lambda: save_shares(crypten.nn.Linear(2, 1).encrypt(), tmp_path))
     refused(PackError, "weight is [1, 2] in the save and [1, 3] here", load_into_misfit)
-    refused(TypeError, "convert", load_shares, tmp_path, torch.nn.Linear(2, 1))
+    refused(TypeError, "CrypTen or torch module", load_shares, tmp_path, "model")
     refused(TypeError, "Pass one model", load_shares, tmp_path, [])
+
+
+def test_other_hosts_learn_only_the_type_of_an_error(warm, tmp_path):
+    (tmp_path / "acme-merger-1").touch()
+
+    def job():
+        with pytest.MonkeyPatch.context() as patch:
+            for module in ("agreement", "store"):
+                patch.setattr(f"mpcpack.models.shares.{module}.between_hosts", lambda: True)
+            with pytest.raises(OSError) as saving:
+                save(tmp_path / "acme-merger-{rank}")
+            with pytest.raises(FileNotFoundError):
+                load(tmp_path / "acme-merger-{rank}")
+        return str(saving.value)
+
+    parties = warm(2, record=True)
+    elsewhere, there = parties.run(job)
+    assert "acme-merger-1 is a file" in there and elsewhere.startswith("On rank 1: ")
+    seen = b"".join(event.value.numpy().tobytes() for event in parties.transcript[0])
+    assert b"OSError" in seen and b"acme" not in seen and "acme" not in elsewhere
 
 
 def test_a_model_of_the_users_own_class_needs_an_instance(warm, tmp_path, refused):
