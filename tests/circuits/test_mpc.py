@@ -15,7 +15,7 @@ def test_reference_function_is_identical_three_ways_on_every_input(reference, wa
     np.testing.assert_equal(circuit.encrypt_run_decrypt(every), clear)
 
 
-@pytest.mark.parametrize("options", [{}, {"world_size": 3}, {"engine": "crypten"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"world_size": 3}, {"provider": "2PC"}], ids=str)
 def test_parties_equal_numpy(program, warm, options):
     circuit = compile_circuit(program.fn, program.inputset, parties=warm(**options))
     program.check(circuit.encrypt_run_decrypt)

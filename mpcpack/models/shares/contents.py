@@ -10,12 +10,17 @@ import torch
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
+from mpcpack.compat.dtypes import Label, label_of
 from mpcpack.errors import PackError
 from mpcpack.models.storage import documents
 from mpcpack.secret.values import is_secret
 
 PRIMITIVES = {"arithmetic": ArithmeticSharedTensor, "binary": BinarySharedTensor}
 CONTAINERS = {"list": list, "tuple": tuple, "dict": dict, "ordereddict": OrderedDict}
+LABELS: dict[str, Label] = {"int": int, "float": float} | {
+    name: getattr(torch, name) for name in ("bool", "int32", "int64", "float32", "float64")
+}
+_LABEL_NAMES = {label: name for name, label in LABELS.items()}
 
 
 def slots(model: Any) -> Iterator[tuple[str, Any, str, Any]]:
@@ -100,6 +105,7 @@ def _share_record(tensor: Any) -> dict[str, Any]:
         "sharing": "binary" if isinstance(primitive, BinarySharedTensor) else "arithmetic",
         "precision_bits": primitive.encoder._precision_bits,
         "requires_grad": bool(tensor.requires_grad) if is_wrapped else None,
+        "dtype": _LABEL_NAMES[label_of(tensor)] if is_wrapped else None,
     }
 
 

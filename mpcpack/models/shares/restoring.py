@@ -10,9 +10,11 @@ import crypten
 import torch
 from crypten.mpc import MPCTensor
 
+from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.errors import PackError
 from mpcpack.models.shares.contents import (
     CONTAINERS,
+    LABELS,
     PRIMITIVES,
     fingerprint,
     is_encrypted_model,
@@ -101,6 +103,7 @@ class Restorer:
         for module, name, old, new in self._changes:
             if is_secret(old):
                 old._tensor, old.ptype, old.grad = new._tensor, new.ptype, None
+                set_dtype(old, label_of(new))
             elif old is not None:
                 old.detach().copy_(new)
             if isinstance(module, crypten.nn.Module):
@@ -211,7 +214,11 @@ def _rebuilt(structures: list[dict[str, Any]], states: list[dict[str, Any]]) -> 
 
 
 def _shared_tensor(
-    share: torch.Tensor, sharing: str, precision_bits: int, requires_grad: bool | None
+    share: torch.Tensor,
+    sharing: str,
+    precision_bits: int,
+    requires_grad: bool | None,
+    dtype: str | None = None,
 ) -> Any:
     if not _is_dense(share) or share.dtype is not torch.int64:
         raise ValueError("a share is not a tensor of int64")
@@ -223,4 +230,4 @@ def _shared_tensor(
         return PRIMITIVES[sharing].from_shares(share, precision=precision_bits)
     tensor = MPCTensor.from_shares(share, precision_bits, getattr(crypten.mpc, sharing))
     tensor.requires_grad = bool(requires_grad)
-    return tensor
+    return set_dtype(tensor, dtype and LABELS[dtype])

@@ -36,7 +36,7 @@ from mpcpack.wire.checks.fingerprints import as_if_opening
 from mpcpack.wire.steps import between_hosts, off_the_record
 
 _KIND = "shares"
-_VERSION = 1
+_VERSION = 2  # version 1 has no dtypes
 _SAVE_ID = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}")
 
 
@@ -217,8 +217,8 @@ def _read(path: Path) -> dict[str, Any]:
     except PackError as error:
         raise PackError(f"Cannot load {path}. {error}") from error
     fields = document if isinstance(document, dict) else {}
-    if type(fields.get("version")) is not int or fields["version"] != _VERSION:
-        raise PackError(f"{path} is not in version {_VERSION} of the format. Upgrade mpcpack.")
+    if type(fields.get("version")) is not int or not 1 <= fields["version"] <= _VERSION:
+        raise PackError(f"{path} is not in version 1 or {_VERSION} of the format. Upgrade mpcpack.")
     numbers = [fields.get(key) for key in ("rank", "world_size", "precision_bits")]
     is_named = type(fields.get("save")) is str and _SAVE_ID.fullmatch(fields["save"])
     if not is_named or not all(type(n) is int and 0 <= n < 2**31 for n in numbers):

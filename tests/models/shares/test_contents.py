@@ -131,13 +131,39 @@ def test_a_state_dict_is_still_accepted_by_crypten(warm, tmp_path):
     assert warm(2).run(job) == [True, True]
 
 
-def test_version_1_files_still_load(warm):
+def test_secrets_keep_their_dtypes_and_fractional_bits(warm, tmp_path):
+    def job():
+        x = crypten.cryptensor(torch.tensor([1.5, -2.0]), requires_grad=True)
+        (x * 1e-6).sum().backward()
+        sources = [torch.tensor([True, False]), torch.tensor([1, 0]), [1, 2], [187654321.25]]
+        secrets = [x, x.grad, x > 0, x.double(), *map(crypten.cryptensor, sources)]
+        save_shares(secrets, tmp_path)
+        loaded = load_shares(tmp_path)
+        assert [each.dtype for each in loaded] == [each.dtype for each in secrets]
+        assert (~loaded[4]).get_plain_text().tolist() == [0, 1]
+        assert x[loaded[5]].get_plain_text().tolist() == [-2, 1.5]
+        return [[each.get_plain_text() for each in group] for group in (loaded, secrets)]
+
+    torch.testing.assert_close(*warm(2).run(job)[0], rtol=0, atol=0)
+
+
+def test_version_2_files_still_load(warm):
+    saved = warm(2).run(
+        lambda: {k: x.get_plain_text() for k, x in load_shares(GOLDEN / "v2").items()}
+    )
+    assert saved[0]["ids"].tolist() == [40123456789, 2] and saved[0]["mask"].tolist() == [1, 0]
+    assert saved[0]["price"].item() == 7654321.25
+
+
+@pytest.mark.parametrize("options", [{}, {"provider": "2PC"}], ids=str)
+def test_version_1_files_still_load(warm, options):
     def job():
         saved = load_shares(GOLDEN)
         weight, bits = saved["model"].weight, saved["bits"][0]
+        assert (weight * weight).get_plain_text().tolist() == [[2.25, 4]]
         return saved["step"], weight.get_plain_text().tolist(), bits.get_plain_text().tolist()
 
-    assert warm(2).run(job) == [(7, [[1.5, -2.0]], [5])] * 2
+    assert warm(2, **options).run(job) == [(7, [[1.5, -2.0]], [5])] * 2
 
 
 def test_outside_a_party_the_error_says_where_to_call(tmp_path, monkeypatch):

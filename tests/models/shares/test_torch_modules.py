@@ -87,7 +87,7 @@ def test_a_revealed_module_is_an_ordinary_one_and_shows_no_activation(warm):
             assert not revealed[0].frozen.weight.requires_grad
             revealed[1](revealed[0](X))[0].sum().backward()
             assert revealed[1].weight_ih_l0.grad is not None
-            return revealed[0](X)
+        return revealed and revealed[0](X)
 
     torch.testing.assert_close(warm().run(job)[0], Net(0).eval()(X), rtol=0, atol=1e-3)
 
