@@ -3,21 +3,29 @@
 import copy
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any
 
 import crypten
 import torch
 from torch.nn.utils import parametrize
 
+from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import language, signatures
-from mpcpack.models.onnx.attention_masks import applies_mask, feeding_softmax, softened
 from mpcpack.models.operators import OPERATORS, Context
 from mpcpack.models.operators.caches import Blocks
 from mpcpack.models.program import Input, Operation, Program
 from mpcpack.models.torch_copies import copy_module, named_tensors
-from mpcpack.models.weights import RunningVariance, Weight
+from mpcpack.models.weight_modules import RunningVariance, Weight
+from mpcpack.secret.layout import clone
 from mpcpack.secret.values import Value, differentiable, is_secret, lift, widened
+
+
+def _labelled(value: Value, dtype: torch.dtype) -> Value:
+    if not is_secret(value) or label_of(value) is dtype:
+        return value
+    return set_dtype(differentiable(value.shallow_copy(), (value, lambda grad: grad)), dtype)
 
 
 class Node(crypten.nn.Module):
@@ -25,10 +33,9 @@ class Node(crypten.nn.Module):
 
     SUPPORTS_PLAINTEXT_INPUTS = True
 
-    def __init__(self, step: Operation, masks: bool) -> None:
+    def __init__(self, step: Operation) -> None:
         super().__init__()
         self.step = step
-        self.masks = masks
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"step": vars(self.step)}
@@ -48,8 +55,9 @@ class Node(crypten.nn.Module):
                     f"{step.name} needs its {role} in the clear, but it is encrypted. "
                     "Pass the input that it comes from as a torch tensor, the same on every party."
                 )
-        if self.masks and is_secret(*inputs):
-            inputs = [softened(value) for value in inputs]
+        # A placeholder's dtype may differ between the parties, so the graph's own types count.
+        kinds = (torch.int64 if flag else torch.float32 for flag in chain(step.integers, repeat(0)))
+        inputs = list(map(_labelled, inputs, kinds))
         if operator.wants_context:
             counts = len(step.outputs), tuple(step.integers)
             context = Context(self.training, self.encrypted, *counts, statistics)
@@ -71,8 +79,7 @@ class ConvertedModel(crypten.nn.Graph):
     ) -> None:
         super().__init__([entry.name for entry in program.inputs], list(program.outputs))
         self.program = program
-        feeding = feeding_softmax(program.steps)
-        held = {n: Weight(tensor, n in trainable, n in feeding) for n, tensor in weights.items()}
+        held = {n: Weight(tensor, n in trainable) for n, tensor in weights.items()}
         self._statistics = {}
         for step in program.steps:
             names = step.inputs[3:5] if step.op == "BatchNormalization" else ()
@@ -85,7 +92,7 @@ class ConvertedModel(crypten.nn.Graph):
         sources = {name: name for name in [*held, *self.input_names]}
         for step in program.steps:
             before = [sources[name] for name in step.inputs if name in sources]
-            self.add_module(step.name, Node(step, applies_mask(step, feeding)), before)
+            self.add_module(step.name, Node(step), before)
             sources.update(dict.fromkeys(filter(None, step.outputs), step.name))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -134,7 +141,7 @@ class ConvertedModel(crypten.nn.Graph):
             args, kwargs = (), language.language_model_call(self.program, *args, **kwargs)
         inputs = signatures.bind(self.program.arguments, self.input_names, args, kwargs)
         values, conditions = self.evaluate(inputs), self._limits("size")
-        outputs = {n: self._handed_out(x) for n, x in values.items() if n not in conditions}
+        outputs = {n: self._handed_out(n, x) for n, x in values.items() if n not in conditions}
         return signatures.assemble(self.program.result, outputs)
 
     def evaluate(self, inputs: dict[str, Value]) -> dict[str, Value]:
@@ -199,13 +206,16 @@ class ConvertedModel(crypten.nn.Graph):
                     "Export or convert it again with an input of the new shape."
                 )
 
-    def _handed_out(self, value: Value) -> Value:
+    def _handed_out(self, name: str, value: Value) -> Value:
         """A copy, since the value may be a weight or a constant of the model."""
         if isinstance(value, Blocks):  # a copy would have to be opened again
             return value
         if isinstance(value, list):
-            return [self._handed_out(item) for item in value]
-        return (lift(value) if self.encrypted else value).clone()
+            return [self._handed_out(name, item) for item in value]
+        if not self.encrypted:
+            return value.clone()
+        dtype = getattr(torch, self.program.dtypes.get(name, "float32"))
+        return set_dtype(clone(lift(value)), dtype)
 
     def to_pytorch(self, model: torch.nn.Module | None = None) -> torch.nn.Module:
         """A torch model with this one's parameters, running statistics and mode.

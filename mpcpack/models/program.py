@@ -51,6 +51,7 @@ class Program:
     # What the steps would get wrong: a kind, a name and the error's text. "training" names a layer
     # that must not train, "gradient" an input or weight, and "size" an output that must be true.
     limits: list[list[str]] = field(default_factory=list)
+    dtypes: dict[str, str] = field(default_factory=dict)  # of the outputs; by default float32
 
     def to_values(self) -> dict[str, Any]:
         records = {"inputs": list(map(vars, self.inputs)), "steps": list(map(vars, self.steps))}
@@ -90,6 +91,3 @@ def refusal(problems: Iterable[Problem]) -> ConversionError:
     ]
     advice = "Rewrite those layers with the operators that docs/operators.md lists."
     return ConversionError("\n".join(["The model cannot be converted:", *lines, advice]))
-
-
-Step = Operation  # its name in files that `crypten.save` wrote under the first release

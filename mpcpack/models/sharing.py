@@ -12,7 +12,7 @@ from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.shares.contents import is_encrypted_model, slots
 from mpcpack.models.storage import documents
 from mpcpack.models.torch_copies import copy_module
-from mpcpack.models.weights import Weight
+from mpcpack.models.weight_modules import Weight
 from mpcpack.packing import pack_document
 from mpcpack.secret.values import is_secret
 

@@ -17,7 +17,7 @@ def assert_all_close(actual, expected, tolerance):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_everyday_models_match_torch_encrypted(everyday, encrypted, world_size):
     assert everyday.model.training
     model = crypten.nn.from_pytorch(everyday.model, everyday.inputs(1)).eval()
@@ -264,7 +264,16 @@ def test_other_float_types_convert(dtype, encrypted):
     model, x = nn.Linear(3, 2).to(dtype), torch.randn(4, 3).to(dtype)
     converted = convert(model, x)
     assert converted.to_pytorch().weight.dtype is dtype
-    assert_all_close(encrypted(converted, x), [model.float()(x.float()).detach()], 0.001)
+    wide = torch.promote_types(dtype, torch.float32)
+    assert_all_close(encrypted(converted, x), [model.to(wide)(x.to(wide)).detach()], 0.001)
+
+
+def test_results_open_in_the_dtypes_that_torchs_have(model_of, encrypted):
+    original = model_of(lambda _, ids, x: (ids + 1, x - 7654321, x.argmax(), x.float() > 0))
+    inputs = torch.tensor([40123456789]), torch.tensor([7654321.25], dtype=torch.float64)
+    *found, mask = encrypted(convert(original, inputs), *inputs)
+    assert_all_close(found, original(*inputs)[:3], 0)
+    assert mask.tolist() == [1]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -44,7 +44,7 @@ def small_cnn():
     )
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_cnn_trains_as_in_torch_and_goes_back_to_it(warm, world_size):
     original, x, y = small_cnn().eval(), torch.randn(8, 1, 4, 4), torch.randn(8, 2)
 

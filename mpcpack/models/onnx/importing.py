@@ -101,6 +101,7 @@ def import_onnx(
     if held:
         reading.initializers |= {e.name: held[e.name] for e in reading.inputs if e.name in held}
         reading.inputs = [entry for entry in reading.inputs if entry.name not in held]
+    dtypes = [str(reading.dtype_of(name)).removeprefix("torch.") for name in reading.outputs]
     if names is None:
         _untie_equal_weights(reading)
     else:
@@ -123,6 +124,7 @@ def import_onnx(
         arguments={entry.name: ["tensor", entry.name] for entry in reading.inputs},
         result=results[0] if len(results) == 1 else ["tuple", results],
         opset=reading.opset,
+        dtypes=dict(zip(reading.outputs, dtypes, strict=True)),
     )
     if problems := [*reading.problems, *program.problems(weights), *secrecy.problems(weights)]:
         raise refusal(problems)

@@ -90,10 +90,11 @@ class Reading:
         self._read_nodes(self._typed(model), scope, {})
         self.outputs = [scope.get(entry.name, entry.name) for entry in graph.output]
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        return DTYPES.get(self._types.get(name, 0), torch.float32)
+
     def holds_integers(self, name: str) -> bool:
-        return (
-            self._types.get(name, 0) in DTYPES and not DTYPES[self._types[name]].is_floating_point
-        )
+        return not self.dtype_of(name).is_floating_point
 
     def _typed(self, model: ModelProto) -> GraphProto:
         """Infers every value's type, without the weights, which may be too large to pass around."""

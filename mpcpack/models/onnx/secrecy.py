@@ -11,7 +11,6 @@ from typing import Literal
 
 import torch
 
-from mpcpack.models.onnx.attention_masks import is_mask
 from mpcpack.models.onnx.reading import Reading
 from mpcpack.models.operators import OPERATORS
 from mpcpack.models.program import Operation, Problem
@@ -27,6 +26,12 @@ _SETTINGS = {("Pow", 1), ("Clip", 1), ("Clip", 2), ("Pad", 2)}  # inputs that we
 _RETYPING = ("Cast", "CastLike", "Identity")
 _USUAL_SETTINGS = (0, 0.5, 1, 2, 3, 6)  # as in a root, a square, a cube and ReLU6
 _UNBOUNDED = 1e8
+
+
+def is_mask(tensor: torch.Tensor) -> bool:
+    """Whether it holds only zeros and infinities, or numbers that stand for them."""
+    huge = tensor.abs() >= _UNBOUNDED
+    return bool(huge.any() and (huge | (tensor == 0)).all())
 
 
 def looks_typed(number: float) -> bool:

@@ -6,86 +6,66 @@ import crypten
 import numpy
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mpcpack.models.operators.registry import Context, operator
-from mpcpack.secret import curves, powers
 from mpcpack.secret.arithmetic import add, mul, sub
-from mpcpack.secret.comparisons import absolute, clamp, less, relu, select
-from mpcpack.secret.layout import move_axis
-from mpcpack.secret.values import Value, is_secret
+from mpcpack.secret.comparisons import less
+from mpcpack.secret.values import Value
 
-operator("Relu")(relu)
-operator("Sigmoid")(curves.sigmoid)
-operator("Softplus")(curves.softplus)
-operator("Tanh")(curves.tanh)
+operator("HardSwish")(lambda x: functional.hardswish(x))
+operator("Mish")(lambda x: functional.mish(x))
+operator("Relu")(lambda x: torch.relu(x))
+operator("Sigmoid")(lambda x: torch.sigmoid(x))
+operator("Softplus")(lambda x: functional.softplus(x))
+operator("Softsign")(lambda x: functional.softsign(x))
+operator("Tanh")(lambda x: torch.tanh(x))
 
 
 @operator("Gelu")
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    return curves.gelu(x) if approximate == "none" else curves.gelu_tanh(x)
+    return functional.gelu(x, approximate=approximate)
 
 
 @operator("PRelu")
 def prelu(x: Value, slope: Value) -> Value:
-    positive = relu(x)
-    return add(positive, mul(sub(x, positive), slope))
+    """Unlike torch's, the slope broadcasts along any axis."""
+    return add(positive := torch.relu(x), mul(sub(x, positive), slope))
 
 
 @operator("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return prelu(x, alpha)
+    return functional.leaky_relu(x, alpha)
 
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return mul(x, less(alpha, x))
-
-
-def _exponential_unit(x: Value, alpha: float, rate: float = 1) -> Value:
-    positive = relu(x)
-    negative = mul(sub(x, positive), rate)
-    decay = powers.decay(negative) if rate > 0 else powers.exp(negative)
-    return select(less(0, x), x, mul(sub(decay, 1), alpha))
+    return functional.threshold(x, alpha, 0)
 
 
 @operator("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return _exponential_unit(x, alpha)
+    return functional.elu(x, alpha)
 
 
 @operator("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    return _exponential_unit(x, alpha, 1 / alpha)
+    return functional.celu(x, alpha)
 
 
 @operator("Selu")
 def selu(x: Value, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Value:
-    return mul(_exponential_unit(x, alpha), gamma)
+    return mul(functional.elu(x, alpha), gamma)
 
 
 @operator("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return clamp(add(mul(x, alpha), beta), 0, 1)
-
-
-@operator("HardSwish")
-def hard_swish(x: Value) -> Value:
-    return mul(x, hard_sigmoid(x, alpha=1 / 6))
+    return functional.hardtanh(add(mul(x, alpha), beta), 0, 1)
 
 
 @operator("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return mul(x, curves.sigmoid(mul(x, alpha)))
-
-
-@operator("Mish")
-def mish(x: Value) -> Value:
-    return mul(x, curves.tanh(curves.softplus(x)))
-
-
-@operator("Softsign")
-def softsign(x: Value) -> Value:
-    return powers.divide(x, add(absolute(x), 1))
+    return mul(x, torch.sigmoid(mul(x, alpha)))
 
 
 @operator("Shrink")
@@ -95,14 +75,12 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 
 @operator("Softmax")
 def softmax(x: Value, *, axis: int = -1) -> Value:
-    return powers.softmax(x, axis)
+    return torch.softmax(x, axis)
 
 
 @operator("LogSoftmax")
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    if not is_secret(x):
-        return torch.log_softmax(x, axis)
-    return sub(x, move_axis(powers.log_sum_exp(move_axis(x, axis, -1)), -1, axis))
+    return torch.log_softmax(x, axis)
 
 
 @operator("Dropout", outputs=2)

@@ -4,126 +4,83 @@ from functools import reduce
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mpcpack.models.operators import integers
 from mpcpack.models.operators.integers import DTYPES, TypeCode
 from mpcpack.models.operators.registry import Context, Flag, operator
 from mpcpack.secret import curves, powers
-from mpcpack.secret.arithmetic import add, mul, sub
-from mpcpack.secret.comparisons import (
-    absolute,
-    clamp,
-    equal,
-    floor,
-    less,
-    maximum,
-    minimum,
-    negation,
-    select,
-    truth,
-)
-from mpcpack.secret.values import INFINITY, Value, differentiable, is_secret, is_whole
+from mpcpack.secret.arithmetic import add, mul, neg, sub
+from mpcpack.secret.comparisons import equal, less, negation, select, truth
+from mpcpack.secret.values import Value, differentiable, is_secret
 
 for _name, _function in {
-    "Abs": absolute,
     "Add": add,
     "Cos": curves.cos,
     "Equal": equal,
     "Erf": curves.erf,
     "Exp": powers.exp,
-    "Floor": floor,
     "Less": less,
     "Log": powers.log,
+    "Mul": mul,
     "Sin": curves.sin,
     "Sqrt": powers.sqrt,
     "Sub": sub,
+    "Abs": lambda x: torch.abs(x),
+    "Ceil": lambda x: torch.ceil(x),
+    "Floor": lambda x: torch.floor(x),
+    "Neg": lambda x: neg(x) if is_secret(x) else -x,
+    "Reciprocal": lambda x: torch.reciprocal(x),
+    "Round": lambda x: torch.round(x),
+    "Sign": lambda x: torch.sign(x),
     "Greater": lambda a, b: less(b, a),
-    "GreaterOrEqual": lambda a, b: negation(less(a, b)) if is_secret(a, b) else a >= b,
-    "LessOrEqual": lambda a, b: negation(less(b, a)) if is_secret(a, b) else a <= b,
-    "Neg": lambda x: -x,
-    "Ceil": lambda x: -floor(-x),
-    "Reciprocal": lambda x: powers.divide(1, x),
+    "GreaterOrEqual": lambda a, b: torch.ge(a, b),
+    "LessOrEqual": lambda a, b: torch.le(a, b),
     "Not": lambda x: negation(truth(x)),
     "And": lambda a, b: mul(truth(a), truth(b)),
     "Or": lambda a, b: negation(mul(negation(truth(a)), negation(truth(b)))),
+    "Xor": lambda a, b: torch.ne(a, b),
     "Where": lambda condition, a, b: select(truth(condition), a, b),
     "Sum": lambda *terms: reduce(add, terms),
-    "Mean": lambda *terms: mul(reduce(add, terms), 1 / len(terms)),
-    "Max": lambda *terms: reduce(maximum, terms),
-    "Min": lambda *terms: reduce(minimum, terms),
+    "Mean": lambda *terms: powers.divide(reduce(add, terms), len(terms)),
+    "Max": lambda *terms: reduce(torch.maximum, terms),
+    "Min": lambda *terms: reduce(torch.minimum, terms),
+    "IsNaN": lambda x: torch.zeros(x.shape, dtype=torch.bool) if is_secret(x) else x.isnan(),
 }.items():
     operator(_name)(_function)  # type: ignore[type-var]
 
 
-@operator("Mul")
-def multiply(a: Value, b: Value, *, context: Context) -> Value:
-    product = mul(a, b)
-    truncated = all(is_secret(x) and not is_whole(x) for x in (a, b))
-    return integers.nearest(product) if truncated and all(context.integers) else product
-
-
 @operator("Div")
-def div(a: Value, b: Value, *, context: Context) -> Value:
-    if is_secret(a, b):
-        return integers.truncated_quotient(a, b) if all(context.integers) else powers.divide(a, b)
-    floating = a.is_floating_point() or b.is_floating_point()
-    return torch.div(a, b, rounding_mode=None if floating else "trunc")
+def div(a: Value, b: Value) -> Value:
+    is_real = a.dtype.is_floating_point or b.dtype.is_floating_point
+    return powers.divide(a, b) if is_real else torch.div(a, b, rounding_mode="trunc")
 
 
 @operator("Mod")
 def mod(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
-    if not is_secret(a, b):
-        return torch.fmod(a, b) if fmod else torch.remainder(a, b)
-    rest = sub(a, mul(integers.truncated_quotient(a, b), b))
-    return rest if fmod else add(rest, mul(less(mul(rest, integers.sign_of(b)), 0), b))
+    return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
 @operator("Pow")
-def power(x: Value, exponent: Value, *, context: Context) -> Value:
+def power(x: Value, exponent: Value) -> Value:
+    """The result has the type of the base."""
+    is_cut = exponent.dtype.is_floating_point and not x.dtype.is_floating_point
     if not is_secret(x, exponent):
-        widen = exponent.is_floating_point() and not x.is_floating_point()
-        return torch.pow(x.double() if widen else x, exponent).to(x.dtype)
-    if all(context.integers):
-        return integers.integer_power(x, exponent)
-    result = powers.power(x, exponent)
-    return integers.toward_zero(result, integers.SLACK) if context.integers[0] else result
-
-
-@operator("Sign")
-def sign(x: Value) -> Value:
-    return sub(less(0, x), less(x, 0)) if is_secret(x) else x.sign()
-
-
-@operator("Round")
-def round_half_to_even(x: Value) -> Value:
-    if not is_secret(x):
-        return x.round()
-    nearest = floor(add(x, 0.5))
-    odd = less(mul(floor(mul(nearest, 0.5)), 2), nearest)
-    tie = sub(equal(sub(nearest, x), 0.5), equal(sub(x, nearest), 0.5))
-    return sub(nearest, mul(odd, tie))
-
-
-@operator("Xor")
-def exclusive_or(a: Value, b: Value) -> Value:
-    a, b = truth(a), truth(b)
-    return sub(add(a, b), mul(mul(a, b), 2)) if is_secret(a, b) else a ^ b
+        return torch.pow(x.double() if is_cut else x, exponent).to(x.dtype)
+    if not is_secret(exponent) and exponent.dim() <= x.dim() and exponent.numel() == 1:
+        exponent = exponent.item() if x.dtype.is_floating_point or exponent >= 0 else exponent
+    result = torch.pow(x, exponent)
+    return integers.toward_zero(result, integers.SLACK) if is_cut else result
 
 
 @operator("Clip")
 def clip(x: Value, low: Value = None, high: Value = None) -> Value:
-    if is_secret(x) and not is_secret(low, high):
-        low = None if low is None or float(low) <= -INFINITY else float(low)
-        high = None if high is None or float(high) >= INFINITY else float(high)
-        if low is not None and high is not None and low < high:
-            return clamp(x, low, high)
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
-
-
-@operator("IsNaN")
-def is_nan(x: Value) -> Tensor:
-    return torch.zeros(x.shape, dtype=torch.bool) if is_secret(x) else x.isnan()
+    if low is None and high is None:
+        return x
+    are_numbers = all(torch.is_tensor(bound) and bound.numel() == 1 for bound in (low, high))
+    if is_secret(x) and are_numbers and low < high:
+        return functional.hardtanh(x, low.item(), high.item())
+    return torch.clamp(x, low, high)
 
 
 @operator("IsInf")

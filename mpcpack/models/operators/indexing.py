@@ -6,18 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.models.operators.elementwise import mod
-from mpcpack.models.operators.registry import Context, operator
+from mpcpack.models.operators.registry import operator
 from mpcpack.secret import layout
-from mpcpack.secret.arithmetic import add, mul, sub
-from mpcpack.secret.comparisons import floor, less, maximum, minimum, one_hot, select
-from mpcpack.secret.indexing import from_start, gather, gather_elements, scatter
-from mpcpack.secret.powers import divide
+from mpcpack.secret.arithmetic import add, mul
+from mpcpack.secret.comparisons import floor, less, one_hot, select
+from mpcpack.secret.indexing import from_start, gather, gather_elements
 from mpcpack.secret.values import Value, is_secret
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
-_COMBINE = {"none": lambda _, new: new, "add": add, "mul": mul, "max": maximum, "min": minimum}
-_COMBINE["mean"] = add
+_IN_TORCH = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 @operator("Slice")
@@ -49,46 +46,30 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         indices = add(indices, mul(less(indices, -0.5), sizes))
     else:
         indices = from_start(indices, sizes)
-    offsets = layout.total(mul(indices, strides), [-1]).reshape(batches, -1)
+    offsets = layout.reshape(layout.total(mul(indices, strides), [-1]), (batches, -1))
     rows = add(offsets, torch.arange(batches)[:, None] * count)
     found = gather(layout.reshape(x, (batches * count, *rest)), rows)
     return layout.reshape(found, (*indices.shape[:-1], *rest))
 
 
-def _scatter(
-    x: Value, targets: Tensor, updates: Value, reduction: Reduction, context: Context
-) -> Value:
-    flat = scatter(x, targets, updates, _COMBINE[reduction])
-    if reduction == "mean":
-        counts = 1 + torch.bincount(targets.reshape(-1), minlength=len(flat))
-        flat = divide(sub(flat, mod(flat, counts)) if context.integers[0] else flat, counts)
-    return layout.reshape(flat if is_secret(flat) else flat.to(x.dtype), x.shape)
-
-
 @operator("ScatterElements")
 def scatter_elements(
-    x: Value,
-    indices: Tensor,
-    updates: Value,
-    *,
-    axis: int = 0,
-    reduction: Reduction = "none",
-    context: Context,
+    x: Value, indices: Tensor, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
-    targets = layout.positions(x.shape).gather(axis, from_start(indices, x.shape[axis]))
-    used = tuple(map(slice, indices.shape))  # torch allows more updates than indices
-    return _scatter(
-        x, targets, layout.rearrange(updates, lambda all_: all_[used]), reduction, context
-    )
+    indices = from_start(indices, x.shape[axis])
+    updates = updates if is_secret(x, updates) else updates.to(x.dtype)
+    if reduction == "none":
+        return torch.scatter(x, axis, indices, updates)
+    return torch.scatter_reduce(x, axis, indices, updates, _IN_TORCH[reduction])
 
 
 @operator("ScatterND")
 def scatter_nd(
-    x: Value, indices: Tensor, updates: Value, *, reduction: Reduction = "none", context: Context
+    x: Value, indices: Tensor, updates: Value, *, reduction: Reduction = "none"
 ) -> Value:
-    return _scatter(
-        x, layout.positions(x.shape)[indices.long().unbind(-1)], updates, reduction, context
-    )
+    targets = layout.positions(x.shape)[indices.long().unbind(-1)]
+    flat = (torch.reshape(each, [-1]) for each in (x, targets, updates))
+    return layout.reshape(scatter_elements(*flat, reduction=reduction), x.shape)
 
 
 @operator("OneHot")

@@ -1,20 +1,25 @@
-"""Matrix products."""
+"""Matrix products and convolutions."""
 
-import math
-from collections import Counter
-from functools import reduce
+from typing import TypedDict, Unpack
 
-import numpy
 import torch
 
-from mpcpack.models.operators.registry import Flag, operator
-from mpcpack.secret import layout
+from mpcpack.models.operators.registry import Flag, Ints, operator
 from mpcpack.secret.arithmetic import add, matmul, mul, transposed
-from mpcpack.secret.values import Value, is_secret
+from mpcpack.secret.convolution import convolve, convolve_transposed, with_bias
+from mpcpack.secret.values import Value
+from mpcpack.secret.windows import AutoPad, Windows, split_padding
 
 operator("MatMul")(matmul)
 
-Term = tuple[Value, str]  # an operand and one label for each of its axes
+
+class Sliding(TypedDict, total=False):
+    """How a window moves. Torch's layers cannot pad one side more than the other."""
+
+    auto_pad: AutoPad
+    dilations: Ints
+    pads: Ints
+    strides: Ints
 
 
 @operator("Gemm")
@@ -34,62 +39,52 @@ def gemm(
     return product if c is None else add(product, c if beta == 1 else mul(c, beta))
 
 
-def _arranged(term: Term, order: str) -> Value:
-    """Sums out the labels that `order` lacks, and puts the others in that order."""
-    x, labels = term
-    summed = [axis for axis, label in enumerate(labels) if label not in order]
-    moved = layout.permute(layout.total(x, summed), [*map(labels.index, order), *summed])
-    return layout.reshape(moved, moved.shape[: len(order)])
-
-
-def _diagonal(term: Term) -> Term:
-    x, labels = term
-    for label in dict.fromkeys(labels):
-        while labels.count(label) > 1:
-            axes = labels.index(label), labels.rindex(label)
-            x = layout.rearrange(x, lambda all_, axes=axes: all_.diagonal(0, *axes))  # type: ignore[misc]
-            labels = "".join(c for axis, c in enumerate(labels) if axis not in axes) + label
-    return x, labels
-
-
-def _contract(left: Term, right: Term, needed: str) -> Term:
-    shared = [label for label in left[1] if label in right[1]]
-    batch = "".join(label for label in shared if label in needed)
-    inner = "".join(label for label in shared if label not in needed)
-    rows, columns = (
-        "".join(c for c in t[1] if c in needed and c not in shared) for t in (left, right)
-    )
-    a, b = _arranged(left, batch + rows + inner), _arranged(right, batch + columns + inner)
-    start, a_end, b_end = len(batch), len(batch + rows), len(batch + columns)
-    depth = numpy.broadcast_shapes(a.shape[a_end:], b.shape[b_end:])
-
-    def matrices(x: Value, end: int) -> Value:
-        full = layout.broadcast(x, (*x.shape[:end], *depth))
-        return layout.reshape(full, (*x.shape[:start], -1, math.prod(depth)))
-
-    product = matmul(matrices(a, a_end), transposed(matrices(b, b_end)))
-    shape = (*product.shape[:start], *a.shape[start:a_end], *b.shape[start:b_end])
-    return layout.reshape(product, shape), batch + rows + columns
-
-
 @operator("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
-    if not is_secret(*operands):
-        return torch.einsum(equation, *operands)
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    if not arrow:
-        counts = Counter(filter(str.isalpha, inputs))
-        output = "..." + "".join(sorted(label for label in counts if counts[label] == 1))
-    terms, widest = [], ""
-    for x, labels in zip(operands, inputs.split(","), strict=True):
-        unnamed = x.dim() - len(labels.replace("...", ""))
-        filler = "".join(chr(0x100 + axis) for axis in reversed(range(unnamed)))
-        widest = max(widest, filler, key=len)
-        terms.append(_diagonal((x, labels.replace("...", filler))))
-    output = output.replace("...", widest)
+    return torch.einsum(equation, *operands)
 
-    def absorb(left: Term, position: int) -> Term:
-        later = "".join(labels for _, labels in terms[position + 1 :])
-        return _contract(left, terms[position], output + later)
 
-    return _arranged(reduce(absorb, range(1, len(terms)), terms[0]), output)
+def _kernel(weight: Value, declared: Ints) -> torch.Size:
+    if declared and list(weight.shape[2:]) != declared:
+        raise ValueError(f"kernel_shape is {declared}, but the weight is {list(weight.shape)}")
+    return weight.shape[2:]
+
+
+@operator("Conv")
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    **sliding: Unpack[Sliding],
+) -> Value:
+    windows = Windows(x.shape[2:], _kernel(weight, kernel_shape), **sliding)
+    return with_bias(convolve(x, weight, windows, group), bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    **sliding: Unpack[Sliding],
+) -> Value:
+    kernel, auto_pad = _kernel(weight, kernel_shape), sliding.pop("auto_pad", "NOTSET")
+    given = Windows(x.shape[2:], kernel, **sliding)
+    for axis, (size, stride) in enumerate(zip(given.shape, given.strides, strict=True)):
+        extra, (before, after) = output_padding[axis] if output_padding else 0, given.pads[axis]
+        full = stride * (size - 1) + given.spans[axis] + extra
+        if output_shape:
+            before, after = split_padding(full - output_shape[axis - len(kernel)], auto_pad)
+            before, after = max(before, 0), after + min(before, 0)
+        elif auto_pad.startswith("SAME"):
+            before, after = split_padding(full - size * stride, auto_pad)
+        given.pads[axis] = before, after - extra
+    return with_bias(convolve_transposed(x, weight, given, group), bias)

@@ -5,21 +5,16 @@ from typing import Literal
 
 import crypten
 import torch
+from torch.nn import functional
 
 from mpcpack.models.operators.registry import Context, Flag, operator
-from mpcpack.secret import layout, powers
-from mpcpack.secret.arithmetic import add, dot, mul, sub
-from mpcpack.secret.comparisons import absolute
-from mpcpack.secret.norms import standardize, unit_rms
-from mpcpack.secret.values import Value, is_secret, widened
-
-
-def _rows(x: Value, axis: int) -> Value:
-    return layout.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+from mpcpack.secret import layout
+from mpcpack.secret.arithmetic import add, mul, sub
+from mpcpack.secret.values import Value, is_secret, lift, widened
 
 
 def _per_channel(vector: Value, like: Value) -> Value:
-    return vector.reshape(-1, *[1] * (like.dim() - 2))
+    return layout.reshape(vector, (-1, *[1] * (like.dim() - 2)))
 
 
 def _affine(x: Value, scale: Value, bias: Value) -> Value:
@@ -35,35 +30,36 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> tuple[Value, Value, Value]:
-    normalized, average = standardize(_rows(x, axis), epsilon)
-    y = mul(normalized.values.reshape(x.shape), scale)
-    shape = layout.reduced_shape(x.shape, range(x.dim())[axis:])
-    statistics = layout.reshape(average, shape), layout.reshape(normalized.inverse_scale, shape)
-    return y if bias is None else add(y, bias), *statistics
+    context: Context,
+) -> tuple[Value, ...]:
+    arguments = x, x.shape[axis:], None, None, epsilon
+    has_statistics = context.outputs > 1
+    y, *rest = (
+        torch.native_layer_norm(*arguments) if has_statistics else [torch.layer_norm(*arguments)]
+    )
+    return mul(y, scale) if bias is None else add(mul(y, scale), bias), *rest
 
 
 @operator("RMSNormalization")
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    return mul(unit_rms(_rows(x, axis), epsilon).values.reshape(x.shape), scale)
+    return mul(torch.rms_norm(x, x.shape[axis:], None, epsilon), scale)
 
 
 @operator("mpcpack::UnitRms")
-def unit_rms_over(x: Value, *, axes: list[int], epsilon: float) -> Value:
+def unit_rms(x: Value, *, axes: list[int], epsilon: float) -> Value:
     """What fusing.py makes of a normalization that was exported in pieces."""
     gone = sorted(axis % x.dim() for axis in axes)
     order = [axis for axis in range(x.dim()) if axis not in gone] + gone
     moved = layout.permute(x, order)
-    unit = unit_rms(_rows(moved, -len(gone)), epsilon).values.reshape(moved.shape)
+    unit = torch.rms_norm(moved, moved.shape[-len(gone) :], None, epsilon)
     return layout.permute(unit, [order.index(axis) for axis in range(x.dim())])
 
 
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    normalized, _ = standardize(_rows(x, 2), epsilon)
-    return _affine(normalized.values, scale, bias).reshape(x.shape)
+    return group_norm(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
 
 
 @operator("GroupNormalization")
@@ -76,9 +72,9 @@ def group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    normalized, _ = standardize(x.reshape(len(x), num_groups, -1), epsilon)
     # Opset 18 scales each group, and opset 21 each channel.
-    return _affine(normalized.values.reshape(len(x), len(scale), -1), scale, bias).reshape(x.shape)
+    unit = layout.reshape(torch.group_norm(x, num_groups, eps=epsilon), (len(x), len(scale), -1))
+    return layout.reshape(_affine(unit, scale, bias), x.shape)
 
 
 @operator("BatchNormalization", outputs=3)
@@ -94,65 +90,43 @@ def batch_norm(
     training_mode: Flag = 0,
     frozen: Flag = 0,
     context: Context,
-) -> tuple[Value, Value, Value]:
+) -> tuple[Value, ...]:
     """Follows the model's mode if the model holds the running statistics.
 
     `frozen`, which is not ONNX's, is for a layer that uses those in training too.
     """
-    if context.statistics:  # an earlier call of the same layer may have moved them
-        running_mean, running_var = (widened(holder.data) for holder in context.statistics)
-    if frozen or not (context.training if context.statistics else training_mode):
-        if context.statistics and is_secret(running_var):
-            inverse_std = context.statistics[1].inverse_std
-        else:
-            inverse_std = powers.rsqrt(add(running_var, epsilon))
-        centred = sub(x, _per_channel(running_mean, x))
-        return _affine(centred, mul(scale, inverse_std), bias), running_mean, running_var
-
-    channels_first = layout.move_axis(x, 1, 0)
-    rows = _rows(channels_first, 1)
-    normalized, average = standardize(rows, epsilon)
-    y = _affine(
-        layout.move_axis(normalized.values.reshape(channels_first.shape), 0, 1), scale, bias
-    )
-    if not context.statistics and context.outputs == 1:
-        return y, None, None
-
-    count = rows.shape[1]
-    if context.statistics and count == 1:
-        raise ValueError("training needs more than one value per channel; call model.eval()")
+    holders, old = context.statistics, [running_mean, running_var]
+    if holders:  # an earlier call of the same layer may have moved them
+        old = [widened(holder.data) for holder in holders]
+    if frozen or not (context.training if holders else training_mode):
+        is_known = holders and is_secret(old[1])
+        inverse = holders[1].inverse_std if is_known else torch.rsqrt(add(old[1], epsilon))
+        return _affine(sub(x, _per_channel(old[0], x)), mul(scale, inverse), bias), *old
     if math.isnan(momentum):
         raise ValueError(
             "a BatchNorm with momentum=None cannot be trained; give it one, or call model.eval()"
         )
+    new = [layout.clone((lift(each) if is_secret(x) else each).detach()) for each in old]
+    y = _affine(
+        functional.batch_norm(x, *new, None, None, True, 1 - momentum, epsilon), scale, bias
+    )
     with crypten.no_grad(), torch.no_grad():
-        centred = sub(rows, average)
-        # Torch keeps the unbiased variance, and ONNX's outputs are defined by the biased one.
-        variance = mul(dot(centred, centred), 1 / (count - 1 if context.statistics else count))
-        updated = [
-            add(old, mul(sub(new.reshape(-1), old), 1 - momentum))
-            for old, new in [(running_mean, average), (running_var, variance)]
-        ]
-        for holder, value in zip(context.statistics or (), updated, strict=False):
+        for holder, value in zip(holders or (), new, strict=False):
             holder.update(value)
-    return y, updated[0], updated[1]
+    if context.outputs > 2:  # torch keeps the unbiased variance, and ONNX gives the biased one
+        new[1] = torch.lerp(new[1], mul(old[1], momentum), x.shape[1] / x.numel())
+    return y, *new
 
 
 @operator("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
-    if not is_secret(x):
-        return torch.nn.functional.normalize(x, p, axis, eps=1e-30)
-    if p == 1:
-        return powers.divide(x, layout.total(absolute(x), [axis]))
-    unit = unit_rms(layout.move_axis(x, axis, -1), 0).values
-    return layout.move_axis(mul(unit, x.shape[axis] ** -0.5), -1, axis)
+    return functional.normalize(x, p, axis, eps=1e-30)
 
 
 @operator("LRN")
 def local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    near = torch.arange(x.shape[1])[:, None] + torch.arange(size) - (size - 1) // 2
-    squares = layout.take_or_fill(mul(x, x), 1, near.masked_fill(near >= x.shape[1], -1))
-    energy = add(mul(layout.total(squares, [2]).reshape(x.shape), alpha / size), bias)
-    return mul(x, powers.power(energy, torch.tensor(-beta)))
+    """Torch centres a window of even size on the other side."""
+    mirrored = functional.local_response_norm(torch.flip(x, [1]), size, alpha, beta, bias)
+    return torch.flip(mirrored, [1])

@@ -1,44 +1,60 @@
-"""RNN, GRU and LSTM."""
+"""RNN, GRU and LSTM, whose activations, clipping and peepholes go beyond torch's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal
+from itertools import islice
+from typing import Literal, NamedTuple, TypedDict, Unpack
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mpcpack.models.operators.registry import OPERATORS, Flag, operator
 from mpcpack.secret.arithmetic import add, matmul, mul, sub, transposed
-from mpcpack.secret.comparisons import clamp, select
-from mpcpack.secret.layout import concat, move_axis, narrow, permute, stack, take
+from mpcpack.secret.comparisons import select
+from mpcpack.secret.layout import concat, move_axis, narrow, permute, stack, unbind
 from mpcpack.secret.values import Value
 
-Direction = Literal["forward", "reverse", "bidirectional"]
 Name = Literal[
     "Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign",
     "Softplus",
 ]  # fmt: skip
 Activation = Callable[[Value], Value]
 State = list[Value]
-Cell = Callable[[Value, State], State]  # from a step's projected input and the state before it
 
 
-def _activations(
-    names: Sequence[str], alphas: list[float] | None, betas: list[float] | None
-) -> Iterator[Activation]:
-    unused = {"alpha": list(alphas or []), "beta": list(betas or [])}
-    for name in names:
-        known = OPERATORS[name]
-        settings = {key: unused[key].pop(0) for key in known.attributes if unused[key]}
-        yield partial(known.function, **settings)
+class Recurrence(TypedDict, total=False):
+    activation_alpha: list[float]
+    activation_beta: list[float]
+    activations: list[Name]
+    clip: float
+    direction: Literal["forward", "reverse", "bidirectional"]
+    hidden_size: int
+    layout: Flag
 
 
-def _clipped(activation: Activation, clip: float | None) -> Activation:
-    return activation if clip is None else lambda x: activation(clamp(x, -clip, clip))
+class Lane(NamedTuple):
+    """What one direction's cell needs."""
+
+    number: int
+    weight: Value  # of the state
+    bias: Value
+    functions: list[Activation]
+
+    def carry(self, hidden: Value) -> Value:
+        return add(matmul(hidden, self.weight), self.bias)
 
 
-def _at(x: Value, index: int) -> Value:
-    return take(x, 0, torch.tensor(index))
+def _activations(usual: list[str], settings: Recurrence) -> Iterator[Activation]:
+    unused = {key: list(settings.get(f"activation_{key}", [])) for key in ("alpha", "beta")}  # type: ignore[call-overload]
+    for place, name in enumerate(settings.get("activations") or usual * 2):
+        known, clip = OPERATORS[name], settings.get("clip")
+        given = {key: unused[key].pop(0) for key in known.attributes if unused[key]}
+        function = partial(known.function, **given)
+        if clip is None or place % len(usual) == 2:  # an LSTM's memory is not clipped
+            yield function
+        else:
+            yield lambda x, f=function, clip=clip: f(functional.hardtanh(x, -clip, clip))  # type: ignore[misc]
 
 
 def _blocks(x: Value, count: int) -> list[Value]:
@@ -46,35 +62,31 @@ def _blocks(x: Value, count: int) -> list[Value]:
     return [narrow(x, -1, block * width, width) for block in range(count)]
 
 
-def _biases(bias: Value, lane: int, width: int) -> list[Value]:
-    return [torch.zeros(width)] * 2 if bias is None else _blocks(_at(bias, lane), 2)
-
-
 def _unroll(
-    x: Value,
-    w: Value,
-    lengths: Tensor | None,
+    cell: Callable[[Value, State, Lane], State],
+    usual_activations: list[str],
+    operands: tuple[Value, ...],
     initial: State,
-    make_cell: Callable[[int], tuple[Cell, Value]],
-    *,
-    hidden: int,
-    direction: Direction,
-    layout: int,
+    settings: Recurrence,
 ) -> tuple[Value, ...]:
-    """`make_cell` gives a lane's cell and the bias of its input. There is a lane per direction."""
-    if layout:
-        x = move_axis(x, 0, 1)
-        initial = [None if state is None else move_axis(state, 0, 1) for state in initial]
-    steps, batch = x.shape[:2]
-    zeros = torch.zeros(batch, hidden)
+    """A cell takes a step's projected input and the state before it."""
+    x, w, r, bias, lengths = operands
+    if settings.get("layout"):
+        x, *initial = (None if each is None else move_axis(each, 0, 1) for each in (x, *initial))
+    zeros, functions = (
+        torch.zeros(x.shape[1], r.shape[-1]),
+        _activations(usual_activations, settings),
+    )
     sequences, finals = [], []
-    for lane in range(len(w)):
-        cell, bias = make_cell(lane)
-        projected = add(matmul(x, transposed(_at(w, lane))), bias)
-        state = [zeros if given is None else _at(given, lane) for given in initial]
-        outputs = [zeros] * steps
-        for time in range(steps)[:: -1 if lane or direction == "reverse" else 1]:
-            new = cell(_at(projected, time), state)
+    for number in range(len(w)):
+        input_bias, state_bias = (0, 0) if bias is None else _blocks(unbind(bias)[number], 2)
+        own = list(islice(functions, len(usual_activations)))
+        lane = Lane(number, transposed(unbind(r)[number]), state_bias, own)
+        projected = unbind(add(matmul(x, transposed(unbind(w)[number])), input_bias))
+        state = [zeros if given is None else unbind(given)[number] for given in initial]
+        outputs = [zeros] * len(x)
+        for time in range(len(x))[:: -1 if number or settings.get("direction") == "reverse" else 1]:
+            new = cell(projected[time], state, lane)
             outputs[time] = new[0]
             if lengths is not None and not (running := time < lengths[:, None]).all():
                 outputs[time] = mul(new[0], running)
@@ -83,7 +95,7 @@ def _unroll(
         sequences.append(stack(outputs))
         finals.append(state)
     y, states = stack(sequences, 1), [stack(lanes) for lanes in zip(*finals, strict=True)]
-    if layout:
+    if settings.get("layout"):
         return permute(y, (2, 0, 1, 3)), *(move_axis(state, 0, 1) for state in states)
     return y, *states
 
@@ -96,29 +108,12 @@ def rnn(
     bias: Value = None,
     lengths: Tensor | None = None,
     initial_h: Value = None,
-    *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[Name] | None = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Flag = 0,
+    **settings: Unpack[Recurrence],
 ) -> tuple[Value, ...]:
-    hidden = hidden_size or r.shape[-1]
-    functions = _activations(activations or ["Tanh"] * 2, activation_alpha, activation_beta)
+    def cell(projected: Value, state: State, lane: Lane) -> State:
+        return [lane.functions[0](add(projected, lane.carry(state[0])))]
 
-    def make_cell(lane: int) -> tuple[Cell, Value]:
-        f, recurrence = _clipped(next(functions), clip), transposed(_at(r, lane))
-
-        def cell(projected: Value, state: State) -> State:
-            return [f(add(projected, matmul(state[0], recurrence)))]
-
-        return cell, add(*_biases(bias, lane, hidden))
-
-    return _unroll(
-        x, w, lengths, [initial_h], make_cell, hidden=hidden, direction=direction, layout=layout
-    )
+    return _unroll(cell, ["Tanh"], (x, w, r, bias, lengths), [initial_h], settings)
 
 
 @operator("GRU", outputs=2)
@@ -130,40 +125,20 @@ def gru(
     lengths: Tensor | None = None,
     initial_h: Value = None,
     *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[Name] | None = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Flag = 0,
     linear_before_reset: int = 0,
+    **settings: Unpack[Recurrence],
 ) -> tuple[Value, ...]:
-    hidden = hidden_size or r.shape[-1]
-    names = activations or ["Sigmoid", "Tanh"] * 2
-    functions = _activations(names, activation_alpha, activation_beta)
+    def cell(projected: Value, state: State, lane: Lane) -> State:
+        (f, g), carried = lane.functions, lane.carry(state[0])
+        update, reset = _blocks(f(narrow(add(projected, carried), -1, 0, 2 * r.shape[-1])), 2)
+        if linear_before_reset:
+            recalled = mul(reset, _blocks(carried, 3)[2])
+        else:
+            recalled = _blocks(lane.carry(mul(reset, state[0])), 3)[2]
+        candidate = g(add(_blocks(projected, 3)[2], recalled))
+        return [add(candidate, mul(update, sub(state[0], candidate)))]
 
-    def make_cell(lane: int) -> tuple[Cell, Value]:
-        f, g = (_clipped(next(functions), clip) for _ in range(2))
-        recurrence = transposed(_at(r, lane))
-        input_bias, state_bias = _biases(bias, lane, 3 * hidden)
-
-        def cell(projected: Value, state: State) -> State:
-            carried = add(matmul(state[0], recurrence), state_bias)
-            update, reset = _blocks(f(narrow(add(projected, carried), -1, 0, 2 * hidden)), 2)
-            if linear_before_reset:
-                recalled = mul(reset, _blocks(carried, 3)[2])
-            else:
-                recalled = matmul(mul(reset, state[0]), _blocks(recurrence, 3)[2])
-                recalled = add(recalled, _blocks(state_bias, 3)[2])
-            candidate = g(add(_blocks(projected, 3)[2], recalled))
-            return [add(candidate, mul(update, sub(state[0], candidate)))]
-
-        return cell, input_bias
-
-    return _unroll(
-        x, w, lengths, [initial_h], make_cell, hidden=hidden, direction=direction, layout=layout
-    )
+    return _unroll(cell, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [initial_h], settings)
 
 
 @operator("LSTM", outputs=3)
@@ -177,39 +152,21 @@ def lstm(
     initial_c: Value = None,
     peepholes: Value = None,
     *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[Name] | None = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: Flag = 0,
-    layout: Flag = 0,
+    **settings: Unpack[Recurrence],
 ) -> tuple[Value, ...]:
-    hidden = hidden_size or r.shape[-1]
-    names = activations or ["Sigmoid", "Tanh", "Tanh"] * 2
-    functions = _activations(names, activation_alpha, activation_beta)
+    def cell(projected: Value, state: State, lane: Lane) -> State:
+        f, g, h = lane.functions
+        write, read, keep, candidate = _blocks(add(projected, lane.carry(state[0])), 4)
+        if peep := peepholes is not None and _blocks(unbind(peepholes)[lane.number], 3):
+            write, keep = add(write, mul(peep[0], state[1])), add(keep, mul(peep[2], state[1]))
+        # One call for all three gates takes the rounds of one.
+        write, shown, keep = _blocks(f(concat([write, read, keep], -1)), 3)
+        keep = sub(1, write) if input_forget else keep
+        memory = add(mul(keep, state[1]), mul(write, g(candidate)))
+        if peep:
+            shown = f(add(read, mul(peep[1], memory)))
+        return [mul(shown, h(memory)), memory]
 
-    def make_cell(lane: int) -> tuple[Cell, Value]:
-        f, g, h = _clipped(next(functions), clip), _clipped(next(functions), clip), next(functions)
-        recurrence = transposed(_at(r, lane))
-        peep = None if peepholes is None else _blocks(_at(peepholes, lane), 3)
-
-        def cell(projected: Value, state: State) -> State:
-            write, read, keep, candidate = _blocks(add(projected, matmul(state[0], recurrence)), 4)
-            if peep is not None:
-                write, keep = add(write, mul(peep[0], state[1])), add(keep, mul(peep[2], state[1]))
-            # One call for all three gates takes the rounds of one.
-            write, shown, keep = _blocks(f(concat([write, read, keep], -1)), 3)
-            keep = sub(1, write) if input_forget else keep
-            memory = add(mul(keep, state[1]), mul(write, g(candidate)))
-            if peep is not None:
-                shown = f(add(read, mul(peep[1], memory)))
-            return [mul(shown, h(memory)), memory]
-
-        return cell, add(*_biases(bias, lane, 4 * hidden))
-
-    initial = [initial_h, initial_c]
-    return _unroll(
-        x, w, lengths, initial, make_cell, hidden=hidden, direction=direction, layout=layout
-    )
+    operands = x, w, r, bias, lengths
+    return _unroll(cell, ["Sigmoid", "Tanh", "Tanh"], operands, [initial_h, initial_c], settings)

@@ -3,7 +3,8 @@
 - Positional parameters are the inputs. One annotated `Tensor` must be public; a `Value` may be
   secret. An optional input that is left out arrives as None.
 - Keyword-only parameters are the attributes. A `Literal` lists the supported settings. Any other
-  attribute or setting is refused when the model is converted, so none is ignored.
+  attribute or setting is refused when the model is converted, so none is ignored. A TypedDict
+  behind `**` declares optional attributes that several operators have.
 - A keyword-only `context` receives the Context.
 """
 
@@ -26,7 +27,7 @@ class Context:
     outputs: int
     """How many outputs the graph names."""
     integers: tuple[bool, ...]
-    """Which inputs hold integers. A secret does not show it."""
+    """Which inputs hold integers or booleans."""
     statistics: tuple[Any, Any] | None
     """The modules that hold a BatchNormalization's running mean and variance."""
 
@@ -38,7 +39,12 @@ class Operator:
         parameters = dict(inspect.signature(function).parameters)
         self.wants_context = parameters.pop("context", None) is not None
         self.attributes = {n: p for n, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
-        self.inputs = [p for p in parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        self.inputs = [p for p in parameters.values() if p.kind < p.KEYWORD_ONLY]
+        for shared in (p for p in parameters.values() if p.kind is p.VAR_KEYWORD):
+            for name, kind in get_args(shared.annotation)[0].__annotations__.items():
+                self.attributes[name] = shared.replace(
+                    kind=shared.KEYWORD_ONLY, annotation=kind, default=None
+                )
 
     def public_input(self, position: int) -> str | None:
         """The name of the input at this position, if it must be public."""

@@ -9,7 +9,6 @@ from torch import Tensor
 from mpcpack.models.operators.integers import DTYPES, TypeCode
 from mpcpack.models.operators.registry import Context, Flag, Ints, operator
 from mpcpack.secret import layout
-from mpcpack.secret.arithmetic import mul
 from mpcpack.secret.values import Value, is_secret
 
 
@@ -119,7 +118,7 @@ def split_to_sequence(
     x: Value, lengths: Tensor | None = None, *, axis: int = 0, keepdims: Flag = 1
 ) -> list[Value]:
     if lengths is None and not keepdims:
-        return [layout.take(x, axis, index) for index in torch.arange(x.shape[axis])]
+        return layout.unbind(x, axis)
     return _pieces(x, axis, 1 if lengths is None else lengths.tolist())
 
 
@@ -166,9 +165,7 @@ def pad(
 
 @operator("Trilu")
 def triangle(x: Value, k: Tensor | None = None, *, upper: Flag = 1) -> Value:
-    keep = torch.triu if upper else torch.tril
-    offset = 0 if k is None else int(k)
-    return mul(x, keep(torch.ones(x.shape[-2:]), offset)) if is_secret(x) else keep(x, offset)
+    return (torch.triu if upper else torch.tril)(x, 0 if k is None else int(k))
 
 
 @operator("DepthToSpace")

@@ -9,7 +9,7 @@ import torch
 
 from mpcpack.errors import ConversionError, PackError
 from mpcpack.models.conversion import convert, trace
-from mpcpack.models.onnx.attention_masks import is_mask
+from mpcpack.models.onnx.secrecy import is_mask
 from mpcpack.models.storage import modules
 from mpcpack.packing import pack_document, refuse_encrypted, unpack_document
 from mpcpack.secret.values import Value, is_secret

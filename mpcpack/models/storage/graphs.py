@@ -53,6 +53,7 @@ def describe(model: ConvertedModel) -> dict[str, Any]:
         "result": program.result,
         "training": model.training,
         "limits": program.limits,
+        "dtypes": program.dtypes,
     }
 
 
@@ -76,6 +77,7 @@ def rebuild(
         result=record["result"],
         opset=stored.opset_import[0].version,
         limits=[[kind, name, reason] for kind, name, reason in record.get("limits", [])],
+        dtypes=dict(record.get("dtypes", {})),
     )
     if problems := list(program.problems(weights)):
         raise refusal(problems)

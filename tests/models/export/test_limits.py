@@ -15,7 +15,7 @@ ONES = torch.ones(20, 50)
 @pytest.fixture(
     params=[
         lambda model, x: unpack_model(pack_model(model, x)),
-        lambda model, x: convert(pytorch_to_onnx(model, x)),
+        pytest.param(lambda model, x: convert(pytorch_to_onnx(model, x)), marks=pytest.mark.slow),
     ],
     ids=["packed", "onnx"],
 )

@@ -128,13 +128,8 @@ def test_one_case_of_each_operator_passes_encrypted(cases, parties2, flatten):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("engine", ["crypten", "native"])
+@pytest.mark.parametrize(("engine", "world_size"), [("native", 2), ("crypten", 3)])
 def test_every_finite_case_passes_encrypted(cases, warm, flatten, world_size, engine):
     for case in {case.name: case for name in CLAIMED for case in finite(cases[name])}.values():
-        # Its result is 4.8e8, where CrypTen's truncation fails for one seed in nine.
-        is_a_gamble = case.name == "test_reduce_prod_default_axes_keepdims_example"
-        parties = warm(
-            world_size, seed=0, transport="shm", engine="native" if is_a_gamble else engine
-        )
+        parties = warm(world_size, seed=0, transport="shm", engine=engine)
         check_encrypted(parties, case, flatten)

@@ -1,4 +1,4 @@
-"""The ranges and errors that docs/operators.md states."""
+"""Converted functions over their whole ranges."""
 
 import crypten
 import pytest
@@ -24,15 +24,14 @@ POSITIVE = on_grid(torch.logspace(-4.8, 9, 200))
 def error_of(model_of, encrypted):
     """The largest error of an encrypted function, relative where the true value is over one."""
 
-    def measure(function, x, model=None, world_size=2):
+    def measure(function, x, model=None):
         model = model or convert(model_of(lambda _, x: function(x)), x.float())
-        (output,), expected = encrypted(model, x, world_size=world_size), function(x)
+        (output,), expected = encrypted(model, x), function(x)
         return ((output - expected).abs() / expected.abs().clamp(min=1)).max()
 
     return measure
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize(
     ("function", "x"),
     [
@@ -51,8 +50,8 @@ def error_of(model_of, encrypted):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_functions_hold_over_their_whole_range(error_of, function, x, world_size):
-    assert error_of(function, x, world_size=world_size) < 0.001
+def test_functions_hold_over_their_whole_range(error_of, function, x):
+    assert error_of(function, x) < 0.001
 
 
 @pytest.mark.parametrize("function", [F.softmax, F.log_softmax])

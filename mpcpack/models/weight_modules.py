@@ -6,29 +6,26 @@ from typing import Any
 import crypten
 import torch
 
-from mpcpack.models.onnx.attention_masks import softened
 from mpcpack.secret.arithmetic import add
 from mpcpack.secret.powers import rsqrt
-from mpcpack.secret.values import INFINITY, Value, is_secret, precision, representable
+from mpcpack.secret.values import INFINITY, Value, is_secret, representable, widened
 
 
-def _rounded(tensor: torch.Tensor) -> torch.Tensor:
-    """CrypTen's encoder rounds toward zero, which shrinks each layer's output a little."""
-    ordinary = tensor.dtype is torch.float32 and tensor.numel() > 0
-    # Scaling by a power of two is exact in float32, and a large table has no room for float64.
-    if not ordinary or not all(abs(extreme) < INFINITY for extreme in tensor.aminmax()):
-        tensor = representable(tensor)
-    scale = 2 ** precision()
-    return (tensor.contiguous() * scale).round_().div_(scale)
+def _finite(tensor: torch.Tensor) -> torch.Tensor:
+    """It may be a mask of infinities. A large table has no room for a copy in float64."""
+    tensor = widened(tensor)
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return tensor
+    is_ordinary = all(abs(extreme) < INFINITY for extreme in tensor.aminmax())
+    return tensor if is_ordinary else representable(tensor).to(tensor.dtype)
 
 
 class Weight(crypten.nn.Parameter):
     """A parameter, buffer or folded constant. As in CrypTen's own graphs, its tensor is `data`."""
 
-    def __init__(self, tensor: torch.Tensor, trainable: bool, may_be_mask: bool = False) -> None:
+    def __init__(self, tensor: torch.Tensor, trainable: bool) -> None:
         super().__init__(tensor.detach(), trainable)
         self.dtype = tensor.dtype
-        self.may_be_mask = may_be_mask
 
     def __getattr__(self, name: str) -> Any:
         """Stands for its tensor, as in `layer.weight.share`."""
@@ -64,9 +61,7 @@ class Weight(crypten.nn.Parameter):
     def encrypt(self, mode: bool = True, src: int = 0) -> "Weight":
         if mode and not self.encrypted:
             self.update(self.data)
-            if self.may_be_mask:
-                self._replace_each(softened)
-            self._replace_each(_rounded)
+            self._replace_each(_finite)
             super().encrypt(mode, src)
         elif not mode and self.encrypted:
             super().encrypt(mode, src)
