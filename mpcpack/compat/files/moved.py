@@ -5,6 +5,7 @@ _MOVED = {
     "compat.fixed.torch_calls": "compat.calls.torch_calls",
     "models.documents": "models.storage.documents",
     "models.program:Step": "models.program:Operation",
+    "models.weights": "models.weight_modules",
     "numerics.agreement": "numerics.comparison.agreement",
     "numerics.comparison": "numerics.comparison.comparing",
     "numerics.monitor": "numerics.ranges.monitor",

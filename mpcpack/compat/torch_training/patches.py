@@ -9,7 +9,7 @@ from crypten import CrypTensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from mpcpack.compat import handovers
-from mpcpack.compat.autograd.parameters import require_a_secret_step
+from mpcpack.compat.autograd.parameters import follow, require_a_secret_step
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.patching import Method, repair, replace
 
@@ -52,6 +52,7 @@ def _taking_secrets(add_param_group: Method) -> Method:
 def _ours_for_secrets(name: str, original: Method) -> Method:
     @wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        follow(self)  # its module may have been encrypted since, as load_shares does
         is_cryptens = isinstance(self, crypten.optim.SGD) and setting("mpc", "engine") == "crypten"
         is_ours = _holds_secrets(self) and not is_cryptens
         chosen = getattr(handovers.optimizers(), name) if is_ours else original

@@ -160,8 +160,8 @@ def _integer_power(x: Any, exponent: Any) -> Tensor:
     square, result = torch.as_tensor(x).long(), torch.tensor(1)
     for bit in range(6):
         result = result * torch.where(exponent // 2**bit % 2 == 1, square, 1)
-        square = square * square
-    return torch.where((exponent < 0) & (abs(x) != 1), 0, result)
+        square = torch.where(exponent < 2 << bit, 1, square).square()  # only while it is needed
+    return torch.where(((exponent < 0) | (exponent > 63)) & (abs(x) != 1), 0, result)
 
 
 @rule("_to_copy")

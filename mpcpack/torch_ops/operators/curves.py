@@ -28,6 +28,19 @@ def _gelu(x: Value, *, approximate: str = "none") -> Value:
     return curves.gelu(x) if approximate == "none" else curves.gelu_tanh(x)
 
 
+@primitive("elu")
+def _elu(x: Value, alpha: float = 1, scale: float = 1, rate: float = 1) -> Value:
+    """Only the negative part meets the exponential, which a large x would overflow."""
+    positive = mul(x, is_positive := less(0, x))
+    negative = sub(x, positive) if rate == 1 else mul(sub(x, positive), rate)
+    curved = sub(powers.decay(negative) if rate > 0 else powers.exp(negative), 1)
+    y = select(is_positive, x, mul(curved, alpha))
+    return y if scale == 1 else mul(y, scale)
+
+
+rule("celu")(lambda x, alpha=1.0: torch.ops.aten.elu(x, alpha, 1, 1 / alpha))
+
+
 @rule("softplus")
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     if beta == 1 and threshold == 20:
