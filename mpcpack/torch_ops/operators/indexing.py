@@ -15,14 +15,14 @@ from mpcpack.secret.comparisons import maximum, minimum, one_hot
 from mpcpack.secret.indexing import add_up, from_start, gather, gather_elements, pick, scatter
 from mpcpack.secret.values import Value, is_secret, require_within
 from mpcpack.torch_ops import refusals, tracing
-from mpcpack.torch_ops.plans import as_secret, join
+from mpcpack.torch_ops.plans import as_secret
 from mpcpack.torch_ops.refusals import Refusal
 from mpcpack.torch_ops.registry import STAND_INS, guard, primitive, rule
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
 
-primitive("cat")(join)
+primitive("cat")(lambda parts, dim=0: layout.concat(parts, dim))
 
 
 def _moving(op: Any) -> Callable[..., Value]:
