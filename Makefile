@@ -59,7 +59,8 @@ pretrained: $(VENV)/.bench
 	$(BIN)/python launchers/lora_minilm.py
 
 # One benchmark alone: make bench BENCHMARKS=launching
-BENCHMARKS ?= engines launching packing protocols wire hosts simulation test_suites pytest_plugin growth weight_codecs deltas language torch_ops modules two_party tables
+BENCHMARKS ?= engines two_party tables modules overflow launching packing wire hosts simulation \
+	test_suites pytest_plugin growth weight_codecs deltas language torch_ops
 bench: $(VENV)/.bench .venv-spu/.spu
 	for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || exit; done
 
