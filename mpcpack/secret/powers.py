@@ -1,5 +1,7 @@
 """Exponentials, logarithms, roots and quotients over the whole fixed-point range."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -20,6 +22,7 @@ from mpcpack.secret.values import (
     is_secret,
     parts,
     precision,
+    require_within,
     ring,
     ring_rows,
     step,
@@ -112,6 +115,8 @@ def power(x: Value, exponent: Value) -> Value:
             return sqrt(x) if number > 0 else rsqrt(x)
         if number.is_integer() and abs(number) <= _HIGHEST_EXACT_POWER:
             return _whole_power(x, int(number))
+        if not number.is_integer():
+            require_within(x, 0, math.inf, "a fractional power of a negative number")
     x, exponent = (value if is_secret(value) else value.double() for value in (x, exponent))
     magnitude = exp(mul(log(absolute(x) if is_secret(x) else x.abs().clamp(min=1e-30)), exponent))
     odd = less(0.5, sub(exponent, mul(floor(mul(exponent, 0.5)), 2)))

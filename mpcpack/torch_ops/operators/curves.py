@@ -59,6 +59,7 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
     return result if scale == 1 else result * scale
 
 
+rule("celu")(lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha))
 primitive("softplus")(lambda x, beta=1, threshold=20: curves.softplus(x))
 rule("log_sigmoid")(lambda x: -functional.softplus(-x))
 rule("logaddexp")(lambda a, b: torch.stack(torch.broadcast_tensors(a, b)).logsumexp(0))

@@ -40,6 +40,19 @@ def _binary_cross_entropy(
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
+@rule("huber_loss")
+def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1) -> Tensor:
+    """Torch's own squares the large errors too, which may not fit."""
+    near = (error := (x - target).abs()).clamp(max=delta)
+    return _reduced(near * (error - near / 2), reduction)
+
+
+@rule("smooth_l1_loss")
+def _smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = 1, beta: float = 1) -> Tensor:
+    near = (error := (x - target).abs()).clamp(max=beta)
+    return _reduced(error - near + near * (near / (2 * beta)) if beta else error, reduction)
+
+
 @rule("soft_margin_loss")
 def _soft_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     return _reduced(functional.softplus(-x * target), reduction)
