@@ -15,17 +15,7 @@ Result = TypeVar("Result")
 Hook = tuple[Any, str, Wrap]
 
 # Outermost first.
-ORDER = (
-    "plaintext",
-    "leaks",
-    "ranges",
-    "overflow",
-    "openings",
-    "layers",
-    "steps",
-    "fingerprints",
-    "simulation",
-)
+ORDER = ("plaintext", "leaks", "ranges", "overflow", "layers", "fingerprints", "simulation")
 
 
 class _Stub:

@@ -1,13 +1,13 @@
 """A traced call: steps that read and fill numbered slots."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import crypten
 import torch
 
-from mpcpack.secret.layout import concat, reshape
+from mpcpack.secret.layout import reshape
 from mpcpack.secret.values import Value, lift
 from mpcpack.torch_ops.refusals import NOT_A_NUMBER, Refusal
 
@@ -35,10 +35,6 @@ def as_secret(value: Value) -> Value:
         return value
     refuse_nan(value)
     return lift(value, None if value.is_floating_point() else 0)
-
-
-def join(parts: Sequence[Value], axis: int = 0) -> Value:
-    return concat(parts, axis)
 
 
 def _filled(argument: Any, slots: list[Value]) -> Any:

@@ -139,5 +139,7 @@ def set_data(x: MPCTensor, value: Any) -> None:
             "x.data as crypten.cryptensor(values)."
         )
     alias = moves.detach(value if isinstance(value, CrypTensor) else MPCTensor(value))
+    if 0 < _bits(x) < _bits(alias):  # a weight less a multiple of its gradient stays a weight
+        alias._tensor = alias._tensor.encode(x.encoder)
     x._tensor, x.ptype = alias._tensor, alias.ptype
     views.link(alias, set_dtype(x, label_of(alias)), detached=True)

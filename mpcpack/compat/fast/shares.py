@@ -1,4 +1,4 @@
-"""What the fast protocols have in common: buffers, and wrapping a share without ceremony."""
+"""Buffers for shares, and wrapping a share without ceremony."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,6 @@ from crypten.encoder import FixedPointEncoder
 
 CPU = torch.device("cpu")
 _HUGE_PAGE_ELEMENTS = 2**19
-
-
-def is_ring_tensor(value: object) -> bool:
-    """Whether the fast code can take this share. A share on a GPU is left to CrypTen."""
-    return type(value) is torch.Tensor and value.dtype is torch.int64 and value.is_cpu
 
 
 def is_cpu(device: torch.device | str | None) -> bool:

@@ -74,3 +74,14 @@ def test_a_state_dict_of_cryptens_stays_a_snapshot(warm):
         return (saved["weight"] - before).get_plain_text(), (layer.weight - before).get_plain_text()
 
     assert [each.item() for each in warm(2).run(party)[0]] == [0, 1]
+
+
+def test_a_step_by_hand_leaves_a_weight_its_fractional_bits(warm):
+    def party():
+        weight = crypten.cryptensor(X, requires_grad=True)
+        weight.sum().backward()
+        weight.data -= 0.25 * weight.grad
+        weight.data = weight.data - 0.25 * weight.grad
+        return weight.encoder.scale, weight.grad.encoder.scale, weight.get_plain_text().tolist()
+
+    assert warm(2).run(party)[0] == (2**16, 2**28, (X - 0.5).tolist())
