@@ -148,7 +148,7 @@ def regression(ranks: mpcpack.Parties) -> None:
 
     features, _, labels, _ = load_data()
     columns = features.chunk(2, dim=1)
-    inputs = mpcpack.per_rank(*columns), mpcpack.per_rank(labels, None), [15, 15]
+    inputs = mpcpack.per_rank(*columns), mpcpack.per_rank(labels[:, None], None), [15, 15]
     start = time.perf_counter()
     ranks.run(train_encrypted, *inputs)
     seconds, cost = time.perf_counter() - start, ranks.cost

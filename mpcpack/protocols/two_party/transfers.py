@@ -50,7 +50,7 @@ class Transfers:
         else:
             blocks = self._extension.extend(max(wanted, self._extended) + _FEWEST)
             self._extended += (count := len(blocks[0]))
-            self._chunks = iter(np.split(np.stack(blocks), range(CHUNK, count, CHUNK), axis=1))
+            self._chunks = iter(np.split(np.array(blocks), range(CHUNK, count, CHUNK), axis=1))
         return next(self._chunks)
 
     def _hashed(self, blocks: Blocks) -> Words:

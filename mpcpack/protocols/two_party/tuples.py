@@ -42,7 +42,7 @@ class TwoPartyTuples(TupleProvider):
         c = self._operations().multiply(a, b, 0, op, options)
         size = () if len(size0) == len(size1) == (op == "matmul") else c.shape
         parts = (a, size0), (b, size1), (c, size)
-        return tuple(_shared(ArithmeticSharedTensor, *part, device) for part in parts)
+        return tuple(_shared(ArithmeticSharedTensor, own, size, device) for own, size in parts)
 
     def square(self, size: Size, device: Any = None) -> tuple[Any, ...]:
         root = self._random(size)
@@ -55,7 +55,7 @@ class TwoPartyTuples(TupleProvider):
         a, b, size = self._random(size0), self._random(size1), np.broadcast_shapes(size0, size1)
         c = self._operations().bitwise_and(a, b)
         parts = (a, size0), (b, size1), (c, size)
-        return tuple(_shared(BinarySharedTensor, *part, device) for part in parts)
+        return tuple(_shared(BinarySharedTensor, own, size, device) for own, size in parts)
 
     def B2A_rng(self, size: Size, device: Any = None) -> tuple[Any, ...]:
         bits = self._random(size).reshape(-1) & 1
@@ -63,4 +63,4 @@ class TwoPartyTuples(TupleProvider):
             (ArithmeticSharedTensor, self._operations().from_xor(bits)),
             (BinarySharedTensor, bits),
         )
-        return tuple(_shared(*part, size, device) for part in parts)
+        return tuple(_shared(kind, own, size, device) for kind, own in parts)

@@ -129,10 +129,10 @@ def test_bytes_stay_within_their_budgets_over_several_batches_of_transfers(new_p
     pair.compute(lambda party, x: party.multiply(x, x), x[:5000])
     for work, expected, most in [
         (lambda party, x: party.below(x, times_x=True).products[0][0], np.minimum(x, 0), 150),
-        (lambda party, x: party.multiply(x, x << 16, 16, wide=True), x * x, 900),
+        (lambda party, x: party.multiply(x, x << 16, 16, wide=True), x[:9000] ** 2, 900),
     ]:
-        assert (pair.compute(work, x) == expected).all()
-        assert pair.bytes < most * len(x)
+        assert (pair.compute(work, x[: len(expected)]) == expected).all()
+        assert pair.bytes < most * len(expected)
 
 
 def test_numpy_gives_the_same_bits_as_c(new_pair, monkeypatch):
