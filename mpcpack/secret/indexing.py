@@ -45,7 +45,7 @@ def costs(batch: int, count: int, size: int, width: int) -> tuple[int, int]:
 def from_start(index: Value, size: int | Tensor) -> Value:
     """An index that may count from the end, as one that does not."""
     if is_secret(index):
-        require_within(index, -size, size - 1, "an index")
+        require_within(index, -int(size), int(size) - 1, "an index")
         return add(index, mul(less(index, -0.5), size))
     index = index.long()
     if ((index < -size) | (index >= size)).any():
@@ -112,7 +112,7 @@ class _Sorted:
 
 def _choice(index: Secret, size: int, width: int, from_end: bool) -> _OneHot | _Sorted:
     require_within(index, -size if from_end else 0, size - 1, "an index")
-    as_codes, by_sorting = costs(*index.shape, size, width)
+    as_codes, by_sorting = costs(len(index), index.shape[1], size, width)
     if as_codes <= by_sorting:
         return _OneHot(index, size)
     return _Sorted(from_start(index, size) if from_end else index, size)
@@ -120,7 +120,7 @@ def _choice(index: Secret, size: int, width: int, from_end: bool) -> _OneHot | _
 
 def pick(table: Value, index: Secret, from_end: bool) -> Secret:
     """The rows of a table [batch, row, column] at an index [batch, count]."""
-    return _choice(index, *table.shape[1:], from_end).pick(table)
+    return _choice(index, table.shape[1], table.shape[2], from_end).pick(table)
 
 
 def add_up(values: Value, index: Secret, size: int) -> Secret:

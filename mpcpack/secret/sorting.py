@@ -24,11 +24,11 @@ def sort(x: Value, descending: bool = False, *, indices: bool = True) -> tuple[V
     """
     if not is_secret(x):
         return tuple(torch.sort(x, stable=True, descending=descending))
-    shape, sign, keep = x.shape, -1 if descending else 1, x.requires_grad
+    shape, keep = x.shape, x.requires_grad
     permutation: sorting.Permutation
 
     @step("sort")
-    def forward(x: Secret) -> tuple[Secret, ...]:
+    def forward(x: Secret, sign: int) -> tuple[Secret, ...]:
         nonlocal permutation
         rows, bits = ring_rows(x)
         protocol = sorting.stable_sort if indices else sorting.sort
@@ -41,7 +41,7 @@ def sort(x: Value, descending: bool = False, *, indices: bool = True) -> tuple[V
         restored = permutation.undo(protocols.current(), rows.T[..., np.newaxis])
         return from_ring(restored.T, shape, bits)
 
-    values, *places = forward(x)
+    values, *places = forward(x, -1 if descending else 1)
     return differentiable(values, (x, backward)), *places
 
 
