@@ -26,7 +26,7 @@ def _whole(line: bytes) -> bytes:
 
 
 class CheckedUnpickler(pickle._Unpickler):
-    dispatch: ClassVar = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     metastack: list[list[Any]]
 

@@ -37,7 +37,7 @@ def load(
                 return reference[1]
 
             load_storage = self.persistent_load
-            vars(self)["persistent_load"] = bounded
+            self.__dict__["persistent_load"] = bounded
             return super().load()
 
     def load_header(*_: Any, **options: Any) -> Any:
