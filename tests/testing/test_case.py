@@ -9,7 +9,7 @@ import pytest
 
 # pytester forgets the modules that a session imported, and these do not load twice.
 import mpcpack.testing.plugin.controller.cases
-import mpcpack.testing.plugin.controller.running  # noqa: F401
+import mpcpack.testing.plugin.controller.running
 
 SUITE = """
     import os, random, time, unittest
@@ -146,3 +146,31 @@ def test_markers_flags_and_fixtures_reach_a_unittest_class(pytester, monkeypatch
     result = pytester.runpytest_inprocess("-p", "mpc", "--mpc-world-size=3")
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["*over budget: 1 rounds where the marker allows 0"])
+
+
+@pytest.mark.parametrize(
+    ("options", "changes", "expected"),
+    [
+        ({}, {}, "native TTP"),
+        ({"provider": "tfp"}, {}, "native TFP"),
+        ({"engine": "crypten"}, {}, "crypten TFP"),
+        ({}, {"mpc.provider": "TFP", "mpc.engine": "crypten"}, "crypten TFP"),
+    ],
+)
+def test_the_default_is_native_with_a_dealer_and_set_up_has_the_last_word(
+    options, changes, expected
+):
+    class Case(mpcpack.testing.MultiProcessTestCase):
+        MPC_OPTIONS = options
+
+        def setUp(self):
+            for key, value in changes.items():
+                setattr(crypten.cfg, key, value)
+
+        def test_it(self):
+            mpc = crypten.cfg.mpc
+            self.assertEqual(f"{mpc.engine} {mpc.provider}", expected)
+            self.assertEqual(crypten.communicator.get().ttp_initialized, "TTP" in expected)
+
+    unittest.TestSuite([Case("test_it")]).run(result := unittest.TestResult())
+    assert (result.testsRun, result.errors, result.failures) == (1, [], [])

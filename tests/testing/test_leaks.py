@@ -1,5 +1,6 @@
 import inspect
 import os
+from contextlib import nullcontext
 
 import crypten
 import crypten.communicator as comm
@@ -8,6 +9,7 @@ import pytest
 import torch
 from scipy.stats import fisher_exact
 
+import mpcpack
 from mpcpack.testing import assert_no_leak, public_output
 from mpcpack.testing.evidence import _uneven_splits
 
@@ -114,7 +116,7 @@ def test_a_leak_to_one_of_three_parties_names_that_party():
         assert_no_leak(gathers_shares, A, B, owner=1, world_size=3, **QUICK)
 
 
-def test_cryptens_multiply_compare_and_softmax_pass():
+def test_multiply_compare_and_softmax_pass():
     def protocol(secret):
         x = crypten.cryptensor(secret)
         return x * x, x > 0, x.softmax(0)
@@ -128,6 +130,33 @@ def test_a_product_of_three_parties_with_a_dealer_passes():
         return x * x
 
     assert_no_leak(protocol, A, B, owner=2, world_size=3, provider="TTP", **QUICK)
+
+
+@mpcpack.dealt
+def dealt_mask(random, shape):
+    return random(shape)
+
+
+@pytest.mark.parametrize("reuses", [False, True])
+def test_a_dealt_mask_hides_one_value_only(reuses):
+    def protocol(secret):
+        x, mask = crypten.cryptensor(secret), dealt_mask(secret.shape)
+        comm.get().all_reduce(x.share - mask)
+        comm.get().all_reduce(3 * x.share - (mask if reuses else dealt_mask(secret.shape)))
+
+    with pytest.raises(AssertionError, match="share a mask") if reuses else nullcontext():
+        assert_no_leak(protocol, A, B, **{**QUICK, "runs": 32})
+
+
+@pytest.mark.slow
+def test_two_parties_without_a_dealer_leak_only_what_they_open():
+    def product(secret):
+        return crypten.cryptensor(secret).square()
+
+    options = {**QUICK, "runs": 32, "provider": "2PC"}
+    assert_no_leak(product, A, B, **options)
+    with pytest.raises(AssertionError, match="rank 1 can tell"):
+        assert_no_leak(opens_an_intermediate, A, B, **options)
 
 
 def test_a_declared_output_and_a_full_mask_pass():

@@ -66,9 +66,13 @@ def _of_positive(function: Callable[[Array], Array]) -> Rule:
     )
 
 
+_ORDERING = "tournament", "largest_and_place", "largest_and_label", "softmax", "log_sum_exp", "sort"
+
 RULES = {
     "add": Rule(np.add, 2, is_sum=True),
     "sub": Rule(np.subtract, 2, is_sum=True),
+    "less": Rule(np.subtract, 2, is_sum=True),
+    **dict.fromkeys(_ORDERING, Rule(lambda x, *_: np.ptp(x, -1), is_sum=True)),
     "sum": Rule(np.sum, is_sum=True),
     "cumsum": Rule(np.cumsum, is_sum=True),
     "index_add": Rule(_spread, is_sum=True),
@@ -93,7 +97,7 @@ RULES = {
     ),
 }
 _SHOWN_AS = {"divide": "div", "length": "norm", "mean_square": "var", "unit_rms": "norm"}
-_SHOWN_AS["require_within"] = "the call"
+_SHOWN_AS |= {"require_within": "the call", **dict.fromkeys(_ORDERING, "a comparison")}
 
 
 def largest(values: Array) -> float:
@@ -112,7 +116,7 @@ def decoded(step: Step, operands: Sequence[Array]) -> list[Array]:
         np.where(np.abs(each) < infinite, each, np.sign(each) * _MASKED)
         if bits is None
         else each * 2.0**-bits
-        for each, bits in zip(operands, step.operand_bits, strict=True)
+        for each, bits in zip(map(np.atleast_1d, operands), step.operand_bits, strict=True)
     ]
 
 

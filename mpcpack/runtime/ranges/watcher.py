@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
@@ -36,7 +36,15 @@ class Watcher:
     """Checks nothing. Of several that are watching, only the innermost is told of anything."""
 
     innermost: ClassVar["Watcher | None"] = None
-    handles_shares = False  # the program has made a secret of raw shares, which may be a mask
+    has_set_shares = False
+    read_share: tuple[torch.Tensor, int] | None = None  # the last that the program took, and when
+
+    @property
+    def handles_shares(self) -> bool:
+        """Whether the program has put raw shares in a secret, which may then be a mask."""
+        if self.read_share is not None:
+            self.has_set_shares |= self.read_share[0]._version != self.read_share[1]
+        return self.has_set_shares
 
     def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
         """`operands` are shares, and public tensors."""
@@ -213,10 +221,12 @@ def _on_step(run: Method) -> Method:
         if name not in RULES or type(watcher := Watcher.innermost) in (Watcher, BetweenHosts):
             return run(name, function, *operands)
         result = run(name, function, *operands)
-        made = (*result, operands[0])[0] if isinstance(result, tuple) else result
-        # A whole number wraps as torch's int64 does.
-        if (bits := parts(made)[1]) or name == "require_within":
-            watcher.see(*_step(name, operands, bits), made)  # type: ignore[union-attr]
+        made = (*result, operands[0])[0] if isinstance(result, tuple | list) else result
+        bits = parts(made)[1] or max(parts(x)[1] for x in operands[:2] if is_secret(x))
+        if bits or name == "require_within":  # a whole number wraps, as torch's int64 does
+            step, numbers = _step(name, operands, bits)
+            if all(x.is_cpu and x.numel() for x in numbers):
+                watcher.see(step, numbers, made)  # type: ignore[union-attr]
         return result
 
     return watched
@@ -246,14 +256,27 @@ def _first_settle(save: Method) -> Method:
     return lambda *args, **kwargs: (settle(), save(*args, **kwargs))[1]
 
 
-def _on_raw_shares(make: Callable[..., Any]) -> Method:
+def _is_called_by_user() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_filename != stubs.__file__:
+        frame = frame.f_back
+    return not is_library_file(frame.f_back.f_code.co_filename)
+
+
+def _on_raw_shares(make: Method) -> Method:
     def watched(*args: Any, **kwargs: Any) -> Any:
-        frame: Any = sys._getframe(1)
-        while frame.f_code.co_filename != stubs.__file__:
-            frame = frame.f_back
-        if not is_library_file(frame.f_back.f_code.co_filename):
-            Watcher.innermost.handles_shares = True  # type: ignore[union-attr]
+        Watcher.innermost.has_set_shares |= _is_called_by_user()  # type: ignore[union-attr]
         return make(*args, **kwargs)
+
+    return watched
+
+
+def _on_reading(read: Method) -> Method:
+    def watched(secret: Any) -> torch.Tensor:
+        share = read(secret)
+        if (watcher := Watcher.innermost) and _is_called_by_user() and not watcher.handles_shares:
+            watcher.read_share = None if share.is_inference() else (share, share._version)
+        return share
 
     return watched
 
@@ -266,6 +289,7 @@ _HOOKS: list[stubs.Hook] = [
     (BinarySharedTensor, "reveal", _then_settle),
     (crypten, "save", _first_settle),
     (MPCTensor, "from_shares", _on_raw_shares),
+    (MPCTensor, "share", _on_reading),
     (MPCTensor, "share=", _on_raw_shares),
     (ArithmeticSharedTensor, "from_shares", _on_raw_shares),
     (ArithmeticSharedTensor, "share=", _on_raw_shares),

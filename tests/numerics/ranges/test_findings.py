@@ -148,7 +148,7 @@ def test_a_converted_models_lost_weights_are_named(compare):
     torch.nn.init.constant_(model.weight, 3e-6)
     assert compare(model, X).findings == []
     (finding,) = compare(model, X * 1e5).findings
-    assert (finding.kind, finding.layer) == ("precision", "weight")
+    assert (finding.kind, finding.operation) == ("precision", "encrypt")
 
 
 def test_a_quotient_that_magnifies_its_reciprocals_error_is_named(compare):

@@ -2,6 +2,8 @@
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import crypten
 import pytest
@@ -11,6 +13,7 @@ from torch.nn import functional as F
 
 import mpcpack
 from mpcpack import RangeError
+from mpcpack.numerics import checking_ranges
 from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.processes.pool import Pool
 
@@ -56,6 +59,9 @@ FAULTS = {
     "exp": (lambda: C([1.0, 40.0]).exp(), math.exp(40)),
     "var": (lambda: C([1e8, -1e8]).var(), 2e16),
     "operand": (lambda: C(1e14) * 0.001, 1e14),
+    "less": (lambda: C(1e14) > C(-1e14), 2e14),
+    "max": (lambda: C([1e14, -1e14]).max(), 2e14),
+    "sort": (lambda: C([1e14, -1e14]).sort().values, 2e14),
     "gradient": (lambda: gradient_of(1e12), 1e12),
     "one of many": (lambda: many(1e9) * many(1e9), 1e18),
     "opposite": (lambda: many(1e9, -1e9) * many(1e9, 1e9), 1e18),
@@ -104,11 +110,17 @@ def masked_by_raw_shares():
     return (mask * 3 + C(7.0) - mask - mask - mask)[:1]
 
 
+def masked_by_assignment():
+    x, mask = C([7.0] * 50), torch.randint(-(2**63), 2**63 - 1, (50,))
+    x.share = mask
+    return (x + x - x * 2)[:1]
+
+
 def masked_in_place():
     x, mask = C([7.0] * 50), torch.randint(-(2**63), 2**63 - 1, (50,))
-    x.share += mask
+    x.share.add_(mask)
     x = x + x
-    x.share -= 2 * mask
+    x.share.sub_(2 * mask)
     return x[:1]
 
 
@@ -131,7 +143,9 @@ def taken_by_one_rank():
         (lambda: C(torch.tensor([2**62]), precision=0) * 4, 0),
         (masked_attention, 1),
         (masked_by_raw_shares, 7),
+        (masked_by_assignment, 0),
         (masked_in_place, 14),
+        (lambda: C(2.0).sum(0) + C(torch.ones(0, 3)).sum(), 2),
         (taken_by_one_rank, 9),
     ],
 )
@@ -205,6 +219,23 @@ def test_checking_changes_no_share_and_no_message_and_can_be_turned_off():
         seen.append((shares, outcome.cost.bytes, [*map(len, outcome.transcript)]))
     pool.close()
     assert seen[0] == seen[1] == seen[2]
+
+
+def test_between_hosts_only_an_opened_value_is_checked(free_port, tmp_path):
+    def job():
+        with pytest.raises(RuntimeError, match="refused between hosts"), checking_ranges():
+            pass
+        C(1e14) + C(1e14)
+        with pytest.raises(RangeError, match=r"test_overflow\.py.*rehearse on one machine"):
+            (C(5e13) + C(5e13)).get_plain_text()
+        return (C(3e13) + C(3e13)).get_plain_text().item()
+
+    (secret := tmp_path / "secret").write_text("ab" * 32)
+    secret.chmod(0o600)
+    join = partial(mpcpack.run_party, job, secret=secret, timeout=120)
+    with ThreadPoolExecutor() as hosts:
+        results = hosts.map(lambda rank: join(rank, 2, "127.0.0.1", free_port), range(2))
+        assert list(results) == [6e13, 6e13]
 
 
 def test_a_simulation_wraps_around_if_asked_to():
