@@ -167,6 +167,7 @@ def test_nothing_carries_over_between_jobs(warm):
         torch.set_grad_enabled(False)
         crypten.set_grad_enabled(False)
         torch.set_default_dtype(torch.float64)
+        cfg.mpc.engine = "crypten"
         crypten.trace()
         os.environ["LEFT_OVER"] = "1"
         torch.manual_seed(comm.get().get_rank())
