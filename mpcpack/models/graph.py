@@ -59,8 +59,7 @@ class Node(crypten.nn.Module):
         kinds = (torch.int64 if flag else torch.float32 for flag in chain(step.integers, repeat(0)))
         inputs = list(map(_labelled, inputs, kinds))
         if operator.wants_context:
-            counts = len(step.outputs), tuple(step.integers)
-            context = Context(self.training, self.encrypted, *counts, statistics)
+            context = Context(self.training, self.encrypted, len(step.outputs), statistics)
             attributes = attributes | {"context": context}
         result = operator.function(*inputs, **attributes)
         return (result,) if operator.outputs == 1 else result

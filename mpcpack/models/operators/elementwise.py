@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from mpcpack.models.operators import integers
 from mpcpack.models.operators.integers import DTYPES, TypeCode
-from mpcpack.models.operators.registry import Context, Flag, operator
+from mpcpack.models.operators.registry import Flag, operator
 from mpcpack.secret import curves, powers
 from mpcpack.secret.arithmetic import add, mul, neg, sub
 from mpcpack.secret.comparisons import equal, less, negation, select, truth
@@ -91,16 +91,14 @@ def is_inf(x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) ->
 
 
 @operator("Cast")
-def cast(
-    x: Value, *, to: TypeCode, saturate: int = 1, round_mode: str = "up", context: Context
-) -> Value:
+def cast(x: Value, *, to: TypeCode, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` apply only to 8-bit floats, which `to` excludes."""
     dtype = DTYPES[to]
     if not is_secret(x):
         return integers.as_type(x, to)
     if dtype is torch.bool:
         return negation(equal(x, 0))
-    if dtype.is_floating_point or context.integers[0]:
+    if dtype.is_floating_point or not x.dtype.is_floating_point:
         return x
     return integers.toward_zero(x)
 

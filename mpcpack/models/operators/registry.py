@@ -26,8 +26,6 @@ class Context:
     encrypted: bool
     outputs: int
     """How many outputs the graph names."""
-    integers: tuple[bool, ...]
-    """Which inputs hold integers or booleans."""
     statistics: tuple[Any, Any] | None
     """The modules that hold a BatchNormalization's running mean and variance."""
 
