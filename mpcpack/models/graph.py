@@ -112,7 +112,7 @@ class ConvertedModel(crypten.nn.Graph):
         memo[id(self)] = copied = object.__new__(type(self))
         if (original := vars(self).get("pytorch_model")) is not None:
             memo[id(original)] = original
-        vars(copied).update(copy.deepcopy(vars(self), memo))
+        copied.__dict__.update(copy.deepcopy(vars(self), memo))
         return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -157,8 +157,9 @@ class TraceableLanguageModel(Traceable):
         """Generation needs every size to be free, and they cannot be varied one axis at a time."""
         trials = []
         # A branch at the very last position, as in max(0, room), may well compute the same.
-        is_tried = self.findings.conditions and 8 <= (self._longest or 0) <= _LONGEST_TRIAL
-        for sizes in [*_OTHER_SIZES, (1, 1, self._longest - 1)] if is_tried else _OTHER_SIZES:
+        longest = self._longest if self._longest and self.findings.conditions else 0
+        last = [(1, 1, longest - 1)] if 8 <= longest <= _LONGEST_TRIAL else []
+        for sizes in _OTHER_SIZES + last:
             tensors: dict[str, Tensor] = {}
             signatures.describe(self._example(*sizes), "", tensors)
             trials.append(list(tensors.values()))

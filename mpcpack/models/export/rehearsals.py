@@ -98,13 +98,13 @@ def _other_weights(model: Traceable, most: float) -> Iterator[None]:
     arrays = [(array, array.copy()) for array in model.arrays]
     for tensor, own in tensors:
         tensor.data = own * (0.5 + torch.rand_like(own) / 4)  # signs and zeros may be flags
-    for array, own in arrays:
-        array *= (0.5 + torch.rand(own.shape) / 4).numpy()
+    for array in model.arrays:
+        array *= (0.5 + torch.rand(array.shape) / 4).numpy()
     yield
     for tensor, own in tensors:
         tensor.data = own
-    for array, own in arrays:
-        array[...] = own
+    for array, numbers in arrays:
+        array[...] = numbers
 
 
 def _refuse_baked_weights(model: Traceable, usual: _Run) -> None:
@@ -162,7 +162,7 @@ class _FindingGradients(TorchFunctionMode):
     def after_layer(self, layer: nn.Module, _: Any, result: Any) -> None:
         """Walks back through what autograd has recorded since the last layer ended."""
         leaves = tree_leaves(result)
-        nodes = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)]
+        nodes: list[Any] = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)]
         is_own = bool(layer._backward_hooks or layer._backward_pre_hooks)
         while nodes:
             if (node := nodes.pop()) not in self._seen:

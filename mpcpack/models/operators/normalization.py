@@ -99,23 +99,23 @@ def batch_norm(
     if holders:  # an earlier call of the same layer may have moved them
         old = [widened(holder.data) for holder in holders]
     if frozen or not (context.training if holders else training_mode):
-        is_known = holders and is_secret(old[1])
-        inverse = holders[1].inverse_std if is_known else torch.rsqrt(add(old[1], epsilon))
+        if holders and is_secret(old[1]):
+            inverse = holders[1].inverse_std
+        else:
+            inverse = torch.rsqrt(add(old[1], epsilon))
         return _affine(sub(x, _per_channel(old[0], x)), mul(scale, inverse), bias), *old
     if math.isnan(momentum):
         raise ValueError(
             "a BatchNorm with momentum=None cannot be trained; give it one, or call model.eval()"
         )
     new = [layout.clone((lift(each) if is_secret(x) else each).detach()) for each in old]
-    y = _affine(
-        functional.batch_norm(x, *new, None, None, True, 1 - momentum, epsilon), scale, bias
-    )
+    unit = functional.batch_norm(x, new[0], new[1], None, None, True, 1 - momentum, epsilon)
     with crypten.no_grad(), torch.no_grad():
         for holder, value in zip(holders or (), new, strict=False):
             holder.update(value)
     if context.outputs > 2:  # torch keeps the unbiased variance, and ONNX gives the biased one
         new[1] = torch.lerp(new[1], mul(old[1], momentum), x.shape[1] / x.numel())
-    return y, *new
+    return _affine(unit, scale, bias), *new
 
 
 @operator("LpNormalization")
