@@ -7,12 +7,14 @@ framing is written here. The tests read the result back with the library.
 import json
 import re
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128
 
-from mpcpack.errors import PackError
+from mpcpack.errors import MpcpackError, PackError
 
 Chunk = bytes | memoryview
 
@@ -53,22 +55,12 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.?)*"?', re.DOTALL)
 
 
 class Payload(NamedTuple):
-    """Flat bytes, and what the header says of them."""
+    """Flat bytes. The header calls them a typed tensor where safetensors has the `element`."""
 
     data: Chunk
-    code: str
-    shape: list[int]
-    alignment: int
-
-
-def make_payload(
-    data: Chunk, element: str = "", shape: list[int] | None = None, alignment: int = 1
-) -> Payload:
-    """Describes `data` as a typed tensor where safetensors has the type, else as bytes."""
-    if element in ELEMENT_TYPES and shape is not None:
-        code, size = ELEMENT_TYPES[element]
-        return Payload(data, code, shape, size)
-    return Payload(data, "U8", [len(data)], alignment)
+    element: str = ""
+    shape: Sequence[int] = ()
+    alignment: int = 1
 
 
 def damaged(detail: str) -> PackError:
@@ -80,6 +72,28 @@ def too_deep() -> PackError:
         f"The value contains itself or is nested more than {MAX_DEPTH} levels deep. "
         "Flatten it before packing."
     )
+
+
+def check_version(subject: str, found: object, known: object) -> None:
+    if found != known:
+        raise PackError(
+            f"{subject} has format version {found!r:.20}, and this mpcpack reads version {known}. "
+            "Upgrade mpcpack."
+        )
+
+
+@contextmanager
+def blaming_the_bytes(problem: str, advice: str = "") -> Iterator[None]:
+    """What was read comes from outside, so whatever goes wrong in using it is a PackError."""
+    try:
+        yield
+    except (MpcpackError, ImportError, MemoryError):
+        raise
+    except RecursionError:
+        raise too_deep() from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error!s:.200}".partition("\n")[0]
+        raise PackError(f"{problem} ({cause}). {advice}".strip()) from error
 
 
 def element_count(shape: object) -> int:
@@ -98,7 +112,7 @@ def write_container(kind: str, structure: object, payloads: list[Payload]) -> li
     """The file as a header followed by the payloads' own memory."""
     text = _to_json(structure)
     if len(text) > _MAX_INLINE_STRUCTURE:
-        payloads = [*payloads, make_payload(text.encode())]
+        payloads = [*payloads, Payload(text.encode())]
         text = _to_json(["elsewhere", len(payloads) - 1])
 
     # safetensors allows no gaps, so widest elements first is what keeps every payload aligned.
@@ -110,7 +124,10 @@ def write_container(kind: str, structure: object, payloads: list[Payload]) -> li
     chunks: list[Chunk] = []
     offset = 0
     for index in order:
-        data, code, shape, _ = payloads[index]
+        data, element, shape, _ = payloads[index]
+        if element not in ELEMENT_TYPES:
+            element, shape = "uint8", [len(data)]
+        code = ELEMENT_TYPES[element][0]
         sizes, end = ",".join(map(str, shape)), offset + len(data)
         fields.append(
             f'"{index}":{{"dtype":"{code}","shape":[{sizes}],"data_offsets":[{offset},{end}]}}'
@@ -168,11 +185,7 @@ class Container:
             raise _not_ours()
         if not all(type(metadata.get(key)) is str for key in ("version", "kind", "structure")):
             raise damaged("the metadata is incomplete")
-        if metadata["version"] != VERSION:
-            raise PackError(
-                f"These bytes have format version {metadata['version'][:20]!r}, and this mpcpack "
-                f"reads version {VERSION}. Upgrade mpcpack."
-            )
+        check_version("This packed value", metadata["version"], VERSION)
         self.kind: str = metadata["kind"]
         self._structure: str = metadata["structure"]
         self._unread: dict[str, tuple[int, int]] = {}

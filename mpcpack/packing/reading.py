@@ -2,11 +2,12 @@
 
 import struct
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from mpcpack.errors import PackError
 from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Container, damaged, too_deep
+from mpcpack.packing.memory import address_of
 from mpcpack.packing.model_state import PendingModels
 from mpcpack.packing.nodes import Node
 
@@ -37,8 +38,41 @@ class Reader:
                 raise damaged("the structure holds a JSON object")
             return node
         tag, *fields = node
-        if read := _BUILTINS.get(tag):
-            return read(self, tag, fields)
+        match tag:
+            case "first":
+                return self._first(*fields)
+            case "again":
+                return _item(self._seen, *fields)
+            case "object":
+                return _item(self._foreign, *fields)
+            case "model":
+                return self._models.match(self.value(*fields))
+            case "list" | "tuple" | "set" | "frozenset":
+                return _collect(tag, self.values(fields))
+            case "numbers":
+                collection, element, index = fields
+                code: Any = {"int64": "q", "float64": "d"}[element]
+                return _collect(collection, self.take(index).cast(code).tolist())
+            case "dict":
+                return dict(_pairs(self.values(fields)))
+            case "ordereddict":
+                return _ordered_dict(*self.values(fields))
+            case "int":
+                (digits,) = fields
+                return int(digits, 16)
+            case "float":
+                return struct.unpack(">d", bytes.fromhex(*fields))[0]
+            case "complex":
+                real, imaginary = map(self.value, fields)
+                return complex(real, imaginary)
+            case "str":
+                return str(self.take(*fields), "utf-8", "surrogatepass")
+            case "bytes" | "bytearray":
+                (source,) = fields
+                data = bytes.fromhex(source) if type(source) is str else self.take(source)
+                return bytes(data) if tag == "bytes" else bytearray(data)
+            case "range" | "slice":
+                return _steps(tag, *self.values(fields))
         if tag.startswith("torch."):
             from mpcpack.packing import tensors
 
@@ -59,14 +93,10 @@ class Reader:
 
     def may_view(self, data: memoryview, alignment: int) -> bool:
         """Whether a tensor may live in the caller's buffer, which it would then keep alive."""
-        if not self._lends or len(data) < self._min_view_bytes:
-            return False
-        from mpcpack.packing.memory import address_of
+        is_worthwhile = self._lends and len(data) >= self._min_view_bytes
+        return is_worthwhile and address_of(data) % alignment == 0
 
-        return address_of(data) % alignment == 0
-
-    def _first(self, tag: str, fields: list[Node]) -> Any:
-        (node,) = fields
+    def _first(self, node: Node) -> Any:
         # Repeats of nested tuples would let a few bytes stand for an exponential hash.
         if not node[0].startswith(("torch.", "numpy.", "model", "object")):
             raise damaged("a plain value is marked for reuse")
@@ -74,59 +104,20 @@ class Reader:
         self._seen.append(value)
         return value
 
-    def _again(self, tag: str, fields: list[Node]) -> Any:
-        return _item(self._seen, *fields)
 
-    def _object(self, tag: str, fields: list[Node]) -> Any:
-        return _item(self._foreign, *fields)
+def _ordered_dict(metadata: Any, *items: Any) -> OrderedDict[Any, Any]:
+    ordered = OrderedDict(_pairs(items))
+    if metadata is not None:
+        vars(ordered)["_metadata"] = metadata
+    return ordered
 
-    def _model(self, tag: str, fields: list[Node]) -> Any:
-        return self._models.match(self.value(*fields))
 
-    def _int(self, tag: str, fields: list[Node]) -> int:
-        (digits,) = fields
-        return int(digits, 16)
-
-    def _float(self, tag: str, fields: list[Node]) -> Any:
-        return struct.unpack(">d", bytes.fromhex(*fields))[0]
-
-    def _complex(self, tag: str, fields: list[Node]) -> complex:
-        real, imaginary = map(self.value, fields)
-        return complex(real, imaginary)
-
-    def _str(self, tag: str, fields: list[Node]) -> str:
-        return str(self.take(*fields), "utf-8", "surrogatepass")
-
-    def _bytes(self, tag: str, fields: list[Node]) -> bytes | bytearray:
-        (source,) = fields
-        data = bytes.fromhex(source) if type(source) is str else self.take(source)
-        return bytes(data) if tag == "bytes" else bytearray(data)
-
-    def _collection(self, tag: str, fields: list[Node]) -> Any:
-        return _collect(tag, self.values(fields))
-
-    def _numbers(self, tag: str, fields: list[Node]) -> Any:
-        collection, element, index = fields
-        code: Any = {"int64": "q", "float64": "d"}[element]
-        return _collect(collection, self.take(index).cast(code).tolist())
-
-    def _dict(self, tag: str, fields: list[Node]) -> dict[Any, Any]:
-        return dict(_pairs(self.values(fields)))
-
-    def _ordered_dict(self, tag: str, fields: list[Node]) -> OrderedDict[Any, Any]:
-        metadata, *items = self.values(fields)
-        ordered = OrderedDict(_pairs(items))
-        if metadata is not None:
-            vars(ordered)["_metadata"] = metadata
-        return ordered
-
-    def _steps(self, tag: str, fields: list[Node]) -> range | slice:
-        start, stop, step = self.values(fields)
-        if tag == "slice":
-            return slice(start, stop, step)
-        if max(map(int.bit_length, (start, stop, step))) > MAX_RANGE_BITS:
-            raise damaged("a range is too large")
-        return range(start, stop, step)
+def _steps(tag: str, start: Any, stop: Any, step: Any) -> range | slice:
+    if tag == "slice":
+        return slice(start, stop, step)
+    if max(map(int.bit_length, (start, stop, step))) > MAX_RANGE_BITS:
+        raise damaged("a range is too large")
+    return range(start, stop, step)
 
 
 def _item(items: list[object], index: object) -> object:
@@ -141,36 +132,16 @@ def _collect(tag: str, items: list[Any]) -> Any:
     return items if tag == "list" else _COLLECTIONS[tag](items)
 
 
-def _pairs(items: list[Any]) -> "zip[tuple[Any, Any]]":
+def _pairs(items: Sequence[Any]) -> "zip[tuple[Any, Any]]":
     keys = items[::2]
     _refuse_collisions(keys)
     return zip(keys, items[1::2], strict=True)
 
 
-def _refuse_collisions(keys: list[Any]) -> None:
+def _refuse_collisions(keys: Sequence[Any]) -> None:
     """Numbers hash predictably, and a table of keys with one hash takes quadratic time."""
     if len(keys) > _MAX_EQUAL_HASHES and max(Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES:
         raise PackError(
             f"A packed dict or set has more than {_MAX_EQUAL_HASHES} keys with the same hash. "
             "Pack it as a list."
         )
-
-
-_BUILTINS: dict[str, Callable[[Reader, str, list[Node]], Any]] = {
-    "first": Reader._first,
-    "again": Reader._again,
-    "object": Reader._object,
-    "model": Reader._model,
-    "int": Reader._int,
-    "float": Reader._float,
-    "complex": Reader._complex,
-    "str": Reader._str,
-    "bytes": Reader._bytes,
-    "bytearray": Reader._bytes,
-    **dict.fromkeys(_COLLECTIONS, Reader._collection),
-    "numbers": Reader._numbers,
-    "dict": Reader._dict,
-    "ordereddict": Reader._ordered_dict,
-    "range": Reader._steps,
-    "slice": Reader._steps,
-}

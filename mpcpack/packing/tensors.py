@@ -1,8 +1,9 @@
 """torch's values in the packed format."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ _SPARSE_PARTS = {
     "sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
 _RETURN_TYPES = {cls.__name__: cls for cls in torch.return_types.all_return_types}
+# torch calls some tensors beta or deprecated; whoever made the first one has heard.
+_quietly = partial(warnings.catch_warnings, action="ignore")
 
 
 class _Memory:
@@ -57,14 +60,6 @@ def _stored_bytes(dtype: str, shape: object) -> int:
     if dtype not in _DTYPES:
         raise PackError(f"torch {torch.__version__} has no dtype {dtype[:40]!r}. Upgrade torch.")
     return -(-element_count(shape) // _QUANTIZED.get(dtype, 1)) * _DTYPES[dtype].itemsize
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """torch calls some tensors beta or deprecated; whoever made the first one has heard."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def is_more_than_data(value: Any) -> bool:
@@ -147,10 +142,8 @@ def _read_dense(reader: NodeReader, dtype: str, shape: list[int], index: int) ->
         # Through NumPy, because torch.frombuffer would let the owner close or resize the buffer.
         flat = torch.from_numpy(np.frombuffer(data, np.uint8))
         return flat.view(_DTYPES[dtype]).view(shape).detach()
-    if dtype.endswith("complex32"):
-        with _quietly():
-            return _filled(torch.empty(shape, dtype=_DTYPES[dtype], device="cpu"), data)
-    return _filled(torch.empty(shape, dtype=_DTYPES[dtype], device="cpu"), data)
+    with _quietly() if dtype.endswith("complex32") else nullcontext():
+        return _filled(torch.empty(shape, dtype=_DTYPES[dtype], device="cpu"), data)
 
 
 def _filled(tensor: torch.Tensor, data: memoryview) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from mpcpack.errors import PackError
 from mpcpack.packing import memory
-from mpcpack.packing.container import Chunk, Container, damaged, too_deep, write_container
+from mpcpack.packing.container import Chunk, Container, blaming_the_bytes, too_deep, write_container
 from mpcpack.packing.model_state import PendingModels
 from mpcpack.packing.reading import Reader
 from mpcpack.packing.writing import Writer
@@ -105,16 +105,8 @@ def _unpack(
         foreign = unpickler(bytes(container.take(index)))
 
     models = PendingModels(model)
-    try:
+    with blaming_the_bytes("The packed bytes are damaged", "Fetch or pack them again."):
         values = Reader(container, foreign, models, lend=lend).value(structure)
-    except (PackError, ImportError, MemoryError):
-        raise
-    except RecursionError:
-        raise too_deep() from None
-    except Exception as error:
-        # Whatever a constructor objects to in a node, the fault is in the bytes.
-        detail = str(error).partition("\n")[0][:200]
-        raise damaged(f"the structure is malformed ({type(error).__name__}: {detail})") from error
     container.expect_all_taken()
     models.load()
     return values

@@ -4,31 +4,28 @@ None, booleans and ordinary numbers and strings stand for themselves. Everything
 list that starts with a tag; docs/formats.md has the table.
 """
 
+import builtins
+import collections
 import math
+import re
 import struct
 import sys
+import types
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from mpcpack.packing import model_state
-from mpcpack.packing.container import (
-    MAX_DEPTH,
-    MAX_RANGE_BITS,
-    Chunk,
-    Payload,
-    make_payload,
-    too_deep,
-)
+from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Chunk, Payload, too_deep
 from mpcpack.packing.encrypted import is_crypten_model, refuse_encrypted
 from mpcpack.packing.nodes import Node
 
 _MAX_INLINE_TEXT = 1024
 _MAX_INLINE_BYTES = 32
 _MIN_NUMBER_RUN = 64
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Writer:
@@ -44,8 +41,34 @@ class Writer:
         self._seen: dict[int, tuple[int, object]] = {}
 
     def node(self, value: Any) -> Node:
-        write = _BUILTINS.get(type(value))
-        return write(self, value) if write else self._once(value, Writer._library_value)
+        match type(value):
+            case builtins.str:
+                return self._str(value)
+            case builtins.int:
+                return value if value.bit_length() < 64 else ["int", format(value, "x")]
+            case builtins.float:
+                return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
+            case builtins.bool | types.NoneType:
+                return value
+            case builtins.complex:
+                return ["complex", self.node(value.real), self.node(value.imag)]
+            case builtins.list | builtins.tuple | builtins.set | builtins.frozenset:
+                return self._collection(value)
+            case builtins.dict:
+                return ["dict", *self.nodes(chain.from_iterable(value.items()))]
+            # A state dict keeps its layers' versions in this attribute, and CrypTen insists on it.
+            case collections.OrderedDict if vars(value).keys() <= {"_metadata"}:
+                items = chain([vars(value).get("_metadata")], chain.from_iterable(value.items()))
+                return ["ordereddict", *self.nodes(items)]
+            case builtins.bytes | builtins.bytearray:
+                inline = len(value) <= _MAX_INLINE_BYTES
+                source = value.hex() if inline else self.payload(memoryview(value))
+                return [type(value).__name__, source]
+            case builtins.range | builtins.slice:
+                parts = (value.start, value.stop, value.step)
+                if type(value) is slice or max(map(int.bit_length, parts)) <= MAX_RANGE_BITS:
+                    return [type(value).__name__, *self.nodes(parts)]
+        return self._once(value)
 
     def nodes(self, items: Iterable[object]) -> list[Node]:
         self._depth += 1
@@ -56,120 +79,53 @@ class Writer:
         return nodes
 
     def payload(
-        self, data: Chunk, element: str = "", shape: list[int] | None = None, alignment: int = 1
+        self, data: Chunk, element: str = "", shape: Sequence[int] = (), alignment: int = 1
     ) -> int:
-        self.payloads.append(make_payload(data, element, shape, alignment))
+        self.payloads.append(Payload(data, element, shape, alignment))
         return len(self.payloads) - 1
 
-    def _once(self, value: object, write: Callable[["Writer", Any], Node]) -> Node:
+    def _once(self, value: object) -> Node:
         """Stores an object once, however often it appears."""
         if id(value) in self._seen:
             return ["again", self._seen[id(value)][0]]
-        node = write(self, value)
+        if not (node := self._library_value(value)):
+            node = ["object", len(self.foreign)]
+            self.foreign.append(value)
         self._seen[id(value)] = (len(self._seen), value)
         return ["first", node]
 
     def _library_value(self, value: object) -> Node:
         refuse_encrypted(value)
-        node = None
         library = str(type(value).__module__).partition(".")[0]
         if library == "torch" and "torch" in sys.modules:
             from mpcpack.packing import tensors
 
             if not (self._attributes and tensors.is_more_than_data(value)):
-                node = tensors.write(self, value)
+                return tensors.write(self, value)
         elif library == "numpy":
             from mpcpack.packing import arrays
 
-            node = arrays.write(self, value)
+            return arrays.write(self, value)
         elif self._models_by_name and is_crypten_model(value):
-            node = ["model", self.node(model_state.state_of(value))]
-        return node or self._foreign(value)
-
-    def _foreign(self, value: object) -> Node:
-        self.foreign.append(value)
-        return ["object", len(self.foreign) - 1]
-
-    def _itself(self, value: object) -> Node:
-        return value
-
-    def _int(self, value: int) -> Node:
-        return value if value.bit_length() < 64 else ["int", format(value, "x")]
-
-    def _float(self, value: float) -> Node:
-        return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
-
-    def _complex(self, value: complex) -> Node:
-        return ["complex", self._float(value.real), self._float(value.imag)]
+            return ["model", self.node(model_state.state_of(value))]
+        return None
 
     def _str(self, value: str) -> Node:
         # JSON would fuse two adjacent surrogates into one character.
-        if len(value) <= _MAX_INLINE_TEXT and (value.isascii() or not _has_surrogates(value)):
+        if len(value) <= _MAX_INLINE_TEXT and (value.isascii() or not _SURROGATE.search(value)):
             return value
         return ["str", self.payload(value.encode("utf-8", "surrogatepass"))]
 
-    def _bytes(self, value: bytes | bytearray) -> Node:
-        inline = len(value) <= _MAX_INLINE_BYTES
-        return [type(value).__name__, value.hex() if inline else self.payload(memoryview(value))]
-
-    def _sequence(self, value: Collection[Any]) -> Node:
+    def _collection(self, value: Collection[Any]) -> Node:
         tag = type(value).__name__
-        if len(value) >= _MIN_NUMBER_RUN and self._depth < MAX_DEPTH:
-            types = set(map(type, value))
-            if types in ({int}, {float}):
-                code, element = ("q", "int64") if int in types else ("d", "float64")
+        # The order of strings in a set changes with the process; the packed bytes should not.
+        if tag.endswith("set") and set(map(type, value)) in ({str}, {bytes}):
+            value = sorted(value)
+        elif len(value) >= _MIN_NUMBER_RUN and self._depth < MAX_DEPTH:
+            kinds = set(map(type, value))
+            if kinds in ({int}, {float}):
+                code, element = ("q", "int64") if int in kinds else ("d", "float64")
                 with suppress(OverflowError):
                     data = memoryview(array(code, value)).cast("B")
-                    return ["numbers", tag, element, self.payload(data, element, [len(value)])]
+                    return ["numbers", tag, element, self.payload(data, element, [len(value)], 8)]
         return [tag, *self.nodes(value)]
-
-    def _set(self, value: Collection[Any]) -> Node:
-        # The order of strings in a set changes with the process; the packed bytes should not.
-        if set(map(type, value)) in ({str}, {bytes}):
-            return [type(value).__name__, *self.nodes(sorted(value))]
-        return self._sequence(value)
-
-    def _dict(self, value: dict[Any, Any]) -> Node:
-        return ["dict", *self.nodes(chain.from_iterable(value.items()))]
-
-    def _ordered_dict(self, value: OrderedDict[Any, Any]) -> Node:
-        # A state dict keeps its layers' versions in this attribute, and CrypTen insists on it.
-        attributes = vars(value)
-        if attributes.keys() - {"_metadata"}:
-            return self._once(value, Writer._foreign)
-        items = chain([attributes.get("_metadata")], chain.from_iterable(value.items()))
-        return ["ordereddict", *self.nodes(items)]
-
-    def _steps(self, value: range | slice) -> Node:
-        parts = (value.start, value.stop, value.step)
-        if type(value) is range and max(map(int.bit_length, parts)) > MAX_RANGE_BITS:
-            return self._once(value, Writer._foreign)
-        return [type(value).__name__, *self.nodes(parts)]
-
-
-def _has_surrogates(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return True
-    return False
-
-
-_BUILTINS: dict[type, Callable[[Writer, Any], Node]] = {
-    type(None): Writer._itself,
-    bool: Writer._itself,
-    int: Writer._int,
-    float: Writer._float,
-    complex: Writer._complex,
-    str: Writer._str,
-    bytes: Writer._bytes,
-    bytearray: Writer._bytes,
-    list: Writer._sequence,
-    tuple: Writer._sequence,
-    set: Writer._set,
-    frozenset: Writer._set,
-    dict: Writer._dict,
-    OrderedDict: Writer._ordered_dict,
-    range: Writer._steps,
-    slice: Writer._steps,
-}
