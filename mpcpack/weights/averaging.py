@@ -9,6 +9,7 @@ import torch
 
 from mpcpack.errors import PackError
 from mpcpack.packing import document_kind, pack_document, unpack_document
+from mpcpack.packing.container import blaming_the_bytes
 from mpcpack.weights import chain, ckks
 from mpcpack.weights.lossless import Zstd
 from mpcpack.weights.tree import Position, Tree, dtype_name, is_dense, tensor_view
@@ -35,7 +36,7 @@ def average(
             f"Cannot average packed {kind[:40]!r}. Pass results of pack_model() or codec.encode()."
         )
     documents = [unpack_document(one, kind) for one in packed]
-    with chain.blaming_the_bytes("the parties' weights"):
+    with blaming_the_bytes("Cannot decode the parties' weights"):
         return pack_document(kind, _Averager(fractions, key).merge(documents, Position()))
 
 

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from mpcpack.errors import MpcpackError, PackError
+from mpcpack.errors import PackError
 from mpcpack.packing import unpack_document
+from mpcpack.packing.container import blaming_the_bytes, check_version
 from mpcpack.weights.tree import Tree, from_plain_tensors, size_of, to_plain_tensors
 
 KIND = "encoded"
@@ -59,7 +59,7 @@ def decode(encoded: bytes, *, key: Any = None) -> Any:
 def decode_from_values(values: Any, *, key: Any = None) -> Any:
     check_chain(values)
     tree = undo(Tree(values["data"]), values["stages"], receiver_for(values, key))
-    with blaming_the_bytes("the list of tensors"):
+    with blaming_the_bytes("Cannot decode the list of tensors"):
         return from_plain_tensors(tree, values["forms"])
 
 
@@ -86,7 +86,7 @@ def undo(tree: Tree, records: list[tuple[str, Any]], receiver: Receiver) -> Tree
         receiver.admit(size)
         module, cls = _DECODERS[name]
         decoder = getattr(import_module(f"mpcpack.weights.{module}"), cls)
-        with blaming_the_bytes(f"the {name} stage"):
+        with blaming_the_bytes(f"Cannot decode the {name} stage"):
             tree = decoder._decode(tree, notes, receiver)
         before, size = size, tree.size()
         log.debug("undoing %s: %d -> %d bytes", name, before + size_of(notes), size)
@@ -94,13 +94,9 @@ def undo(tree: Tree, records: list[tuple[str, Any]], receiver: Receiver) -> Tree
 
 
 def check_chain(values: Any) -> None:
-    with blaming_the_bytes("the chain of codecs"):
-        version, stages = values[VERSION_KEY], values["stages"]
-        if version != VERSION:
-            raise PackError(
-                f"These bytes have codec chain version {version!r:.20}, and this mpcpack reads "
-                f"version {VERSION}. Upgrade mpcpack."
-            )
+    with blaming_the_bytes("Cannot decode the chain of codecs"):
+        check_version("The chain of codecs", values[VERSION_KEY], VERSION)
+        stages = values["stages"]
         if type(stages) is not list or len(stages) > MAX_STAGES or {"data", "forms"} - set(values):
             raise ValueError("it is incomplete or too long")
         for name, _ in stages:
@@ -122,15 +118,3 @@ def _flat_keys(key: Any) -> Iterator[Any]:
             yield from _flat_keys(part)
     elif key is not None:
         yield key
-
-
-@contextmanager
-def blaming_the_bytes(part: str) -> Iterator[None]:
-    """Notes come from outside, so whatever goes wrong in using them is a PackError."""
-    try:
-        yield
-    except (MpcpackError, ImportError, MemoryError):
-        raise
-    except Exception as error:
-        detail = str(error).partition("\n")[0][:200]
-        raise PackError(f"Cannot decode {part} ({type(error).__name__}: {detail}).") from error

@@ -11,12 +11,8 @@ from mpcpack.packing import refuse_encrypted
 from mpcpack.packing.encrypted import is_crypten_model
 from mpcpack.packing.nested import leaves, map_leaves, map_located
 
-FLOATS = {
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float32": torch.float32,
-    "float64": torch.float64,
-}
+FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+_SLOT = object()  # stands where a tensor was taken out
 
 
 @dataclass(frozen=True)
@@ -112,14 +108,11 @@ class Tree:
             return value
         self.tensors.append(value)
         self.places.append(place)
-        return _Slot(len(self.tensors) - 1)
+        return _SLOT
 
     def build(self) -> Any:
-        return map_leaves(
-            lambda value: self.tensors[value.index] if type(value) is _Slot else value,
-            self._skeleton,
-            plain=True,
-        )
+        tensors = iter(self.tensors)
+        return map_leaves(lambda v: next(tensors) if v is _SLOT else v, self._skeleton, plain=True)
 
     def weights(self) -> list[int]:
         """The positions of the floating-point tensors that are not labels."""
@@ -140,11 +133,6 @@ class Tree:
 
     def size(self) -> int:
         return size_of([*self.tensors, *(value for value, _ in self.others)])
-
-
-@dataclass(frozen=True)
-class _Slot:
-    index: int
 
 
 def size_of(data: Any, *, repeats: bool = True) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpcpack.errors import PackError
 from mpcpack.packing import document_kind, pack_document, unpack_document
+from mpcpack.packing.container import check_version
 from mpcpack.packing.files import atomic_write
 from mpcpack.weights.declassifying.flow import Flow
 from mpcpack.weights.declassifying.onnx_models import parse_model, scrub_model
@@ -46,8 +47,7 @@ def _read(packed: bytes, key: Any) -> tuple[_Record, dict[str, Any]]:
     if (kind := document_kind(packed)) != _KIND:
         raise PackError(f"It holds packed {kind[:40]!r}, not a model from pack_model().")
     document = unpack_document(packed, _KIND)
-    if document["version"] != _VERSION:
-        raise PackError("It is a packed model of another version. Upgrade mpcpack.")
+    check_version("It", document["version"], _VERSION)
     weights = document["weights"]
     if document["encoded"]:
         from mpcpack.weights.chain import decode_from_values
@@ -57,16 +57,19 @@ def _read(packed: bytes, key: Any) -> tuple[_Record, dict[str, Any]]:
 
 
 def _scrub(structure: _Record, weights: dict[str, Any], scrubber: Scrubber) -> None:
-    uses = defaultdict(list)
+    masks = structure.get("masks", {})  # pack_model keeps attention masks away from a codec
+    uses, tensors = defaultdict(list), weights | masks
     for record in [structure] if structure["form"] == "onnx" else structure["modules"]:
         scrub_record = _scrub_graph if record["form"] == "onnx" else _scrub_module
-        for name, use in scrub_record(record, weights, scrubber):
+        for name, use in scrub_record(record, tensors, scrubber):
             uses[name].append(use)
     for name, tensor in weights.items():
         # Here it is known that a lone 0.5 was learned, and is no part of a formula.
         if structure["weights"][name]["trainable"] and tensor.numel() == 1:
             uses[name].append(Use(Role.WEIGHT, "training"))
         weights[name] = _scrubbed(name, tensor, uses[name], scrubber)
+    for name, tensor in masks.items():
+        masks[name] = _scrubbed(name, tensor, uses[name], scrubber)
 
 
 def _scrub_graph(

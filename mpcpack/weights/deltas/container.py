@@ -9,6 +9,7 @@ import xxhash
 import zstandard
 
 from mpcpack.errors import PackError
+from mpcpack.packing.container import check_version
 from mpcpack.weights.deltas.trees import BLOCK_BYTES, File, Meter
 
 SIGNATURE = b"MPCDELTA"
@@ -76,11 +77,7 @@ class Reader:
             raise PackError(f"{file.path} is not a delta. The order is BASE, then DELTA.")
         if file.size < _HEAD.size + _TAIL.size:
             raise self.damaged("it ends early")
-        if (version := _HEAD.unpack(head)[1]) != VERSION:
-            raise PackError(
-                f"{file.path} is a delta of version {version}, and this mpcpack reads version "
-                f"{VERSION}. Upgrade mpcpack."
-            )
+        check_version(f"The delta {file.path}", _HEAD.unpack(head)[1], VERSION)
         self._manifest_size, self._checksum = _TAIL.unpack(
             file.read(file.size - _TAIL.size, _TAIL.size)
         )

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpcpack.weights.deltas.tensors import FLOAT_WIDTHS, Tensor, as_floats
+from mpcpack.weights.deltas.tensors import FLOATS, Tensor
 
 _SAMPLE_VALUES = 256
 # With this many values, unrelated tensors pass the threshold about once in 10^15 tries.
@@ -112,9 +112,9 @@ def _sample(tensor: Tensor) -> bytes:
 def _direction(tensor: Tensor, sample: bytes) -> np.ndarray:
     """A unit vector whose product with another is their correlation; zero if there is none."""
     direction = np.zeros(_SAMPLE_VALUES, np.float32)
-    if tensor.dtype in FLOAT_WIDTHS and len(sample) >= _FEWEST_TO_CORRELATE * tensor.width:
+    if tensor.dtype in FLOATS and len(sample) >= _FEWEST_TO_CORRELATE * tensor.width:
         with np.errstate(all="ignore"):
-            values = as_floats(sample, tensor.dtype).astype(np.float64)
+            values = np.frombuffer(sample, FLOATS[tensor.dtype]).astype(np.float64)
             values -= values.mean()
             direction[: len(values)] = np.nan_to_num(values / np.linalg.norm(values))
     return direction

@@ -8,11 +8,13 @@ import json
 import math
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from mpcpack.weights.deltas.trees import File
 
-FLOAT_WIDTHS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FLOAT_WIDTHS = {name: np.dtype(kind).itemsize for name, kind in FLOATS.items()}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -62,18 +64,11 @@ def _tensor(file: File, name: str, entry: dict, header_end: int) -> Tensor:
     return Tensor(file, name, dtype, shape, header_end + start, end - start)
 
 
-def as_floats(data: bytes, dtype: str) -> np.ndarray:
-    if dtype == "BF16":
-        return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
-    return np.frombuffer(data, f"<f{FLOAT_WIDTHS[dtype]}")
-
-
 def cast(data: bytes, source: str, target: str) -> bytes:
     """Rounds to the nearest even. NaN becomes zero, because its bits vary between processors."""
     with np.errstate(all="ignore"):
-        values = as_floats(data, source)
-        values = np.where(np.isnan(values), 0, values)
-        if target != "BF16":
-            return values.astype(f"<f{FLOAT_WIDTHS[target]}").tobytes()
-        bits = values.astype("<f4").view("<u4")
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()
+        values = np.frombuffer(data, FLOATS[source]).copy()
+        values[np.isnan(values)] = 0
+        if "BF16" in (source, target):
+            values = values.astype(np.float32)
+        return values.astype(FLOATS[target]).tobytes()

@@ -48,6 +48,22 @@ def test_a_converted_model_keeps_only_its_mask_and_shape(through, codec):
     assert output.isfinite().all()
 
 
+class Masked(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mask", torch.full((3, 4), -1e9).triu(1))
+
+    def forward(self, x):
+        return (super().forward(x) + self.mask).softmax(-1)
+
+
+@pytest.mark.parametrize("codec", [None, Zstd()])
+def test_an_attention_mask_is_kept_though_it_lies_outside_the_codec(through, codec):
+    report, _, model = through(pack_model(Masked(), INPUT, codec=codec))
+    assert [(each.name, each.reason) for each in report.kept] == [("mask", "mask")]
+    assert model(INPUT).triu(1).count_nonzero() == 0
+
+
 def test_cryptens_own_layers_and_a_converted_one_among_them(through):
     converted = unpack_model(pack_model(torch.nn.Linear(4, 4), INPUT))
     original = crypten.nn.Sequential(crypten.nn.BatchNorm1d(3), converted, crypten.nn.Linear(4, 1))
