@@ -5,9 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
 
 
 def _die_with_parent() -> None:
@@ -17,17 +15,14 @@ def _die_with_parent() -> None:
     fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def _compile(graph: Any) -> Callable[[Any], Any]:
-    from mpcpack.circuits.fhe_evaluator import compile_graph
-
-    return compile_graph(graph)
-
-
 def main() -> None:
     _die_with_parent()
     connection = Connection(int(sys.argv[1]))
     try:
-        run = _compile(connection.recv())
+        graph = connection.recv()
+        from mpcpack.circuits.fhe_evaluator import compile_graph  # its failure is an answer too
+
+        run = compile_graph(graph)
         connection.send((True, None))
         while True:
             connection.send((True, run(connection.recv())))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcpack.circuits.graph import Graph
+from mpcpack.circuits.graph import Graph, evaluate
 from mpcpack.circuits.lowering import Budget
 from mpcpack.runtime import Parties, per_rank
 from mpcpack.runtime.options import parse_options
@@ -56,6 +56,6 @@ def _split(value: np.ndarray, count: int) -> list[np.ndarray]:
 
 
 def _run_rank(graph: Graph, shares: Sequence[np.ndarray]) -> list[np.ndarray]:
-    from mpcpack.circuits.protocols import run_on_shares
+    from mpcpack.circuits.protocols import ShareEvaluator
 
-    return run_on_shares(graph, shares)
+    return evaluate(graph, shares, ShareEvaluator())

@@ -4,13 +4,11 @@ Nothing is truncated, so results are exact for any number of parties. Only produ
 send anything, and their messages depend on the graph alone.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
 from mpcpack import protocols
-from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Table, evaluate
+from mpcpack.circuits.graph import Evaluator, Instruction, Table
 from mpcpack.protocols import Share
 
 # Bounds a look-up's memory: the elements of one-hot vectors that are held at a time.
@@ -69,7 +67,3 @@ class ShareEvaluator(Evaluator):
         under = np.moveaxis(self._operations.below(value.copy(), bounds).bits, 0, -1)
         digit = len(bounds) * self._one - under.sum(axis=-1)
         return np.diff(under, prepend=0, append=self._one), value - (digit << bottom)
-
-
-def run_on_shares(graph: Graph, shares: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return evaluate(graph, shares, ShareEvaluator())

@@ -11,6 +11,8 @@ import numpy as np
 from mpcpack.circuits.nodes import fits
 from mpcpack.circuits.tracing import Tracer, as_floats, as_integers, seen
 from mpcpack.errors import PackError
+from mpcpack.packing import pack_document, unpack_document
+from mpcpack.packing.container import check_version
 from mpcpack.packing.files import atomic_write
 
 # A scale and a zero point: value = (integer - zero point) * scale.
@@ -58,8 +60,6 @@ class Quantizer:
         return from_grid(integers, grid_under(self, check_key(key), integers, float_array))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        from mpcpack.packing import pack_document
-
         grids = {key: [float(scale), int(zero)] for key, (scale, zero) in self.scale_dict.items()}
         packed = pack_document(_KIND, {"version": _VERSION, "n_bits": self.n_bits, "keys": grids})
         with atomic_write(path, overwrite=overwrite) as file:
@@ -67,15 +67,10 @@ class Quantizer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Quantizer":
-        from mpcpack.packing import unpack_document
-
         try:
             match unpack_document(Path(path).read_bytes(), _KIND):
                 case {"version": int(version)} if version != _VERSION:
-                    raise PackError(
-                        f"It has format version {version} and this mpcpack reads {_VERSION}. "
-                        "Upgrade mpcpack."
-                    )
+                    check_version("It", version, _VERSION)
                 case {"version": int(), "n_bits": int(n_bits), "keys": dict(grids)} if (
                     n_bits in _BIT_WIDTHS and all(map(_is_entry, grids.items()))
                 ):

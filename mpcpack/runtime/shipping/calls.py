@@ -59,10 +59,6 @@ def _first(value: Any, end: object) -> Any:
     return value
 
 
-def _unpack_tensor(packed: bytes) -> Any:
-    return unpack_values(packed)
-
-
 class _Pickler(JobPickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
@@ -73,7 +69,7 @@ class _Pickler(JobPickler):
         torch = sys.modules.get("torch")
         is_plain = torch is not None and type(obj) is torch.Tensor and not vars(obj)
         if is_plain and not (obj.is_meta or obj.is_nested):
-            return _unpack_tensor, (pack_values(obj),)
+            return unpack_values, (pack_values(obj),)
         return super().reducer_override(obj)
 
 
