@@ -44,12 +44,13 @@ class Transfers:
         if (blocks := next(self._chunks, None)) is not None:
             return blocks
         self._extension = self._extension or SoftSpoken(self.link, self._delta)
-        if self._extended + wanted > _MOST_WITHOUT_FERRET:
+        count = max(wanted, self._extended) + _FEWEST  # doubling keeps the rounds few
+        if self._extended + count > _MOST_WITHOUT_FERRET:
             seed = self._extension.extend(ferret.SEED)
             self._chunks = ferret.chunks(self.link, self._delta, seed)
         else:
-            blocks = self._extension.extend(max(wanted, self._extended) + _FEWEST)
-            self._extended += (count := len(blocks[0]))
+            blocks = self._extension.extend(count)
+            self._extended += count
             self._chunks = iter(np.split(np.array(blocks), range(CHUNK, count, CHUNK), axis=1))
         return next(self._chunks)
 

@@ -152,3 +152,9 @@ def test_numpy_gives_the_same_bits_as_c(new_pair, monkeypatch):
     for name, loop in loops.IN_NUMPY.items():
         monkeypatch.setattr(loops, name, loop)
     assert all(np.array_equal(*both) for both in zip(in_c, views(), strict=True))
+
+
+def test_set_up_stays_under_its_bound_however_the_work_grows(new_pair):
+    pair = new_pair()
+    pair.run(lambda party: [list(party.transfers.take(1, 15_000)) for _ in range(19)])
+    assert 1.4e6 < pair.bytes < 2.5e6
