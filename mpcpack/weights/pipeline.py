@@ -14,10 +14,12 @@ _HIDES_FROM = {"ckks": {"noise", "ckks"}} | dict.fromkeys(("int8", "qsgd", "zstd
 class Pipeline(Codec):
     """Codecs applied in order: `Pipeline(a, b)` or `Pipeline([a, b])`."""
 
+    _members = property(lambda self: self.codecs)  # as a key, a pipeline stands for these
+
     def __init__(self, *codecs: Any) -> None:
         if len(codecs) == 1 and isinstance(codecs[0], list | tuple):
             codecs = tuple(codecs[0])
-        self.codecs = self._members = codecs  # as a key, a pipeline stands for its members
+        self.codecs = codecs
         stages = self._stages()
         if len(stages) > MAX_STAGES:
             raise ValueError(f"A pipeline has at most {MAX_STAGES} stages, not {len(stages)}.")

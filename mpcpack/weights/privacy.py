@@ -42,12 +42,11 @@ class _AdditiveNoise(Noise):
     sensitivity: float
     per_sample: bool
     _norm_order: int
-    _scale: float
-    _draw: Callable[[torch.Size], torch.Tensor]  # at a scale of one
+    _draw: Callable[[torch.Size], tuple[float, torch.Tensor]]  # the scale, and noise at one of 1
 
     def _noised(self, clipped: torch.Tensor, is_variance: bool) -> torch.Tensor:
         """Adds on a grid, since the low bits of a floating-point sum tell of its terms."""
-        scale, noise = self._scale, self._draw(clipped.shape)
+        scale, noise = self._draw(clipped.shape)
         step = math.ldexp(0.5, max(math.frexp(scale)[1] - _GRID_BITS, -1000))
         # Cutting toward zero keeps the clipped norm, and adding 0 drops the sign of a zero.
         noised = ((clipped / step).trunc_() + (noise * (scale / step)).round_() + 0.0) * step
@@ -116,7 +115,9 @@ class Gaussian(_AdditiveNoise):
         if self.delta >= 1:
             raise ValueError(f"delta is a probability and must be less than 1, not {self.delta}.")
         self.sigma = self.sensitivity * _analytic_sigma(self.epsilon, self.delta)
-        self._scale, self._draw = self.sigma, self._entropy.normal
+
+    def _draw(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
+        return self.sigma, self._entropy.normal(shape)
 
 
 def _analytic_sigma(epsilon: float, delta: float) -> float:
@@ -155,7 +156,9 @@ class Laplace(_AdditiveNoise):
         super().__post_init__()
         self.sensitivity = positive_number("sensitivity", self.sensitivity)
         self.scale = self.sensitivity / self.epsilon
-        self._scale, self._draw = self.scale, self._entropy.laplace
+
+    def _draw(self, shape: torch.Size) -> tuple[float, torch.Tensor]:
+        return self.scale, self._entropy.laplace(shape)
 
 
 @dataclass(eq=False)
