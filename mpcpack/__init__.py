@@ -46,7 +46,7 @@ if _TYPE_CHECKING:
     from mpcpack.tables import join_tables
     from mpcpack.wire import Fault, Network
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison",
