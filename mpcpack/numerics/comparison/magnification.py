@@ -36,7 +36,8 @@ def _magnifier(pairs: list[tuple[Traced, Traced]], tolerance: Tolerance) -> list
     """A call may enlarge the error, or cancel the value and leave the error standing."""
     for relative in (False, True):
         gains: dict[CallSite, float] = defaultdict(lambda: 1.0)
-        first, spoiled = {}, set()
+        first: dict[CallSite, tuple[int, float]] = {}
+        spoiled = set()
         for index, (own, fine) in enumerate(pairs):
             operands = list(zip(own.operands, fine.operands, strict=True))
             if before := max((_error(*each, relative=relative) for each in operands), default=0):

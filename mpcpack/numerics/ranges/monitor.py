@@ -190,8 +190,13 @@ class _Monitor(Opener):
                 return run(call)
             place, exact = CallSite(call.name, user_site(), current_layer()), None
             operands: list[Any] = []
+
+            def opened(operand: Any) -> Any:
+                operands.append(_values(operand))
+                return operands[-1]
+
             try:
-                exact = call.in_the_clear(lambda x: operands.append(_values(x)) or operands[-1])
+                exact = call.in_the_clear(opened)
             except _REFUSALS as error:
                 problem, remedy = f"torch refuses these values: {error}", "Clamp or mask the input."
                 self.log.add(place.finding("domain", math.nan, None, problem, remedy), place)

@@ -196,7 +196,7 @@ class Reporter(Watcher):
             held.clear()
 
 
-def _room(name: str, numbers: list[tuple[torch.Tensor, int | None]]) -> int:
+def _room(name: str, numbers: Sequence[tuple[torch.Tensor, int | None]]) -> int:
     """The bits of the ring that the step's result may fill."""
     rule, shift = RULES[name], min(bits or 0 for _, bits in numbers)
     is_whole = (not (bits or x.is_floating_point()) for x, bits in numbers)
@@ -253,7 +253,12 @@ def _then_settle(reveal: Method) -> Method:
 
 
 def _first_settle(save: Method) -> Method:
-    return lambda *args, **kwargs: (settle(), save(*args, **kwargs))[1]
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        settle()
+        return save(*args, **kwargs)
+
+    return watched
 
 
 def _is_called_by_user() -> bool:
