@@ -55,6 +55,9 @@ def follow(optimizer: Any, *_: Any) -> None:
     slots = [(params, place) for params in lists for place in range(len(params))]
     for number, (params, place) in enumerate(slots):
         if (new := _successor(old := params[place])) is not old:
+            lent = isinstance(_places[old][0](), crypten.nn.Module) and old.grad is not None
+            if lent and not isinstance(optimizer, crypten.optim.Optimizer):
+                continue  # a torch model that gave CrypTen's its parameter still trains it
             if isinstance(new, crypten.CrypTensor):
                 require_a_secret_step(optimizer)
             params[place] = new
