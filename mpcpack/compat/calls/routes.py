@@ -17,6 +17,7 @@ from mpcpack.compat.calls.torch_calls import has_secret
 Test = Callable[..., bool]
 
 _BEYOND_THE_RING = 2.0**44
+_TOO_MANY_BITS = 31  # CrypTen gives a public factor as many, and the product must hold both
 _POOLING_BITS = 16  # the precision that CrypTen chose max_pool2d's padding value for
 
 
@@ -93,12 +94,18 @@ def _reduces_oddly(x: CrypTensor, dim: Any = None, *args: Any, keepdim: bool = F
     return bool(args) or not (isinstance(dim, int) or (dim is None and not keepdim))
 
 
+def _has_no_room_for_a_factor(x: CrypTensor, *args: Any, **kwargs: Any) -> bool:
+    is_fine = x.encoder._precision_bits >= _TOO_MANY_BITS
+    return is_fine and not has_secret((*args, *kwargs.values()))
+
+
 # CrypTen's own result is wrong, or an error.
 WRONG: dict[str, Test] = {
     "avg_pool2d": lambda x, *args, ceil_mode=False, **_: ceil_mode or any(args[3:]),
     "cosine_similarity": lambda x, x2, dim=1, *_, **__: dim < 0,
     "cross_entropy": lambda x, target, *_, **__: x.dim() != 2 or torch.is_tensor(target),
     "max_pool2d": _pools_oddly,
+    **_each("div matmul mul", _has_no_room_for_a_factor),
     **_each("dropout _feature_dropout", lambda x, p=0.5, *_, **__: p == 1),
 }
 # Its gradient is wrong, missing, or an error.
