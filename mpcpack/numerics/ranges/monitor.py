@@ -114,9 +114,8 @@ class _Monitor(Opener):
 
     def _observe(self, name: str, run: Callable[[], Any], exact: Any, operands: list[Any]) -> Any:
         __tracebackhide__ = True
-        self._running = running = _Running(
-            CallSite(name.strip("_").replace("rsub", "sub"), user_site(), current_layer())
-        )
+        shown = name if "." in name else name.strip("_").replace("rsub", "sub")
+        self._running = running = _Running(CallSite(shown, user_site(), current_layer()))
         try:
             results = run()
         finally:
