@@ -140,10 +140,10 @@ def observer_stubs() -> None:
         ]
         observable(kind, "share", *methods)
     tensor_methods = "__init__", "__repr__", "_eqz_2PC", "_ltz", "_to_ptype", "share"
-    observable(crypten.mpc.MPCTensor, "get_plain_text", *tensor_methods)
+    observable(crypten.mpc.MPCTensor, "from_shares", "get_plain_text", *tensor_methods)
     observable(crypten.nn.Module, "__call__", "__getattribute__", "encrypt", "update_parameters")
     observable(crypten.CrypTensor, "__new__")
-    observable(crypten, "cat", "no_grad", "rand", "randn", "stack")
+    observable(crypten, "cat", "no_grad", "rand", "randn", "save", "stack")
 
 
 observable(Protocols, "run")

@@ -21,8 +21,9 @@ def flat_overrides(config: Any) -> Config:
     """Checks a dotted or nested mapping, or a YAML file of either, against CrypTen's settings."""
     if not isinstance(config, Mapping | str | os.PathLike):
         raise TypeError(f"config must be like {{'encoder.precision_bits': 20}}, not {config!r}")
-    is_read = isinstance(config, _Checked) or not config
-    return _Checked((config or {}) if is_read else read_changes(config, _current()))
+    if isinstance(config, _Checked):
+        return config
+    return _Checked(read_changes(config, _current()) if config else {})
 
 
 def job_config(overrides: Mapping[str, Any], provider: str | None = None) -> Config:

@@ -120,6 +120,8 @@ def mul(a: Value, b: Value) -> Value:
 @step("div")
 def _over_public(x: Secret, divisor: Public) -> Secret:
     numbers = as_public(divisor).double()
+    if not numbers.all():
+        raise ZeroDivisionError("Cannot divide a secret by a public zero. Clamp the divisor first.")
     is_extreme = ~(numbers.abs() > 2.0**-63) | numbers.isinf()
     factor = torch.where(is_extreme, representable(1 / numbers, 0), 1) if is_extreme.any() else _ONE
     return _scaled(x, factor, numbers.masked_fill(is_extreme, 1))

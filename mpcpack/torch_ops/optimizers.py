@@ -116,7 +116,7 @@ def _sgd(batch: _Batch) -> Value:
 def _weights(moment: int, group: Settings, state: State) -> tuple[float, float]:
     """Of the old moment and of the new sample. The state is torch's over 1 - beta^step."""
     steps, beta = state.get("step", 0), float(group["betas"][moment])
-    before = float(state.get("betas", group["betas"])[moment])  # a scheduler may have changed it
+    before = float((group | state)["betas"][moment])  # a scheduler may have changed it
     correction = 1 - beta ** (steps + 1)
     return (1 - before**steps) / correction, (1 - beta) / correction
 

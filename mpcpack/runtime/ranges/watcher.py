@@ -299,5 +299,3 @@ _HOOKS: list[stubs.Hook] = [
     (ArithmeticSharedTensor, "from_shares", _on_raw_shares),
     (ArithmeticSharedTensor, "share=", _on_raw_shares),
 ]
-stubs.observable(crypten, "save")
-stubs.observable(MPCTensor, "from_shares")

@@ -15,7 +15,6 @@ from mpcpack.secret.norms import length
 from mpcpack.secret.series import Series
 from mpcpack.secret.values import Value, differentiable, is_secret
 from mpcpack.torch_ops.registry import primitive, rule
-from mpcpack.torch_ops.tracing import through
 
 for _name in ("cos", "erf", "sigmoid", "sin", "tanh"):
     primitive(_name)(getattr(curves, _name))
@@ -48,18 +47,6 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return torch.where(x * beta > threshold, x, functional.softplus(x * beta) / beta)
 
 
-@rule("elu")
-def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    """The exponential of a negative number is the cheaper one."""
-    if input_scale <= 0:
-        return NotImplemented
-    positive = x.relu()
-    negative = x - positive if input_scale == 1 else (x - positive) * input_scale
-    result = positive + (through(powers.decay, negative) - 1) * alpha
-    return result if scale == 1 else result * scale
-
-
-rule("celu")(lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha))
 primitive("softplus")(lambda x, beta=1, threshold=20: curves.softplus(x))
 rule("log_sigmoid")(lambda x: -functional.softplus(-x))
 rule("logaddexp")(lambda a, b: torch.stack(torch.broadcast_tensors(a, b)).logsumexp(0))
