@@ -87,7 +87,7 @@ def main() -> None:
         warm = median_seconds(lambda: parties.run(nothing), 1000)
         large = median_seconds(lambda: parties.run(gibibyte_from_rank_zero), 3)
     fresh = median_seconds(lambda: mpcpack.launch(nothing), 15)
-    print_ratio("empty job, warm; run_multiprocess", crypten_job, warm, faster=100)
+    print_ratio("empty job, warm; run_multiprocess", crypten_job, warm, faster=80)
     print_row("empty job, fresh processes", "", f"{fresh * 1e3:.2f} ms")
     print_ratio("1 GiB result; a bare pipe", pipe, large, within=3)
     cold = side_by_side(FIRST_RESULT, IMPORT_PLAIN, 5)

@@ -102,9 +102,11 @@ def attempt(test: unittest.TestCase, seed: int) -> tuple[unittest.TestResult, st
     from mpcpack.testing import MultiProcessTestCase
 
     cfg.load_config(None)  # test_common leaves random settings behind
-    cfg.mpc.engine = MultiProcessTestCase.MPC_OPTIONS["engine"]  # for the tests that use no parties
+    cfg.mpc.engine = MultiProcessTestCase.MPC_OPTIONS.get(
+        "engine", "native"
+    )  # if it uses no parties
     for reseed in (random.seed, numpy.random.seed, torch.manual_seed):
-        reseed(seed)  # for the tests that use no parties
+        reseed(seed)  # this and the engine are for the tests that use no parties
     getattr(test, "MPC_OPTIONS", {})["seed"] = seed
     result, output = unittest.TestResult(), StringIO()
     with redirect_stdout(output), redirect_stderr(output):

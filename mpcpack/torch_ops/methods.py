@@ -223,9 +223,10 @@ def _mean_loss(name: str, x: Secret, target: Value, skip_forward: bool = False) 
     for value in (x, target) if name == "BCELoss" else ():
         if is_secret(value):
             require_within(value, 0, 1, "a probability")
-    if name == "BCEWithLogitsLoss":
-        return sub(curves.softplus(x), mul(x, target)).mean()
-    return losses.of_each(name, x, target).mean()
+    is_logit = name == "BCEWithLogitsLoss"
+    each = sub(curves.softplus(x), mul(x, target)) if is_logit else losses.of_each(name, x, target)
+    loss = each.mean()
+    return sub(loss, loss.detach()) if skip_forward else loss
 
 
 def _rappor_loss(x: Secret, target: Value, alpha: float, skip_forward: bool = False) -> Any:

@@ -132,7 +132,7 @@ def _adam(batch: _Batch) -> Value:
     mean = add(mul(batch.recall("mean"), kept(0)), mul(grad, taken(0)))
     # Only shares of a common size are squared. That size's error reaches just the root's change.
     root = batch.recall("root_mean_square")
-    size = add(add(root, absolute(grad)), 2.0 ** -gradient_precision())
+    size = add(summed(mul(stack([root, absolute(grad)]), 0.5), 0), 2.0 ** -gradient_precision())
     shares = divide(stack([root, grad]), size)
     weights = torch.stack(torch.broadcast_tensors(*map(_as_row, (kept(1), taken(1)))))
     new_share = sqrt(summed(mul(mul(shares, shares), weights), 0))

@@ -217,6 +217,10 @@ def test_a_mistake_is_named_and_the_parties_go_on(with_dealer):
             x * C(torch.ones(4))
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             x @ x
+        with pytest.raises(ZeroDivisionError):
+            x / torch.tensor([1.0, 0.0, 2.0])
+        with pytest.raises(Exception, match="NaN"):
+            x * float("nan")
         assert (x[:0] * x[:0]).relu().exp().shape == (0, 3)
         assert not (x[:, :0] @ x.t()[:0] + (x[:0] * 0.3).sum()).get_plain_text().any()
         assert (x[:0] @ x.t()).shape == (x[:0] @ torch.rand(3, 2)).shape == (0, 2)

@@ -20,6 +20,7 @@ from mpcpack.compat.tensors.engine import is_native
 from mpcpack.compat.tensors.limits import check_product
 
 _SUMS = ("add", "sub")
+_NO_ROOM_FOR_A_FACTOR = 2**31  # CrypTen gives a public factor as many fractional bits
 
 
 def _relabelled(tensor: Any, encoder: Any) -> Any:
@@ -88,9 +89,10 @@ def _arithmetic(original: Method) -> Method:
             if not is_secret and 0 in result.share.stride():  # only rank 0 made a new tensor
                 result.share = result.share.contiguous()
             return result
-        if is_native():
+        if is_native() or (not is_secret and scale >= _NO_ROOM_FOR_A_FACTOR):
             return _natively(op, self, y, inplace, kwargs)
-        check_product(*(each.encoder._precision_bits for each in (self, y if is_secret else self)))
+        if is_secret:
+            check_product(self.encoder._precision_bits, y.encoder._precision_bits)
         if mixed and not is_secret:
             encoder = FixedPointEncoder()
             product = original(self, encoder.encode(y, self.device), op, False, *args, **kwargs)

@@ -116,5 +116,5 @@ class RangeLog:
 
     def truncated(self, place: CallSite, elements: Array) -> None:
         """CrypTen's division fails when a uniform share and the value add up across the ring."""
-        failures = float(np.abs(elements.astype(float)).sum()) / 2.0**64
+        failures = -float(np.log1p(-np.abs(elements.astype(float)) / 2.0**64).sum())
         self._failures[place] = self._failures.get(place, 0) + failures

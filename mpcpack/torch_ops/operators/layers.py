@@ -9,10 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpcpack.secret import layout, powers
+from mpcpack.secret.arithmetic import mul
 from mpcpack.secret.comparisons import largest
 from mpcpack.secret.convolution import convolve, convolve_transposed, with_bias
 from mpcpack.secret.norms import standardize, unit_rms
-from mpcpack.secret.values import INFINITY, Value, fraction_bits, precision, with_bits
+from mpcpack.secret.values import (
+    INFINITY,
+    Value,
+    differentiable,
+    fraction_bits,
+    reinterpret,
+)
 from mpcpack.secret.windows import (
     PADDING,
     Windows,
@@ -218,8 +225,16 @@ def _group_norm(
     return _affine(unit.reshape(x.shape), weight, bias, _channels(x)), *statistics
 
 
-def _with_bits_of(value: Value, like: Value) -> Value:
-    return with_bits(value, fraction_bits(like) or precision())
+def _keeping_bits(x: Value, scale: Value) -> Value:
+    """A variance may have more fractional bits than x, which the product is not to take on."""
+    bits, fine = fraction_bits(x), fraction_bits(scale)
+    if not 0 < bits < fine:
+        return mul(x, scale)
+    return differentiable(
+        reinterpret(mul(reinterpret(x, fine), scale.shallow_copy()), bits),
+        (x, lambda grad: mul(grad, scale)),
+        (scale, lambda grad: layout.unbroadcast(mul(grad, x), scale.shape)),
+    )
 
 
 @rule("native_batch_norm")
@@ -235,9 +250,10 @@ def _batch_norm(
 ) -> Any:
     if not training:
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        if tracing.is_secret(x) and tracing.is_secret(scale):  # a variance may have more bits
-            scale = tracing.through(_with_bits_of, scale, x)
-        return _affine(x - mean.reshape(_channels(x)), scale, bias, _channels(x)), None, None
+        x, scale = x - mean.reshape(_channels(x)), scale.reshape(_channels(x))
+        are_secret = tracing.is_secret(x) and tracing.is_secret(scale)
+        scaled = tracing.through(_keeping_bits, x, scale) if are_secret else x * scale
+        return _affine(scaled, None, bias, _channels(x)), None, None
     by_channel = x.transpose(0, 1)
     unit, average, inverse = _standardize(rows := by_channel.flatten(1), eps)
     for running, new in [(mean, average.flatten()), (variance, None)]:
