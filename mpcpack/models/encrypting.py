@@ -1,6 +1,7 @@
 """A torch module with secrets in the place of its tensors, whose own Python then runs on them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import wraps
 from itertools import zip_longest
 from types import SimpleNamespace
@@ -11,7 +12,6 @@ import crypten
 import crypten.communicator as comm
 import torch
 
-from mpcpack import protocols
 from mpcpack.compat.autograd.graph import is_recording, needs_gradient
 from mpcpack.compat.autograd.parameters import note_places
 from mpcpack.compat.patching import Method
@@ -25,10 +25,10 @@ from mpcpack.secret.values import (
     differentiable,
     gradient_precision,
     is_secret,
-    parts,
     representable,
     widened,
 )
+from mpcpack.torch_ops.methods import inside
 
 Net = TypeVar("Net", bound=torch.nn.Module)
 
@@ -117,16 +117,8 @@ def _as_a_model(call: Method) -> Method:
     @wraps(call)
     def call_model(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if module not in _encrypted or (operations := protocols.current()).in_model:
+        with inside(module) if module in _encrypted else nullcontext():
             return call(module, *args, **kwargs)
-        for parameter in module.parameters():
-            if is_secret(parameter):
-                operations.keep(parts(parameter)[0])
-        operations.in_model = True
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            operations.in_model = False
 
     return call_model
 

@@ -11,7 +11,7 @@ import torch
 from mpcpack.packing.nested import leaves
 from mpcpack.protocols.providers import current
 from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, Layout
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 from mpcpack.wire.steps import off_the_record, refuse_between_hosts
 
 
@@ -42,7 +42,7 @@ def dealt(function: Callable[..., Any] | None = None, *, xor: bool | Sequence[bo
 
 def _take_shares(name: str, module: str, call: Callable[[Dealer], Any]) -> Any:
     refuse_between_hosts(name, "a dealer runs no code that it is sent")
-    if not isinstance(party := current(), Party):
+    if not isinstance(party := current(), MaskHolder):
         raise RuntimeError(f'{name} needs a dealer, and "2PC" has none. Use provider="TTP".')
     layout = party.ask_to_run(call, module)
     with off_the_record():  # the shapes, which a protocol that was built in would know

@@ -11,11 +11,11 @@ from mpcpack.protocols.ring import bilinear, result_shape
 from mpcpack.protocols.wide_ring import Wide, wide_bilinear
 from mpcpack.protocols.with_dealer import waves
 from mpcpack.protocols.with_dealer.dealer import Dealer
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 from mpcpack.protocols.with_dealer.supply import OwnDealer
 
 
-class Simulated(Party):
+class Simulated(MaskHolder):
     """It still deals to itself, for series and for `@mpcpack.dealt`."""
 
     series = waves.series

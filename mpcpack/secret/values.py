@@ -17,7 +17,7 @@ from crypten.mpc import MPCTensor, arithmetic
 from crypten.mpc.primitives import ArithmeticSharedTensor
 
 from mpcpack import protocols
-from mpcpack.compat.autograd.graph import attach
+from mpcpack.compat.autograd.graph import GRADIENT_BITS, attach
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.fast.shares import is_first_party, shared
 from mpcpack.compat.fast.tensors import wrapped
@@ -63,8 +63,8 @@ def precision() -> int:
 
 
 def gradient_precision() -> int:
-    """With 28 bits, a gradient has digits from 1e-6 and room up to 1e10."""
-    return max(precision(), 28)
+    """On either engine, since the native protocols compute with it."""
+    return max(precision(), GRADIENT_BITS)
 
 
 def parts(secret: Secret) -> tuple[torch.Tensor, int]:

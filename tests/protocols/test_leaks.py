@@ -14,7 +14,7 @@ import mpcpack
 from mpcpack.protocols import powers, public_factors, statistics
 from mpcpack.protocols.with_dealer import comparison, kept, products, waves
 from mpcpack.protocols.with_dealer.dealer import Dealer
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 from mpcpack.testing import assert_no_leak
 
 SAMPLES = 512
@@ -100,7 +100,7 @@ def test_the_view_is_random_unless_the_dealer_leaves_out_its_masks(among, name, 
 
 
 def test_a_mask_that_is_used_twice_is_noticed(among, monkeypatch):
-    monkeypatch.setattr(Party, "random", lambda self, shape: party_mask(self.rank, shape))
+    monkeypatch.setattr(MaskHolder, "random", lambda self, shape: party_mask(self.rank, shape))
 
     def party_mask(rank, shape):
         return np.random.default_rng(rank).integers(-(2**63), 2**63, shape)
@@ -109,13 +109,13 @@ def test_a_mask_that_is_used_twice_is_noticed(among, monkeypatch):
 
 
 def program(secret, masked=True):
-    random = Party.random
-    Party.random = random if masked else lambda party, shape: 0 * random(party, shape)
+    random = MaskHolder.random
+    MaskHolder.random = random if masked else lambda party, shape: 0 * random(party, shape)
     try:
         x = crypten.cryptensor(secret, src=1)
         (x * x).relu()
     finally:
-        Party.random = random
+        MaskHolder.random = random
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from mpcpack.protocols.operations import Below
 from mpcpack.protocols.with_dealer import loops
 from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, recipe
 from mpcpack.protocols.with_dealer.loops import GATE_INPUTS, TABLE_WORDS, mask_product_count
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 
 _INPUTS = np.array(GATE_INPUTS)
 _XOR = np.bitwise_xor
@@ -57,7 +57,7 @@ def deal_comparison(
         yield shares
 
 
-def _join_digits(party: Party, digits: np.ndarray, count: int) -> np.ndarray:
+def _join_digits(party: MaskHolder, digits: np.ndarray, count: int) -> np.ndarray:
     """From [words, bounds, below or equal, digit] to whether the whole is below."""
     words, bounds = digits.shape[:2]
     for inputs, gates in _LEVELS:
@@ -77,7 +77,7 @@ def _join_digits(party: Party, digits: np.ndarray, count: int) -> np.ndarray:
 
 
 def below(
-    party: Party,
+    party: MaskHolder,
     x: np.ndarray,
     bounds: Sequence[int] = (0,),
     *others: np.ndarray,

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from mpcpack.protocols.with_dealer import wide
 from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, recipe
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 from mpcpack.protocols.with_dealer.products import Opened, View
 
 # Below this, opening a weight again costs less than the round that would save it.
@@ -90,7 +90,9 @@ class Weights:
             return None
         return next((each for each in weights if (each.start, each.end) == (start, end)), None)
 
-    def opened(self, party: Party, operands: Sequence[torch.Tensor], shift: int) -> Opened | None:
+    def opened(
+        self, party: MaskHolder, operands: Sequence[torch.Tensor], shift: int
+    ) -> Opened | None:
         """The opening of the larger operand that is a weight on every rank. Takes a round.
 
         It serves wide products with this shift, or narrow ones if that is zero.
@@ -116,7 +118,7 @@ class Weights:
         view, whole = View(opening.number, tuple(share.shape), share.stride()), opening.difference
         return Opened(side, view, whole.at(view) if isinstance(whole, tuple) else view.of(whole))
 
-    def _open(self, party: Party, flat: np.ndarray, extra_bits: int) -> _Opening:
+    def _open(self, party: MaskHolder, flat: np.ndarray, extra_bits: int) -> _Opening:
         request = "keep", (number := next(self._numbers)), len(flat), extra_bits
         if extra_bits:
             party.ask(*request)

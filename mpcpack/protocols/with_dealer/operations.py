@@ -12,7 +12,7 @@ from mpcpack.protocols.ring import result_shape
 from mpcpack.protocols.with_dealer import comparison, products, waves
 from mpcpack.protocols.with_dealer.dealer import Request
 from mpcpack.protocols.with_dealer.kept import FEWEST_ELEMENTS, Weights
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 from mpcpack.protocols.with_dealer.supply import OwnDealer, Supply
 from mpcpack.protocols.with_dealer.wide import multiply_elements, multiply_matrices, widen
 
@@ -21,7 +21,7 @@ _KEPT_PLANS = 1024
 _FEWEST_OUTSIDE = 1 << 14
 
 
-class WithDealer(Party):
+class WithDealer(MaskHolder):
     truncate = products.truncations
     below = comparison.below
     series = waves.series
@@ -93,7 +93,7 @@ class WithDealer(Party):
 
 
 class _Rehearsal(WithDealer):
-    def __init__(self, party: Party) -> None:
+    def __init__(self, party: MaskHolder) -> None:
         self.is_first, self.is_pair, self.in_model = True, party.is_pair, party.in_model
         self.supply = self._planned = None
         self.requests: list[Request] = []
@@ -122,8 +122,10 @@ def _outline(operand: Any, arrays: list[int]) -> tuple[Any, ...]:
     return type(operand), operand
 
 
-def _plan(party: Party, protocol: Callable[..., Any], operands: Sequence[Any]) -> list[Request]:
-    """What a protocol asks for. `Party.ask` holds the protocol to it."""
+def _plan(
+    party: MaskHolder, protocol: Callable[..., Any], operands: Sequence[Any]
+) -> list[Request]:
+    """What a protocol asks for. `MaskHolder.ask` holds the protocol to it."""
     key = protocol, party.is_pair, party.narrow_layers, _outline(operands, [])
     if key not in _plans:
         if len(_plans) >= _KEPT_PLANS:

@@ -10,7 +10,7 @@ from mpcpack.protocols.with_dealer.dealer import Layout, OwnCall, Request, Shape
 from mpcpack.protocols.with_dealer.supply import Supply
 
 
-class Party(Operations):
+class MaskHolder(Operations):
     def __init__(self, key: bytes, supply: Supply | None, is_pair: bool = False) -> None:
         """`key` is the one in common with the dealer. Rank 0 alone has a `supply`."""
         self.is_first = supply is not None

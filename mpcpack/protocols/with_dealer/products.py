@@ -9,7 +9,7 @@ import torch
 from mpcpack.protocols.operations import LIMIT
 from mpcpack.protocols.ring import bilinear, result_shape, shifted
 from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, recipe, require_size
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 
 
 def _deal_shifts(dealer: Dealer, mask: np.ndarray, shifts: Sequence[int]) -> Corrections:
@@ -22,13 +22,13 @@ def deal_truncation(dealer: Dealer, count: int, shifts: Sequence[int]) -> Correc
     yield from _deal_shifts(dealer, dealer.random(count), shifts)
 
 
-def truncations(party: Party, x: np.ndarray, *shifts: int) -> list[np.ndarray]:
+def truncations(party: MaskHolder, x: np.ndarray, *shifts: int) -> list[np.ndarray]:
     if not party.ask("truncation", x.size, shifts):
         return [np.zeros_like(x) for _ in shifts]
     return _open_and_shift(party, x, shifts)
 
 
-def _open_and_shift(party: Party, x: np.ndarray, shifts: Sequence[int]) -> list[np.ndarray]:
+def _open_and_shift(party: MaskHolder, x: np.ndarray, shifts: Sequence[int]) -> list[np.ndarray]:
     """With x + LIMIT under 2^63, adding the mask wrapped just if it cleared the mask's top bit."""
     masked = party.random(x.shape)
     masked += x
@@ -96,7 +96,7 @@ def deal_product(
 
 
 def multiply(
-    party: Party,
+    party: MaskHolder,
     x: np.ndarray,
     y: np.ndarray,
     shift: int = 0,

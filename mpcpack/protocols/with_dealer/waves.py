@@ -12,7 +12,7 @@ import numpy as np
 from mpcpack.protocols.curves import WEIGHT_BITS, curves
 from mpcpack.protocols.with_dealer import loops
 from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, recipe
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 
 _CHUNK = 1 << 11
 
@@ -34,7 +34,7 @@ def deal_harmonics(dealer: Dealer, count: int, terms: int) -> Corrections:
 
 
 def series(
-    party: Party, name: str, x: np.ndarray, bits: int, result_bits: int, factor: float = 1
+    party: MaskHolder, name: str, x: np.ndarray, bits: int, result_bits: int, factor: float = 1
 ) -> np.ndarray:
     """A curve times `factor`, at an x with `bits` fractional bits. Noise outside its interval."""
     mantissa, exponent = math.frexp(factor)

@@ -15,7 +15,7 @@ from mpcpack.protocols.wide_ring import Wide, flat, is_under, wide_bilinear
 from mpcpack.protocols.with_dealer import loops
 from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, chunks, recipe, require_size
 from mpcpack.protocols.with_dealer.loops import TRIPLE_ROWS
-from mpcpack.protocols.with_dealer.party import Party
+from mpcpack.protocols.with_dealer.party import MaskHolder
 from mpcpack.protocols.with_dealer.products import Opened, View
 
 
@@ -49,7 +49,7 @@ def _deal_high_words(dealer: Dealer, mask: Wide, lanes: Lanes) -> Corrections:
         yield lanes.correction(dealer, sign - mask.high[chunk], -sign)
 
 
-def _high_words(party: Party, opened: np.ndarray, lanes: Lanes) -> np.ndarray:
+def _high_words(party: MaskHolder, opened: np.ndarray, lanes: Lanes) -> np.ndarray:
     """A share of the high word of x - e - (the sum of the mask's shares), all read as unsigned."""
     high = np.empty(len(opened), lanes.dtype)
     for chunk in chunks(len(opened)):
@@ -67,7 +67,7 @@ def deal_widening(dealer: Dealer, count: int) -> Corrections:
     yield from _deal_high_words(dealer, dealer.wide_random(count), Lanes(64))
 
 
-def widen(party: Party, x: np.ndarray) -> Wide:
+def widen(party: MaskHolder, x: np.ndarray) -> Wide:
     if not party.ask("widening", x.size):
         return Wide.of(x)
     low = party.random(x.size)
@@ -101,7 +101,7 @@ def deal_wide_triples(
         yield words
 
 
-def multiply_elements(party: Party, x: np.ndarray, y: np.ndarray, shift: int) -> np.ndarray:
+def multiply_elements(party: MaskHolder, x: np.ndarray, y: np.ndarray, shift: int) -> np.ndarray:
     """The dealer also shares each mask's top bit times the other mask, so one opening is enough."""
     shape, lanes = tuple(result_shape("mul", x, y, {})), Lanes(shift)
     if not party.ask("wide_triples", x.shape, None if x is y else y.shape, shift):
@@ -144,7 +144,7 @@ def deal_masks(
     return masks
 
 
-def open_wide(party: Party, operands: Sequence[np.ndarray], shift: int) -> list[Masked]:
+def open_wide(party: MaskHolder, operands: Sequence[np.ndarray], shift: int) -> list[Masked]:
     """Opens the low words, and then the high words under masks of their own."""
     lanes, masks = Lanes(shift), [party.random(x.shape) for x in operands]
     lows = party.open(*map(np.subtract, operands, masks))
@@ -180,7 +180,7 @@ def deal_wide_product(
 
 
 def multiply_matrices(
-    party: Party,
+    party: MaskHolder,
     x: np.ndarray,
     y: np.ndarray,
     shift: int,
