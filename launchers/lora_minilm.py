@@ -32,9 +32,8 @@ def build(*, pretrained: bool) -> torch.nn.Module:
 
     torch.manual_seed(0)
     kind = transformers.AutoModelForSequenceClassification
-    # With its other attention, transformers would ask whether the secret mask hides anything.
-    config = transformers.AutoConfig.from_pretrained(NAME, attn_implementation="eager")
-    model = kind.from_pretrained(NAME, config=config) if pretrained else kind.from_config(config)
+    config = transformers.AutoConfig.from_pretrained(NAME)
+    model = kind.from_pretrained(NAME) if pretrained else kind.from_config(config)
     adapter = peft.LoraConfig(task_type="SEQ_CLS", r=8, target_modules=["query", "value"])
     return peft.get_peft_model(model, adapter).eval()
 

@@ -14,6 +14,7 @@ import torch
 
 from mpcpack.compat.autograd.graph import is_recording, needs_gradient
 from mpcpack.compat.autograd.parameters import note_places
+from mpcpack.compat.launching.masks import current_keys
 from mpcpack.compat.patching import Method
 from mpcpack.compat.torch_training.modules import hold_secrets
 from mpcpack.errors import DesyncError
@@ -95,7 +96,8 @@ def encrypt_module(net: Net, src: int = 0) -> Net:
             f"encrypt_module takes a torch.nn.Module, unscripted, not {type(net).__name__}. "
             "Every party builds its own; for a model that one party alone has, use share_model."
         )
-    _require_alike(net)
+    if current_keys().world_size > 1:  # a simulation has one module for all parties
+        _require_alike(net)
     hold_secrets(_as_a_model, _hooking_secrets)
     secrets: dict[torch.Tensor, Any] = {}
     slots = [slot for slot in _slots(net) if not is_secret(slot[2][slot[3]])]

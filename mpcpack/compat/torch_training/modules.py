@@ -1,7 +1,8 @@
 """What a torch module needs once it holds secrets. It slows every module, so it waits till then."""
 
-from collections.abc import Callable
+import sys
 from functools import cache, wraps
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -49,8 +50,24 @@ def _sparing_secrets(apply: Method) -> Method:
 
 
 @cache
-def hold_secrets(around_call: Wrap, around_backward_hooks: Callable[[Method], Method]) -> None:
+def _patch_torch(around_call: Wrap, around_backward_hooks: Wrap) -> None:
     replace(torch.nn.Module, "__setattr__", _assigning_secrets)
     replace(torch.nn.Module, "_apply", _sparing_secrets)
     replace(torch.nn.Module, "_call_impl", around_call)
     replace(BackwardHook, "_apply_on_tensors", around_backward_hooks)
+
+
+@cache
+def _patch_transformers(utilities: ModuleType) -> None:
+    """It asks whether a mask hides anything, unless the mask is one whose values cannot be read."""
+
+    def or_secret(is_fake: Method) -> Method:
+        return lambda value: isinstance(value, CrypTensor) or is_fake(value)
+
+    replace(utilities, "is_fake_tensor", or_secret)
+
+
+def hold_secrets(around_call: Wrap, around_backward_hooks: Wrap) -> None:
+    _patch_torch(around_call, around_backward_hooks)
+    if hasattr(utilities := sys.modules.get("transformers.utils.import_utils"), "is_fake_tensor"):
+        _patch_transformers(utilities)

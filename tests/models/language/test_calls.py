@@ -110,3 +110,14 @@ def test_a_secret_cache_is_handed_out_as_tensors(pair):
 def test_compare_takes_a_language_model_as_it_is(pair, warm):
     parties, tokens = warm(2, engine="native"), torch.tensor([[3, 1, 4]])
     assert 0 < mpcpack.compare(pair("gpt2").torch, tokens, parties=parties).max_error < 0.01
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_an_encrypted_module_takes_secret_tokens_and_a_secret_mask(transformers, attention):
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(num_hidden_layers=1, attn_implementation=attention, **sizes)
+    model = transformers.BertModel(config).eval()
+    ids, mask = torch.tensor([[3, 1, 4, 0]]), torch.tensor([[1, 1, 1, 0]])
+    expected = model(ids, mask)[0].detach()
+    got = mpcpack.simulate(lambda *x: mpcpack.encrypt_module(model)(*x)[0], ids, mask)
+    torch.testing.assert_close(got, expected, atol=5e-3, rtol=0)
