@@ -53,14 +53,15 @@ class Operations(ABC):
     def open(self, *shares: Share, xor: bool = False) -> list[np.ndarray]:
         """The values behind these shares, for all parties, in one round."""
         wire = crypten.communicator.get()
-        if isinstance(wire, PartyCommunicator) and (opened := wire.open_shares(shares, xor)):
+        is_ours = isinstance(wire, PartyCommunicator)
+        if is_ours and (opened := wire.open_shares(shares, xor)):
             return opened
-        opened = wire.all_reduce(
-            list(map(torch.from_numpy, shares)),
-            op=ReduceOp.BXOR if xor else ReduceOp.SUM,
-            batched=True,
-        )
-        return [tensor.numpy() for tensor in opened]
+        # Under CrypTen's own launchers gloo adds the shares up, and it lacks the shorter integers.
+        sent = shares if is_ours else [np.ascontiguousarray(share, np.int64) for share in shares]
+        op = ReduceOp.BXOR if xor else ReduceOp.SUM
+        totals = wire.all_reduce(list(map(torch.from_numpy, sent)), op=op, batched=True)
+        pairs = zip(totals, shares, strict=True)
+        return [total.numpy().astype(share.dtype, copy=False) for total, share in pairs]
 
     @abstractmethod
     def multiply(

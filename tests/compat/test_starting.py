@@ -15,6 +15,7 @@ import pytest
 import torch
 from crypten.mpc import run_multiprocess
 
+import mpcpack
 from mpcpack.compat import starting
 
 
@@ -58,6 +59,25 @@ def test_cryptens_own_launcher_runs_the_engine_of_the_config(provider):
         assert quotient() == pytest.approx([0.5] * 3, abs=1e-4)
         with crypten.cfg.temp_override({"mpc.engine": "crypten"}):
             assert abs(quotient()[0]) > 1000
+
+
+@pytest.mark.parametrize(("world_size", "provider"), [(2, "TFP"), (3, "TTP"), (2, "2PC")])
+def test_a_module_trains_and_sorts_under_cryptens_own_launcher(world_size, provider):
+    def trained(net, x):
+        net(x).square().sum().backward()
+        torch.optim.SGD(net.parameters(), lr=0.01).step()
+        return torch.sort(net(x).detach().t() @ x.flatten(1) * 0.3)[0]
+
+    @run_multiprocess(world_size=world_size)
+    def in_secret():
+        return trained(mpcpack.encrypt_module(net), crypten.cryptensor(x)).get_plain_text()
+
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(4, 1, 6)
+    net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(8, 40))
+    with crypten.cfg.temp_override({"mpc.provider": provider}):
+        got = in_secret()
+    torch.testing.assert_close(got, [trained(net, x)] * world_size, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])
