@@ -6,14 +6,20 @@ SOURCES := setup.cfg setup.py constraints.txt $(wildcard mpcpack/*/*/*.[ch])
 # Many tests start an interpreter, and each would compile mpcpack again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-slow test-hosts test-fhe test-install test-matrix conformance \
+.PHONY: demo test test-programs lint test-slow test-hosts test-fhe test-install test-matrix conformance \
 	conformance-operators conformance-slice pretrained bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python launchers/logistic_regression.py
 
+# These run whole programs: pytest sessions, the manual's examples, launchers and torch's exporters.
+PROGRAMS := tests/testing/plugin tests/test_docs.py tests/launchers tests/models/export
+
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(addprefix --ignore ,$(PROGRAMS))
+
+test-programs: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(PROGRAMS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
