@@ -1,7 +1,5 @@
 """Scaling to unit mean square, the core of every normalization layer."""
 
-from typing import NamedTuple
-
 import torch
 
 from mpcpack import protocols
@@ -20,11 +18,6 @@ from mpcpack.secret.values import (
 )
 
 
-class Normalized(NamedTuple):
-    values: Value
-    inverse_scale: Value  # what the input was multiplied by; it carries no gradient if secret
-
-
 @step("unit_rms")
 def _unit_rms(x: Secret, epsilon: float) -> tuple[Secret, Secret]:
     rows, bits = ring_rows(x, fixed_ring)
@@ -33,11 +26,10 @@ def _unit_rms(x: Secret, epsilon: float) -> tuple[Secret, Secret]:
     return from_ring(values, x.shape, bits), from_ring(gain, (*x.shape[:-1], 1), fine)
 
 
-def unit_rms(x: Value, epsilon: float) -> Normalized:
+def unit_rms(x: Value, epsilon: float) -> Value:
     """x / sqrt(mean(x^2) + epsilon) over the last axis."""
     if not is_secret(x):
-        inverse = torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
-        return Normalized(x * inverse, inverse)
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
     count = x.shape[-1]
     result, inverse_scale = _unit_rms(x, epsilon)
     y = result.shallow_copy()
@@ -45,18 +37,16 @@ def unit_rms(x: Value, epsilon: float) -> Normalized:
     def gradient(grad: Value) -> Value:
         return mul(sub(grad, mul(y, mul(dot(grad, y), 1 / count))), inverse_scale)
 
-    return Normalized(differentiable(result, (x, gradient)), inverse_scale)
+    return differentiable(result, (x, gradient))
 
 
-def standardize(x: Value, epsilon: float) -> tuple[Normalized, Value]:
-    """`unit_rms` of x less its mean over the last axis, and that mean."""
-    average = mean(x, [-1])
-    values, inverse_scale = unit_rms(sub(x, average), epsilon)
-    if is_secret(x):
-        # A constant in the gradient has no effect, except to magnify the rounding of the mean.
-        centred = values, lambda grad: sub(grad, mean(grad, [-1]))
-        values = differentiable(values.shallow_copy(), centred)
-    return Normalized(values, inverse_scale), average
+def standardize(x: Value, epsilon: float) -> Value:
+    """`unit_rms` of x less its mean over the last axis."""
+    values = unit_rms(sub(x, mean(x, [-1])), epsilon)
+    if not is_secret(x):
+        return values
+    # A constant in the gradient has no effect, except to magnify the rounding of the mean.
+    return differentiable(values.shallow_copy(), (values, lambda grad: sub(grad, mean(grad, [-1]))))
 
 
 @step("mean_square")

@@ -42,11 +42,6 @@ def _log(ops: Operations, x: Share, bits: int) -> Share:
 _sqrt, _rsqrt = elementwise("sqrt", powers.sqrt), elementwise("rsqrt", powers.rsqrt)
 
 
-def scaled_rsqrt(x: Secret, factor: float = 1) -> Secret:
-    """factor / sqrt(x), without first rounding 1 / sqrt(x). No gradient."""
-    return _rsqrt(x, factor)
-
-
 @step("divide")
 def _divide(a: Value, b: Secret) -> Secret:
     top, a_bits = parts(a) if is_secret(a) else (as_public(a).double(), 0)
@@ -82,7 +77,7 @@ exp = curve(torch.exp, elementwise("exp", powers.exp), lambda _, y: y)
 # These slopes fall below the resolution where a large gradient still needs their digits.
 log = joined(torch.log, elementwise("log", _log), lambda grad, x, _: divide(grad, x))
 sqrt = joined(torch.sqrt, _sqrt, _sqrt_gradient)
-rsqrt = joined(torch.rsqrt, scaled_rsqrt, lambda grad, x, y: divide(mul(mul(grad, y), -0.5), x))
+rsqrt = joined(torch.rsqrt, _rsqrt, lambda grad, x, y: divide(mul(mul(grad, y), -0.5), x))
 
 
 def whole_quotient(a: Value, b: Value) -> Value:

@@ -170,7 +170,7 @@ def _weighted(x: Tensor, shape: Ints, weight: Tensor | None = None, eps: Any = N
 @primitive("rms_norm")
 def _rms_norm(x: Value, shape: Ints, weight: None = None, eps: float | None = None) -> Value:
     rows = layout.reshape(x, (-1, math.prod(shape)))
-    return unit_rms(rows, torch.finfo(torch.float32).eps if eps is None else eps).values
+    return unit_rms(rows, torch.finfo(torch.float32).eps if eps is None else eps)
 
 
 @rule("layer_norm")
@@ -188,7 +188,7 @@ def _shifted(
 def _unit_rows(
     x: Value, shape: Ints, weight: None = None, bias: None = None, eps: float = 1e-5, *_: Any
 ) -> Value:
-    return standardize(layout.reshape(x, (-1, math.prod(shape))), eps)[0].values
+    return standardize(layout.reshape(x, (-1, math.prod(shape))), eps)
 
 
 def _standardize(rows: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
