@@ -35,7 +35,7 @@ _SETTLING_PROBE_SECONDS = 0.01
 _SETTLE_SECONDS = 0.4
 _SETTLE_SECONDS_AFTER_DEATH = 0.05
 _CAUSE_SECONDS = 5.0  # on a busy machine, word of a death comes well after its connections close
-_ANSWER_SECONDS = 0.7
+_ANSWER_SECONDS = 0.7  # after a timeout, when a rank may well be stopped
 # A death is noticed a little after it happens, and may already have broken a peer's connection.
 _DEATH_LAG = 0.1
 
@@ -302,20 +302,22 @@ class Supervisor:
         try:
             elsewhere = hosts.exchange(self._progress) if hosts else {}
         except ElsewhereOutOfStep:
+            # The rank here may be about to find the same, and its report should say so.
+            self._wait_until(lambda: bool(self._settled()), _SETTLE_SECONDS)
             raise self._desync_error(hosts) from None
         except ElsewhereTimedOut as late:
             raise self._timeout_error(late.args[0], hosts) from None
         if checks and out_of_step({**elsewhere, **self._progress}):
             raise self._desync_error(hosts)
 
-    def _gather_reports(self) -> dict[int, Report]:
+    def _gather_reports(self, seconds: float) -> dict[int, Report]:
         parties = [worker.rank for worker in self._workers if worker.rank < self._world_size]
         self._probe(in_detail=True)
-        self._wait_until(lambda: all(rank in self._reports for rank in parties), _ANSWER_SECONDS)
+        self._wait_until(lambda: all(rank in self._reports for rank in parties), seconds)
         return {rank: report for rank in parties if (report := self._reports.get(rank))}
 
     def _desync_error(self, hosts: OtherHosts | None) -> PartyError:
-        reports = self._gather_reports()
+        reports = self._gather_reports(_CAUSE_SECONDS)
         elsewhere = hosts.compare(reports) if hosts else {}
         return explain({**elsewhere, **reports}, between_hosts=hosts is not None)
 
@@ -347,7 +349,7 @@ class Supervisor:
         return failures.party_error(self.failures, self._world_size)
 
     def _timeout_error(self, seconds: float, hosts: OtherHosts | None) -> PartyError:
-        reports = self._gather_reports()
+        reports = self._gather_reports(_ANSWER_SECONDS)
         running = [worker for worker in self._workers if worker.rank not in self._replies]
         for worker in running:
             worker.request_stack()

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import select
 import signal
 import socket
 import sys
@@ -101,10 +102,14 @@ def test_a_segfault_shows_the_users_line(warm):
 
 
 def test_the_first_failure_comes_before_a_lower_ranks_later_one(warm, tmp_path):
+    class Reported:
+        def __repr__(self):
+            (tmp_path / "failing").touch()  # by now the rank has noted the time
+            return "first"
+
     def fail_in_turn():
         if current_party().rank == 1:
-            (tmp_path / "failing").touch()
-            raise KeyError("first")
+            raise KeyError(Reported())
         while not (tmp_path / "failing").exists():
             time.sleep(0.01)
         time.sleep(0.2)
@@ -168,11 +173,10 @@ def test_a_function_that_does_not_load_in_the_rank_says_so(warm):
         warm().run(print, Fragile())
 
 
-def test_a_rank_that_died_while_idle_is_replaced(warm, wait_until):
+def test_a_rank_that_died_while_idle_is_replaced(warm):
     first, _ = warm().run(os.getpid)
     os.kill(first, signal.SIGKILL)
-    assert wait_until(lambda: not psutil.pid_exists(first))
-    time.sleep(0.1)
+    assert select.select([warm()._pool._workers[0].status], [], [], 60)[0]  # word of it has come
     assert warm().run(lambda: 1) == [1, 1]
 
 

@@ -12,11 +12,13 @@ import pytest
 import torch
 
 from mpcpack import DesyncError, current_party
-from mpcpack.runtime.hosts.tls import gate, links
+from mpcpack.runtime.hosts.tls import gate, links, mesh
 from mpcpack.wire.checks import equality
 from mpcpack.wire.steps import current_steps
 
 ALICE, BOB, DEALER = range(3)
+# A rank's first call may come while its peer's launcher still has the port.
+EARLY_RANK = {"protocol": gate.PROTOCOL, "purpose": gate.DATA, "facts": {}}
 
 
 def tapped(fn, folder, *args):
@@ -36,8 +38,12 @@ def tapped(fn, folder, *args):
 
 @pytest.fixture
 def views(sides, monkeypatch):
-    """Runs a job. Gives its results, and each member's notes and messages by their sender."""
+    """Runs a job. Gives its results, and each member's notes and messages by their sender.
+
+    The dealer may leave before a party's last note, so its view has all that was posted for it too.
+    """
     notes, admit, receive = defaultdict(list), gate.Gate._admit, links.Link.receive
+    post = mesh.Mesh.post
 
     async def admitting(self, link, expected):
         link.holder = self._roster.rank
@@ -45,9 +51,17 @@ def views(sides, monkeypatch):
 
     async def receiving(link):
         if note := await receive(link):
-            notes[link.holder].append({k: v for k, v in note.items() if k not in ("id", "joined")})
+            said = {k: v for k, v in note.items() if k not in ("id", "joined")}
+            if said != EARLY_RANK:
+                notes[link.holder].append(said)
         return note
 
+    def posting(self, for_parties, for_dealer):
+        if self._roster.rank != DEALER:
+            notes[DEALER].append(json.loads(json.dumps(for_dealer)))
+        post(self, for_parties, for_dealer)
+
+    monkeypatch.setattr(mesh.Mesh, "post", posting)
     monkeypatch.setattr(gate.Gate, "_admit", admitting)
     monkeypatch.setattr(links.Link, "receive", receiving)
 
