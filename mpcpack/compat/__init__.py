@@ -13,7 +13,8 @@ __all__ = ["active_patches", "handovers", "intercept", "repairing", "skipped_pat
 _PATCHES = {
     "fast": ("config", "tensors", "submodules"),
     "config": ("patches",),
-    "files": ("patches",),
+    "files": ("unpickling", "loading", "tuple_cache"),
+    "launching": ("masks", "forked_parties"),
     "tensors": ("engine", "limits", "encoding", "precision", "operations", "reductions"),
     "autograd": ("graph", "parameters", "recording", "formulas", "layers", "losses", "functions"),
     "calls": ("torch_calls", "methods"),

@@ -4,7 +4,11 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from mpcpack.compat.patching import repair
+from mpcpack.compat.patching import Patch
+
+_conversion = Patch("model-conversion", "It failed on torch's exporter, and on most operators.")
+_dealer = Patch("native-dealer", "CrypTen's dealer served only its own protocols.")
+_CONVERTERS = "crypten.nn", "crypten.nn.onnx_converter"
 
 
 @cache
@@ -33,6 +37,10 @@ def corrections(*args: Any) -> Any:
     return ttp_server.corrections(*args)
 
 
+_dealer.sets("crypten.mpc.provider:TTPServer", corrections=corrections)
+
+
+@_conversion.instead(_CONVERTERS, "from_pytorch")
 def from_pytorch(pytorch_model: Any, dummy_input: Any) -> Any:
     """Converts a torch module by tracing it on `dummy_input`. See `mpcpack.convert`."""
     from mpcpack.models import conversion
@@ -40,17 +48,9 @@ def from_pytorch(pytorch_model: Any, dummy_input: Any) -> Any:
     return conversion.from_pytorch(pytorch_model, dummy_input)
 
 
+@_conversion.instead(_CONVERTERS, "from_onnx")
 def from_onnx(onnx_string_or_file: Any) -> Any:
     """Converts ONNX bytes or an open ONNX file. See `mpcpack.convert`."""
     from mpcpack.models import conversion
 
     return conversion.from_onnx(onnx_string_or_file)
-
-
-@repair
-def model_conversion() -> None:
-    """from_pytorch fails on torch's current exporter, and most operators are refused."""
-    import crypten.nn
-
-    for module in (crypten.nn, crypten.nn.onnx_converter):
-        module.from_pytorch, module.from_onnx = from_pytorch, from_onnx

@@ -2,17 +2,20 @@
 
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any, Literal, TypeVar, get_args
 
 from mpcpack.errors import MpcpackError
 
-Apply = Callable[[], None]
 Method = Callable[..., Any]
+Function = TypeVar("Function", bound=Method)
 Wrap = Callable[[Any], Any]  # from what stands there now to what takes its place
+Undo = Callable[[], None]
 Stage = Literal["speed-up", "under the repairs", "repair", "front", "over the repairs"]
 
 TESTED_CRYPTEN = "0.4.1"
@@ -25,64 +28,92 @@ class RepairError(MpcpackError, ImportError):
 
 @dataclass(frozen=True)
 class Patch:
+    """Changes that are made, stage by stage, once CrypTen has been imported.
+
+    An owner is a class or a module, its name as "module:Class", or a tuple of those. A speed-up
+    changes no share and no result, and MPCPACK_NO_SPEEDUPS=1 skips it.
+    """
+
     name: str
-    stage: Stage
     reason: str
-    apply: Apply
+    stage: Stage = "repair"
+    changes: list[Callable[[], Undo | None]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        _registered.append(self)
 
     @property
     def kind(self) -> str:
         return "speed-up" if self.stage == "speed-up" else "repair"
 
+    def around(self, owner: Any, *names: str) -> Callable[[Function], Function]:
+        """The function takes the place of each, and gets the original before its arguments."""
+        return lambda function: self._replace(owner, names, partial(wrapping, function), function)
+
+    def instead(self, owner: Any, *names: str) -> Callable[[Function], Function]:
+        return lambda function: self._replace(owner, names, lambda _: function, function)
+
+    def sets(self, owner: Any, **attributes: Any) -> None:
+        for each in owner if isinstance(owner, tuple) else [owner]:
+            self.changes.extend(partial(_set, each, *item) for item in attributes.items())
+
+    def runs(self, change: Function) -> Function:
+        self.changes.append(change)
+        return change
+
+    def _replace(
+        self, owner: Any, names: tuple[str, ...], wrap: Wrap, result: Function
+    ) -> Function:
+        for each in owner if isinstance(owner, tuple) else [owner]:
+            self.changes.extend(partial(replace, each, name, wrap) for name in names)
+        return result
+
 
 _registered: list[Patch] = []
 _active: list[Patch] = []
 _skipped: list[tuple[Patch, str]] = []
-_replaced: list[tuple[Any, str, Any]] = []
-_INHERITED = object()
 
 
-def _register(stage: Stage, apply: Apply) -> Apply:
-    reason = (apply.__doc__ or "").strip().split("\n")[0]
-    _registered.append(Patch(apply.__name__.replace("_", "-"), stage, reason, apply))
-    return apply
+def wrapping(function: Method, original: Method) -> Method:
+    """Passes for `original`, and calls `function(original, ...)`."""
+
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return function(original, *args, **kwargs)
+
+    return patched
 
 
-def repair(apply: Apply) -> Apply:
-    """Registers a repair under its function's name; the docstring's first line is the reason."""
-    return _register("repair", apply)
+def _resolved(owner: Any) -> Any:
+    return pkgutil.resolve_name(owner) if isinstance(owner, str) else owner
 
 
-def speed_up(apply: Apply) -> Apply:
-    """Registers a patch that changes no share and no result. MPCPACK_NO_SPEEDUPS=1 skips it."""
-    return _register("speed-up", apply)
+def _set(owner: Any, name: str, value: Any) -> Undo:
+    own = vars(owner := _resolved(owner))
+    undo = (
+        partial(setattr, owner, name, own[name]) if name in own else partial(delattr, owner, name)
+    )
+    setattr(owner, name, value)
+    return undo
 
 
-def seam(stage: Stage) -> Callable[[Apply], Apply]:
-    """Registers a repair that must go in before all the others, or after them."""
-    return lambda apply: _register(stage, apply)
-
-
-def replace(owner: Any, name: str, wrap: Wrap) -> None:
-    """Replaces a module's function or a class's method with `wrap(original)`, for good."""
-    _replaced.append((owner, name, _install(owner, name, wrap)))
-
-
-def _install(owner: Any, name: str, wrap: Wrap) -> Any:
-    previous = vars(owner).get(name, _INHERITED)
-    original = inspect.getattr_static(owner, name)
+def replace(owner: Any, name: str, wrap: Wrap) -> Undo:
+    """Replaces a module's function or a class's method with `wrap(original)`."""
+    original = inspect.getattr_static(_resolved(owner), name)
     if isinstance(original, staticmethod | classmethod):
-        setattr(owner, name, type(original)(wrap(original.__func__)))
-    else:
-        setattr(owner, name, wrap(original))
-    return previous
+        return _set(owner, name, type(original)(wrap(original.__func__)))
+    return _set(owner, name, wrap(original))
 
 
-def _restore(owner: Any, name: str, previous: Any) -> None:
-    if previous is _INHERITED:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, previous)
+@contextmanager
+def intercept(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
+    """`replace`, inside the block."""
+    undo = replace(owner, name, wrap)
+    try:
+        yield
+    finally:
+        undo()
 
 
 def repair_error(name: str, reason: str, error: Exception) -> RepairError:
@@ -98,26 +129,30 @@ def repair_error(name: str, reason: str, error: Exception) -> RepairError:
 
 
 def _apply(patch: Patch) -> None:
-    _replaced.clear()
     try:
-        patch.apply()
+        with ExitStack() as done:
+            for change in patch.changes:
+                if undo := change():
+                    done.callback(undo)
+            done.pop_all()
     except Exception as error:
         if patch.kind == "repair":
             raise repair_error(patch.name, patch.reason, error) from error
-        while _replaced:
-            _restore(*_replaced.pop())
         _skipped.append((patch, f"{type(error).__name__}: {error}"))
     else:
         _active.append(patch)
+
+
+def wants_speed_ups() -> bool:
+    return os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0")
 
 
 def apply_patches() -> None:
     """Speed-ups go first: they stand in for CrypTen's own code, which the repairs then wrap."""
     _active.clear()
     _skipped.clear()
-    skip_speed_ups = os.environ.get("MPCPACK_NO_SPEEDUPS", "") not in ("", "0")
     for patch in sorted(_registered, key=lambda patch: get_args(Stage).index(patch.stage)):
-        if patch.kind == "repair" or not skip_speed_ups:
+        if patch.kind == "repair" or wants_speed_ups():
             _apply(patch)
 
 
@@ -128,13 +163,3 @@ def active_patches() -> tuple[Patch, ...]:
 def skipped_patches() -> tuple[tuple[Patch, str], ...]:
     """The speed-ups that could not be applied here, each with the cause."""
     return tuple(_skipped)
-
-
-@contextmanager
-def intercept(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
-    """Replaces a module's function or a class's method with `wrap(original)` inside the block."""
-    previous = _install(owner, name, wrap)
-    try:
-        yield
-    finally:
-        _restore(owner, name, previous)

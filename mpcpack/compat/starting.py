@@ -6,13 +6,11 @@ import socket
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
 from pathlib import Path
 
-from mpcpack.compat import handovers
-from mpcpack.compat.patching import repair, replace
+from mpcpack.compat.patching import Method, Patch
 
 # Set in the environment of a script that mpcpack runs on several ranks, and so in its children.
 # It names a file that a refusal leaves, since a script may not ask how its children ended.
@@ -29,6 +27,10 @@ _UNPROTECTED = (
 )
 _PATIENCE_SECONDS = 3.0
 supervised = False  # whether this process's parent has started the others, and watches them
+
+_init = Patch(
+    "silent-init", "It waited in silence for absent parties, and met others in the clear."
+)
 
 
 def refuse_parties_in_script() -> None:
@@ -82,52 +84,22 @@ def _has_peers_elsewhere() -> bool:
     return any(other != own for other in hosts)
 
 
-@repair
-def silent_init() -> None:
-    """crypten.init() waited in silence for absent parties, and met others in the clear."""
-    from crypten.communicator import DistributedCommunicator
-
-    def announcing(initialize: Callable[..., None]) -> Callable[..., None]:
-        @wraps(initialize)
-        def join(cls: type, rank: int, world_size: int, init_ttp: bool = False) -> None:
-            size = int(os.environ.get("WORLD_SIZE", world_size))
-            if size > 1:
-                refuse_parties_in_script()
-            if supervised or size + init_ttp < 2:
-                initialize(cls, rank, world_size, init_ttp)
-                return
-            message = _awaited(os.environ.get("RANK", str(rank)), size, init_ttp)
-            # No error, since the others may be late, or may have seeded the same random name.
-            notice = threading.Timer(
-                _PATIENCE_SECONDS, logging.getLogger("mpcpack").warning, ["%s", message]
-            )
-            notice.start()
-            try:
-                initialize(cls, rank, world_size, init_ttp)
-            finally:
-                notice.cancel()
-            if _has_peers_elsewhere():
-                logging.getLogger("mpcpack").warning(_UNPROTECTED)
-
-        return join
-
-    replace(DistributedCommunicator, "initialize", announcing)
-
-
-@repair
-def native_dealer() -> None:
-    """CrypTen's dealer served only its own protocols."""
-    from crypten.mpc.provider import TTPServer
-
-    TTPServer.corrections = handovers.corrections
-
-
-@repair
-def run_multiprocess() -> None:
-    """It lost tensors, hung on large results and after torch had used threads, and hid failures."""
-    import crypten
-
-    from mpcpack.compat.launching import forked_parties
-
-    for module in (crypten.mpc, crypten.mpc.context):
-        replace(module, "run_multiprocess", lambda _: forked_parties.run_multiprocess)
+@_init.around("crypten.communicator:DistributedCommunicator", "initialize")
+def _join(original: Method, cls: type, rank: int, world_size: int, init_ttp: bool = False) -> None:
+    size = int(os.environ.get("WORLD_SIZE", world_size))
+    if size > 1:
+        refuse_parties_in_script()
+    if supervised or size + init_ttp < 2:
+        original(cls, rank, world_size, init_ttp)
+        return
+    warn = logging.getLogger("mpcpack").warning
+    message = _awaited(os.environ.get("RANK", str(rank)), size, init_ttp)
+    # No error, since the others may be late, or may have seeded the same random name.
+    notice = threading.Timer(_PATIENCE_SECONDS, warn, ["%s", message])
+    notice.start()
+    try:
+        original(cls, rank, world_size, init_ttp)
+    finally:
+        notice.cancel()
+    if _has_peers_elsewhere():
+        warn(_UNPROTECTED)

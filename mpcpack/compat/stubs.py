@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, TypeVar
 
-from mpcpack.compat.patching import Method, Wrap, replace, seam
+from mpcpack.compat.patching import Method, Patch, Wrap, replace
 
 Result = TypeVar("Result")
 Hook = tuple[Any, str, Wrap]
@@ -41,6 +41,7 @@ class _Stub:
 
 
 _stubs: dict[tuple[Any, str], _Stub] = {}
+_hooks = Patch("observer-stubs", "No check could see an operation.", "over the repairs")
 
 
 def _defining(owner: Any, name: str) -> tuple[Any, str]:
@@ -101,32 +102,8 @@ class Protocols:
         return protocol(*operands)
 
 
-@seam("under the repairs")
-def keyed_masks() -> None:
-    """Masks came from a Mersenne Twister, whose 32-bit seed a peer can search."""
-    import crypten
-    from crypten.common import rng
-    from crypten.mpc.primitives import arithmetic, binary
-    from crypten.mpc.provider import tfp_provider, ttp_provider
-
-    from mpcpack.compat.launching import masks
-
-    for module in (rng, arithmetic, tfp_provider, ttp_provider):
-        replace(module, "generate_random_ring_element", masks.random_ring_element)
-    for module in (rng, binary, tfp_provider, ttp_provider):
-        replace(module, "generate_kbit_random_tensor", masks.random_bits)
-    for kind, xor in (arithmetic.ArithmeticSharedTensor, False), (binary.BinarySharedTensor, True):
-        replace(kind, "PRZS", partial(masks.zero_sharing, kind, binary=xor))
-    replace(crypten, "_setup_prng", masks.keys_from_the_system)
-    replace(crypten, "manual_seed", masks.keys_from_seeds)
-    client = ttp_provider.TTPClient._TTPClient__TTPClient
-    replace(client, "_setup_generators", lambda _: masks.receive_dealer_key)
-    replace(ttp_provider.TTPServer, "_setup_generators", lambda _: masks.send_dealer_keys)
-
-
-@seam("over the repairs")
-def observer_stubs() -> None:
-    """Step checks, range checks and leak tests need to see operations, and CrypTen has no hooks."""
+@_hooks.runs
+def _stub_cryptens_operations() -> None:
     import crypten
     from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 

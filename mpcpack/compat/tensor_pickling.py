@@ -13,7 +13,9 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from mpcpack.compat.patching import repair, replace
+from mpcpack.compat.patching import Patch
+
+_sending = Patch("sending-tensors", "send_obj sent all of a tensor for a view of it.")
 
 
 class TensorPickler(pickle.Pickler):
@@ -114,14 +116,14 @@ def _restore(tensor: Any, state: Any) -> None:
         tensor.__setstate__(state)
 
 
-@repair
-def sending_tensors() -> None:
-    """send_obj sent all of a tensor for a view of it, and failed on an nn.Buffer or a subclass."""
-    import torch
-    from crypten.common.serial import RestrictedUnpickler
-    from crypten.communicator import distributed_communicator
+_sending.sets("crypten.communicator.distributed_communicator", pickle=SimpleNamespace(dumps=dumps))
 
-    replace(distributed_communicator, "pickle", lambda _: SimpleNamespace(dumps=dumps))
-    safe = vars(RestrictedUnpickler)["_RestrictedUnpickler__SAFE_CLASSES"]
+
+@_sending.runs
+def _admit_our_reducers() -> None:
+    import torch
+
+    from mpcpack.compat.files.unpickling import registered_classes
+
     for value in (_as_kind, _restore, torch.Tensor, torch.nn.Parameter):
-        safe[f"{value.__module__}.{value.__qualname__}"] = value
+        registered_classes()[f"{value.__module__}.{value.__qualname__}"] = value

@@ -15,11 +15,11 @@ from crypten.mpc.primitives import ArithmeticSharedTensor
 from torch.nn import functional
 
 from mpcpack import protocols
-from mpcpack.compat.autograd import losses
+from mpcpack.compat.autograd.losses import binary_cross_entropy, flipped
 from mpcpack.compat.fast.tensors import wrapped
 from mpcpack.compat.patching import Method
 from mpcpack.compat.tensors.reductions import var_arguments
-from mpcpack.secret import comparisons, curves, layout, norms, powers, windows
+from mpcpack.secret import comparisons, curves, layout, powers, windows
 from mpcpack.secret.arithmetic import BILINEAR, matmul, mean, mul, neg, over_public, sub
 from mpcpack.secret.values import Secret, Value, is_secret, parts, require_within
 from mpcpack.torch_ops.calls import call
@@ -62,24 +62,6 @@ def _over_axes(reduce: Callable[[Secret, list[int]], Secret]) -> Method:
     return method
 
 
-def _reduced(x: Secret, dim: Any, keepdim: bool, reduce: Callable[[Secret], Secret]) -> Secret:
-    """`reduce` takes the last axis, and leaves it with size one."""
-
-    def over_rows(x: Secret, axes: list[int]) -> Secret:
-        rows = layout.gather_axes(x, axes)
-        return layout.reshape(reduce(rows), rows.shape[:-1])
-
-    return _over_axes(over_rows)(x, dim, keepdim)
-
-
-def _softmax(x: Secret, dim: int) -> Secret:
-    return powers.softmax(x, *_axes(x, dim)) if x.dim() else call(torch.softmax, (x, dim), {})
-
-
-def _log_softmax(x: Secret, dim: int) -> Secret:
-    return sub(x, _reduced(x, dim, True, powers.log_sum_exp))
-
-
 def _max(x: Secret, dim: int | None = None, keepdim: bool = False, one_hot: bool = True) -> Any:
     if dim is None:
         return layout.reshape(PRIMITIVES["amax"](x), ())
@@ -108,12 +90,10 @@ def _argmax(x: Secret, dim: Any = None, keepdim: bool = False, one_hot: bool = T
 
 
 def _var(x: Secret, *args: Any, **options: Any) -> Secret:
+    """Of a single value it is zero, as in CrypTen."""
     dim, biased, keepdim = var_arguments(*args, **options)
-
-    def variance(rows: Value) -> Secret:
-        return norms.mean_square(sub(rows, mean(rows, [-1])), max(rows.shape[-1] - (not biased), 1))
-
-    return _reduced(x, dim, keepdim, variance)
+    has_several = any(x.shape[axis] > 1 for axis in _axes(x, dim))
+    return call(torch.var, (x, dim), {"correction": int(has_several > biased), "keepdim": keepdim})
 
 
 def _norm(x: Secret, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Secret:
@@ -214,35 +194,34 @@ def _cosine_similarity(x1: Secret, x2: Value, dim: int = 1, eps: float | None = 
     return call(functional.cosine_similarity, arguments, {})
 
 
-def _mean_loss(name: str, x: Secret, target: Value, skip_forward: bool = False) -> Any:
+def _mean_loss(function: Method, x: Secret, target: Value, skip_forward: bool = False) -> Any:
     is_usual = is_secret(target) and not target.requires_grad
-    is_usual &= x.dim() == 2 or name != "CrossEntropyLoss"
+    is_usual &= x.dim() == 2 or function is not functional.cross_entropy
     if skip_forward and is_usual:  # the gradient alone is cheaper, and CrypTen's loses nothing
         return NotImplemented
     assert x.size() == target.size(), "input and target must have the same size"
-    for value in (x, target) if name == "BCELoss" else ():
+    for value in (x, target) if function is binary_cross_entropy else ():
         if is_secret(value):
             require_within(value, 0, 1, "a probability")
-    is_logit = name == "BCEWithLogitsLoss"
-    each = sub(curves.softplus(x), mul(x, target)) if is_logit else losses.of_each(name, x, target)
-    loss = each.mean()
+    loss = function(x, target)
     return sub(loss, loss.detach()) if skip_forward else loss
 
 
 def _rappor_loss(x: Secret, target: Value, alpha: float, skip_forward: bool = False) -> Any:
     if not alpha or skip_forward:
-        return _mean_loss("BCEWithLogitsLoss", x, target, skip_forward)
-    return _mean_loss("BCELoss", losses.flipped(x, alpha), target)
+        return _mean_loss(functional.binary_cross_entropy_with_logits, x, target, skip_forward)
+    return _mean_loss(binary_cross_entropy, flipped(x, alpha), target)
 
 
 _COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 _AS_IN_TORCH = "abs cos erf exp neg relu sigmoid sin sqrt tanh"
+_BY_A_PLAN = "cumsum log_softmax prod softmax trace"
 
 TABLE: dict[str, Method] = {
     **{name: PRIMITIVES[name] for name in _AS_IN_TORCH.split()},
     **{name: _binary(PRIMITIVES[name]) for name in ("add", "mul", "sub", *_COMPARISONS)},
     **{f"__{name}__": PRIMITIVES[name] for name in _COMPARISONS},
-    **{name: _torchs(getattr(torch.Tensor, name)) for name in ("cumsum", "prod", "trace")},
+    **{name: _torchs(getattr(torch.Tensor, name)) for name in _BY_A_PLAN.split()},
     "__rsub__": PRIMITIVES["rsub"],
     "_eqz_2PC": lambda x: comparisons.equal(x, 0),
     "_feature_dropout": _dropout,
@@ -251,15 +230,17 @@ TABLE: dict[str, Method] = {
     "argmin": lambda x, *args, **options: _argmax(neg(x), *args, **options),
     "avg_pool2d": _torchs(functional.avg_pool2d),
     "batchnorm": _batchnorm,
-    "binary_cross_entropy": partial(_mean_loss, "BCELoss"),
-    "binary_cross_entropy_with_logits": partial(_mean_loss, "BCEWithLogitsLoss"),
+    "binary_cross_entropy": partial(_mean_loss, binary_cross_entropy),
+    "binary_cross_entropy_with_logits": partial(
+        _mean_loss, functional.binary_cross_entropy_with_logits
+    ),
     "conv1d": _convolution("conv1d", "padding", "stride"),
     "conv2d": _convolution("conv2d", "stride", "padding"),
     "conv_transpose1d": _convolution("conv_transpose1d", "stride", "padding"),
     "conv_transpose2d": _convolution("conv_transpose2d", "stride", "padding"),
     "cosine_similarity": _cosine_similarity,
     "cossin": lambda x: (curves.cos(x), curves.sin(x)),
-    "cross_entropy": partial(_mean_loss, "CrossEntropyLoss"),
+    "cross_entropy": partial(_mean_loss, functional.cross_entropy),
     "div": _binary(powers.divide),
     "dot": _dot,
     "dropout": _dropout,
@@ -267,7 +248,6 @@ TABLE: dict[str, Method] = {
     "index_add": _adding_at(torch.index_add),
     "inv_sqrt": powers.rsqrt,
     "log": lambda x, input_in_01=False: powers.log(x),
-    "log_softmax": _log_softmax,
     "matmul": _binary(_matmul),
     "max": _max,
     "max_pool2d": _max_pool2d,
@@ -280,7 +260,6 @@ TABLE: dict[str, Method] = {
     "reciprocal": lambda x, input_in_01=False: powers.divide(1, x),
     "relu6": lambda x: _hardtanh(x, 0, 6),
     "scatter_add": _adding_at(torch.scatter_add),
-    "softmax": _softmax,
     "square": lambda x: mul(x, x),
     "sum": _over_axes(layout.total),
     "var": _var,

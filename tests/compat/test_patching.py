@@ -36,12 +36,7 @@ def no_patches(monkeypatch):
 def test_a_speed_up_that_fails_half_way_steps_aside(no_patches):
     library = SimpleNamespace(draw=abs)
 
-    @patching.speed_up
-    def quick_draws():
-        """Drawing is slow."""
-        patching.replace(library, "draw", lambda _: round)
-        patching.replace(library, "gone", lambda _: round)
-
+    patching.Patch("quick-draws", "It is slow.", "speed-up").instead(library, "draw", "gone")(round)
     patching.apply_patches()
     [(patch, cause)] = compat.skipped_patches()
     assert (patch.name, cause) == ("quick-draws", "AttributeError: gone")
@@ -50,11 +45,7 @@ def test_a_speed_up_that_fails_half_way_steps_aside(no_patches):
 
 
 def test_a_repair_that_fails_is_named_with_the_tested_versions(no_patches):
-    @patching.repair
-    def moved_function():
-        """It moved."""
-        return torch.no_such_function
-
+    patching.Patch("moved-function", "It moved.").instead("torch", "no_such_function")(round)
     with pytest.raises(ImportError) as caught:
         patching.apply_patches()
     assert isinstance(caught.value, MpcpackError)

@@ -9,7 +9,9 @@ from torch.autograd import function
 from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import Node, is_recording, needs_gradient, secret_like
 from mpcpack.compat.dtypes import label_of, set_dtype
-from mpcpack.compat.patching import repair
+from mpcpack.compat.patching import Patch
+
+_functions = Patch("custom-functions", "A torch.autograd.Function's backward never ran on secrets.")
 
 
 class _Context(function.FunctionCtx):
@@ -68,8 +70,5 @@ def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     return _attached(kind, context, args, secret_like(next(filter(needs_gradient, args)), results))
 
 
-@repair
-def custom_functions() -> None:
-    """A torch.autograd.Function ran on secrets, but its backward never did."""
-    # Beneath Function.apply, so that it holds for an `apply` that was already bound to a name.
-    function._SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+# Beneath Function.apply, so that it holds for an `apply` that was already bound to a name.
+_functions.sets(function._SingleLevelFunction, apply=classmethod(_apply))

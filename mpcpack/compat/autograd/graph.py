@@ -23,7 +23,7 @@ from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.fast.shares import shared
 from mpcpack.compat.fast.tensors import wrapped
-from mpcpack.compat.patching import repair, replace
+from mpcpack.compat.patching import Patch
 from mpcpack.compat.stubs import Protocols
 from mpcpack.compat.tensors.engine import as_crypten, is_native
 
@@ -34,6 +34,7 @@ GRADIENT_BITS = 28
 
 _class_attributes = vars(CrypTensor)  # its metaclass makes a plain look-up slow
 _order = itertools.count()
+_backward = Patch("backward-pass", "It recursed, and passed in silence over what it had freed.")
 
 
 def is_recording() -> bool:
@@ -279,6 +280,7 @@ def _first_gradient(tensor: Any, given: Any) -> Any:
     return _as_gradient(given.reshape(()).expand(tensor.size()), tensor)
 
 
+@_backward.instead(CrypTensor, "backward")
 def backward(
     self: Any,
     grad_input: Any = None,
@@ -320,9 +322,3 @@ def backward(
             _, node = heapq.heappop(newest_first)
             for source, part in node.run(waiting.pop(node), bool(retain_graph)):
                 send(source, part)
-
-
-@repair
-def backward_pass() -> None:
-    """backward recursed, shared gradients' memory, and passed in silence over what it had freed."""
-    replace(CrypTensor, "backward", lambda _: backward)

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterator
-from functools import wraps
 from typing import Any
 
 import crypten
@@ -10,10 +9,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.patching import Method, Patch
 
 # The module and the name under which each parameter was last listed.
 _places: Any = WeakIdKeyDictionary()
+_replaced = Patch("replaced-parameters", "An optimizer from before encrypt() held the plain ones.")
 
 
 def note_places(module: Any) -> None:
@@ -22,13 +22,10 @@ def note_places(module: Any) -> None:
             _places[parameter] = weakref.ref(module), name
 
 
-def noting_places(original: Method) -> Method:
-    @wraps(original)
-    def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
-        note_places(self)
-        return original(self, *args, **kwargs)
-
-    return named_parameters
+@_replaced.around(crypten.nn.Module, "named_parameters")
+def _named_parameters(original: Method, self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    note_places(self)
+    return original(self, *args, **kwargs)
 
 
 def is_parameter(tensor: Any) -> bool:
@@ -65,18 +62,10 @@ def follow(optimizer: Any, *_: Any) -> None:
                 optimizer.state.pop(key, None)
 
 
-def following(original: Method) -> Method:
-    @wraps(original)
-    def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
-        follow(self)
-        return original(self, *args, **kwargs)
-
-    return zero_grad
+@_replaced.around(crypten.optim.Optimizer, "zero_grad")
+def _zero_grad(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    follow(self)
+    return original(self, *args, **kwargs)
 
 
-@repair
-def replaced_parameters() -> None:
-    """An optimizer that was made before encrypt() went on holding the plain parameters."""
-    replace(crypten.nn.Module, "named_parameters", noting_places)
-    replace(crypten.optim.Optimizer, "zero_grad", following)
-    register_optimizer_step_pre_hook(follow)
+_replaced.runs(lambda: register_optimizer_step_pre_hook(follow).remove)

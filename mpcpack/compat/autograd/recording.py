@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import crypten
@@ -14,7 +14,7 @@ from crypten.mpc import MPCTensor
 
 from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import Node, is_recording, needs_gradient, tensors_in
-from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.patching import Method, Patch
 from mpcpack.compat.products import PRODUCTS
 
 # The gradient of each operand reads only the other one.
@@ -29,6 +29,10 @@ _OTHER_NAMES = {
     "value": "other",
     "y": "other",
 }
+
+_graph = Patch("recorded-graph", "A tensor was its own node, so a write gave it no new history.")
+_comparisons = Patch("comparison-gradients", "They passed, so that of x * (x > 0) was wrong.")
+_modes = Patch("grad-modes", "torch.no_grad() had no effect on CrypTensors.")
 
 
 def is_needed(*values: Any) -> bool:
@@ -78,6 +82,7 @@ def record(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return tuple(map(attached, results)) if isinstance(results, tuple) else attached(results)
 
 
+@_graph.instead(CrypTensor, "_get_autograd_forward_function")
 def _forward_function(self: CrypTensor, name: str, grad_fn: Any, in_place: bool = False) -> Method:
     """For the kinds of CrypTensor that still go through CrypTen's look-up: all but MPCTensor."""
     # A static method, such as cat, is looked up on a stand-in.
@@ -92,17 +97,15 @@ def _forward_function(self: CrypTensor, name: str, grad_fn: Any, in_place: bool 
     return forward
 
 
-def _unrecorded(original: Method) -> Method:
+@_graph.around(CrypTensor, "detach")
+@_comparisons.around(MPCTensor, "_ltz")
+def _unrecorded(original: Method, self: CrypTensor, *args: Any, **kwargs: Any) -> Any:
     """For a result that has no gradient. CrypTen builds it in a clone, which has the operand's."""
-
-    @wraps(original)
-    def outside_the_graph(self: CrypTensor, *args: Any, **kwargs: Any) -> Any:
-        with CrypTensor.no_grad():
-            return original(self, *args, **kwargs)
-
-    return outside_the_graph
+    with CrypTensor.no_grad():
+        return original(self, *args, **kwargs)
 
 
+@_graph.instead(CrypTensor, "detach_")
 def _detach_(self: CrypTensor) -> CrypTensor:
     """Takes the tensor out of the graph, and makes it a leaf."""
     self.requires_grad, self.grad_fn, self._base = False, None, None
@@ -115,33 +118,11 @@ def _state_without_graph(self: CrypTensor) -> dict[str, Any]:
     return state | {"grad_fn": None}
 
 
-@repair
-def recorded_graph() -> None:
-    """A tensor was its own node, so a write could not give it a new history."""
-    replace(CrypTensor, "_get_autograd_forward_function", lambda _: _forward_function)
-    replace(CrypTensor, "detach", _unrecorded)
-    replace(CrypTensor, "detach_", lambda _: _detach_)
-    CrypTensor.__getstate__ = _state_without_graph
+_graph.sets(CrypTensor, __getstate__=_state_without_graph)
 
 
-@repair
-def comparison_gradients() -> None:
-    """Gradients passed through comparisons and argmax, so that of x * (x > 0) was wrong."""
-    replace(MPCTensor, "_ltz", _unrecorded)
-
-
-def _enabling_torch_too(original: Method) -> Method:
-    @wraps(original)
-    @contextmanager
-    def enable_grad() -> Iterator[None]:
-        with torch.enable_grad(), original():
-            yield
-
-    return enable_grad
-
-
-@repair
-def grad_modes() -> None:
-    """torch.no_grad() had no effect on CrypTensors."""
-    for owner in (crypten, CrypTensor):
-        replace(owner, "enable_grad", _enabling_torch_too)
+@_modes.around((crypten, CrypTensor), "enable_grad")
+@contextmanager
+def _enable_grad(original: Method) -> Iterator[None]:
+    with torch.enable_grad(), original():
+        yield

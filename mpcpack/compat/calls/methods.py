@@ -9,7 +9,7 @@ On the native engine the last are those that send nothing, or are written in oth
 """
 
 import inspect
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import crypten
@@ -28,7 +28,7 @@ from mpcpack.compat.calls import moves, results, routes, writes
 from mpcpack.compat.calls.torch_calls import has_secret, torchs_attribute, torchs_method
 from mpcpack.compat.dtypes import from_numpy, promoted, set_dtype
 from mpcpack.compat.fast.config import setting
-from mpcpack.compat.patching import Method, replace, seam
+from mpcpack.compat.patching import Method, Patch
 from mpcpack.compat.tensors.engine import as_crypten, is_native
 
 _ARITHMETIC = crypten.mpc.arithmetic
@@ -37,6 +37,8 @@ _NOT_OPERATIONS = {"__len__", "__setitem__", "cat", "dim", "nelement", "numel", 
 _NOT_OPERATIONS |= {"__rtruediv__", "_eix", "_max_pool2d_backward", "stack"}
 # Their gradient follows from the methods that they are written in, and CrypTen's own is wrong.
 _COMPOSED = ("polynomial",)
+
+_calls = Patch("method-calls", "They ran CrypTen's protocols, and lost dtypes and writes.", "front")
 
 
 def _cryptens(name: str, own: Method | None, *args: Any, **kwargs: Any) -> Any:
@@ -117,19 +119,16 @@ def _watched_look_up(x: MPCTensor, name: str) -> Any:
     return found
 
 
-def _registering(original: Method) -> Method:
+@_calls.around(gradients, "register_function")
+def _register_function(original: Method, name: str) -> Method:
     """A program's own gradient function may be that of a method which it adds to the class."""
 
-    @wraps(original)
-    def register_function(name: str) -> Method:
-        def register(function: type) -> type:
-            original(name)(function)
-            MPCTensor.__getattribute__ = _watched_look_up
-            return function
+    def register(function: type) -> type:
+        original(name)(function)
+        MPCTensor.__getattribute__ = _watched_look_up
+        return function
 
-        return register
-
-    return register_function
+    return register
 
 
 def _missing(x: MPCTensor, name: str) -> Any:
@@ -141,74 +140,57 @@ def _missing(x: MPCTensor, name: str) -> Any:
     return torchs_attribute(x, name)
 
 
-def _joining(name: str, own: Method) -> Method:
-    def join(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        result = _cryptens(name, own, tensors, *args, **kwargs)
-        return inherit(set_dtype(result, promoted(tensors)), tensors)
-
-    return join
+@_calls.around(MPCTensor, "cat", "stack")
+def _join(original: Method, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _cryptens(original.__name__, original, tensors, *args, **kwargs)
+    return inherit(set_dtype(result, promoted(tensors)), tensors)
 
 
-def _joining_any(name: str, original: Method) -> Method:
+@_calls.around(crypten, "cat", "stack")
+def _join_any(original: Method, tensors: Any, dim: int = 0) -> Any:
     """CrypTen's gave a lone tensor back uncopied, and ignored `dim` for plain ones."""
-
-    @wraps(original)
-    def join(tensors: Any, dim: int = 0) -> Any:
-        if isinstance(tensors, list) and all(map(torch.is_tensor, tensors)) and name == "cat":
-            return torch.cat(tensors, dim)
-        if isinstance(tensors, list) and tensors and {*map(type, tensors)} == {MPCTensor}:
-            return vars(MPCTensor)[name](list(tensors), dim=dim)
-        return original(tensors, dim)
-
-    return join
+    name = original.__name__
+    if isinstance(tensors, list) and all(map(torch.is_tensor, tensors)) and name == "cat":
+        return torch.cat(tensors, dim)
+    if isinstance(tensors, list) and tensors and {*map(type, tensors)} == {MPCTensor}:
+        return vars(MPCTensor)[name](list(tensors), dim=dim)
+    return original(tensors, dim)
 
 
-def _setting_item(original: Method) -> Method:
-    @wraps(original)
-    def set_item(x: MPCTensor, index: Any, value: Any) -> None:
-        __tracebackhide__ = True
-        if x.ptype is not _ARITHMETIC:
-            original(x, index, value)
-        elif has_secret(index):
-            torchs_method("__setitem__", x, index, value)
-        else:
-            writes.write(x, index, value)
-
-    return set_item
+@_calls.around(MPCTensor, "__setitem__")
+def _set_item(original: Method, x: MPCTensor, index: Any, value: Any) -> None:
+    __tracebackhide__ = True
+    if x.ptype is not _ARITHMETIC:
+        original(x, index, value)
+    elif has_secret(index):
+        torchs_method("__setitem__", x, index, value)
+    else:
+        writes.write(x, index, value)
 
 
-def _copying(original: Method) -> Method:
-    @wraps(original)
-    def copy_(x: MPCTensor, other: Any, non_blocking: bool = False) -> MPCTensor:
-        if x.ptype is _ARITHMETIC and getattr(other, "ptype", _ARITHMETIC) is _ARITHMETIC:
-            writes.write(x, ..., other)
-        else:
-            original(x, other)
-        return x
-
-    return copy_
+@_calls.around(MPCTensor, "copy_")
+def _copy(original: Method, x: MPCTensor, other: Any, non_blocking: bool = False) -> MPCTensor:
+    if x.ptype is _ARITHMETIC and getattr(other, "ptype", _ARITHMETIC) is _ARITHMETIC:
+        writes.write(x, ..., other)
+    else:
+        original(x, other)
+    return x
 
 
-def _converting(original: Method) -> Method:
-    @wraps(original)
-    def to(x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
-        given = [*args, *kwargs.values()]
-        if any(isinstance(each, torch.dtype | torch.Tensor | CrypTensor) for each in given):
-            return torchs_method("to", x, *args, **kwargs)
-        return original(x, *args, **kwargs)
-
-    return to
+@_calls.around(MPCTensor, "to")
+def _to(original: Method, x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
+    given = [*args, *kwargs.values()]
+    if any(isinstance(each, torch.dtype | torch.Tensor | CrypTensor) for each in given):
+        return torchs_method("to", x, *args, **kwargs)
+    return original(x, *args, **kwargs)
 
 
-def _updating(original: Method) -> Method:
-    @wraps(original)
-    def update_parameters(model: crypten.nn.Module, *args: Any, **kwargs: Any) -> None:
-        if model.encrypted and is_native():
-            assert model.training, "module not in training mode"
-            return handovers.optimizers().update_parameters(model, *args, **kwargs)
-        return original(model, *args, **kwargs)
-
-    return update_parameters
+@_calls.around(crypten.nn.Module, "update_parameters")
+def _update(original: Method, model: crypten.nn.Module, *args: Any, **kwargs: Any) -> None:
+    if model.encrypted and is_native():
+        assert model.training, "module not in training mode"
+        return handovers.optimizers().update_parameters(model, *args, **kwargs)
+    return original(model, *args, **kwargs)
 
 
 def _bound(function: Method, name: str) -> Method:
@@ -219,34 +201,21 @@ def _bound(function: Method, name: str) -> Method:
     return method
 
 
-_FRONTS = {name for module in functions.__all__ for name in getattr(functions, module).__all__}
-_FRONTS = (
-    _FRONTS | {*_STOCK, *routes.WRONG_GRADIENT, *moves.NAMES, "_ltz", "_eqz_2PC"}
-) - _NOT_OPERATIONS
-
-
-@seam("front")
-def method_calls() -> None:
-    """Methods called CrypTen's protocols by name, gave no dtype, and lost writes to views."""
-    for name in _FRONTS:
+@_calls.runs
+def _put_fronts() -> None:
+    names = {name for module in functions.__all__ for name in getattr(functions, module).__all__}
+    names |= {*_STOCK, *routes.WRONG_GRADIENT, *moves.NAMES, "_ltz", "_eqz_2PC"}
+    for name in names - _NOT_OPERATIONS:
         setattr(MPCTensor, name, _front(name, inspect.getattr_static(MPCTensor, name, None)))
         if name in moves.IN_PLACE:
             setattr(MPCTensor, f"{name}_", _bound(moves.move_in_place, name))
         elif name[0] != "_" and name != "bernoulli":
             setattr(MPCTensor, f"{name}_", _bound(writes.in_place, name))
-    for name in ("cat", "stack"):
-        replace(MPCTensor, name, partial(_joining, name))
-        replace(crypten, name, partial(_joining_any, name))
-    replace(MPCTensor, "__setitem__", _setting_item)
-    replace(MPCTensor, "copy_", _copying)
-    replace(MPCTensor, "to", _converting)
-    replace(gradients, "register_function", _registering)
-    # A state dict of CrypTen's is a snapshot, as `detach` in its own code makes one.
-    replace(crypten.nn.Module, "_save_to_state_dict", lambda save: _bound(as_crypten, save))
-    replace(crypten.nn.Module, "update_parameters", _updating)
-    MPCTensor.detach = moves.detach
-    MPCTensor.data = property(writes.get_data, writes.set_data)
-    MPCTensor.__getattribute__ = object.__getattribute__
-    MPCTensor.__getattr__ = _missing
-    # Code that walks over a tensor's attributes expects no other secret among them.
-    MPCTensor.__dir__ = lambda x: set(object.__dir__(x)) - {"data", *views.LINKS}
+
+
+# A state dict of CrypTen's is a snapshot, as `detach` in its own code makes one.
+_calls.around(crypten.nn.Module, "_save_to_state_dict")(as_crypten)
+_calls.sets(MPCTensor, detach=moves.detach, data=property(writes.get_data, writes.set_data))
+_calls.sets(MPCTensor, __getattribute__=object.__getattribute__, __getattr__=_missing)
+# Code that walks over a tensor's attributes expects no other secret among them.
+_calls.sets(MPCTensor, __dir__=lambda x: set(object.__dir__(x)) - {"data", *views.LINKS})

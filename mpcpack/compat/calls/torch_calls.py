@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from functools import cache, partial, wraps
+from functools import cache, partial
 from operator import attrgetter
 from types import GeneratorType
 from typing import Any
@@ -14,7 +14,7 @@ from crypten.mpc import MPCTensor
 from torch.nn import utils
 
 from mpcpack.compat import handovers
-from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.patching import Method, Patch, wrapping
 
 
 def _names(text: str) -> frozenset[str]:
@@ -31,6 +31,11 @@ _PROPERTIES = _names(
     mH mT nbytes real"""
 )
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+_cryptens_function = vars(CrypTensor)["__torch_function__"]
+
+_calls = Patch("torch-calls", "Torch's functions, and most of its methods, refused a CrypTensor.")
+_clipping = Patch("gradient-clipping", "clip_grad_norm_ and clip_grad_value_ refused CrypTensors.")
+_adam = Patch("adam", "CrypTen's only optimizer was SGD.")
 
 
 def torchs_method(name: str, secret: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,22 +45,17 @@ def torchs_method(name: str, secret: Any, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _torch_function(original: Method) -> Any:
-    """Torch warns unless this is a class method."""
-
-    def dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        __tracebackhide__ = True
-        joins_bits = func in (torch.cat, torch.stack) and args and _is_binary(args[0][0])
-        if joins_bits or not issubclass(cls, MPCTensor):
-            return original(cls, func, types, args, kwargs)
-        if func is torch.detach:
-            return [*args, *(kwargs or {}).values()][0].detach()
-        if func in _INDEXING and isinstance(args[1], CrypTensor):
-            # Torch took the secret for a list of indices on its way here, and is about to warn.
-            warnings.filterwarnings("ignore", "Using a non-tuple sequence", UserWarning)
-        return handovers.calls().call(func, args, kwargs or {})
-
-    return classmethod(dispatch)
+def _torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    __tracebackhide__ = True
+    joins_bits = func in (torch.cat, torch.stack) and args and _is_binary(args[0][0])
+    if joins_bits or not issubclass(cls, MPCTensor):
+        return _cryptens_function(cls, func, types, args, kwargs)
+    if func is torch.detach:
+        return [*args, *(kwargs or {}).values()][0].detach()
+    if func in _INDEXING and isinstance(args[1], CrypTensor):
+        # Torch took the secret for a list of indices on its way here, and is about to warn.
+        warnings.filterwarnings("ignore", "Using a non-tuple sequence", UserWarning)
+    return handovers.calls().call(func, args, kwargs or {})
 
 
 def _is_binary(value: Any) -> bool:
@@ -123,6 +123,7 @@ class Extremes(tuple[Any, Any]):
         return torch.argmax(self[1], self._dim, self._keepdim) if self._one_hot else self[1]
 
 
+@_calls.instead(CrypTensor, "__bool__")
 def _no_truth(self: Any) -> bool:
     raise RuntimeError(
         "Cannot evaluate CrypTensors to boolean values, because every party would see which way "
@@ -131,64 +132,46 @@ def _no_truth(self: Any) -> bool:
     )
 
 
-def _refusing_plain_input(original: Method) -> Method:
+@_calls.around(crypten.nn.Linear, "forward")
+def _refuse_plain_input(original: Method, self: Any, x: Any) -> Any:
     """CrypTen's layer relied on torch to refuse this, and its tests expect that."""
-
-    @wraps(original)
-    def forward(self: Any, x: Any) -> Any:
-        if isinstance(x, torch.Tensor) and isinstance(self.weight, CrypTensor):
-            raise NotImplementedError(
-                "An encrypted Linear takes an encrypted input. Encrypt it, or if it is public, "
-                "call torch.nn.functional.linear(x, layer.weight, layer.bias)."
-            )
-        return original(self, x)
-
-    return forward
+    if isinstance(x, torch.Tensor) and isinstance(self.weight, CrypTensor):
+        raise NotImplementedError(
+            "An encrypted Linear takes an encrypted input. Encrypt it, or if it is public, "
+            "call torch.nn.functional.linear(x, layer.weight, layer.bias)."
+        )
+    return original(self, x)
 
 
-@repair
-def torch_calls() -> None:
-    """Torch's functions, and most of its methods and operators, refused a CrypTensor."""
-    replace(crypten.nn.Linear, "forward", _refusing_plain_input)
-    replace(CrypTensor, "__torch_function__", _torch_function)
-    for name in _OPERATORS:
-        setattr(MPCTensor, name, _operator(name))
-    MPCTensor.requires_grad_ = _requires_grad_
-    MPCTensor.is_contiguous = lambda self, **options: self.share.is_contiguous(**options)
-    CrypTensor.__bool__ = _no_truth
-    CrypTensor.ndim = property(lambda self: self.dim())
-    CrypTensor.is_leaf = property(lambda self: self.grad_fn is None)
+_calls.sets(CrypTensor, __torch_function__=classmethod(_torch_function))  # or else torch warns
+_calls.sets(CrypTensor, ndim=property(lambda self: self.dim()))
+_calls.sets(CrypTensor, is_leaf=property(lambda self: self.grad_fn is None))
+_calls.sets(MPCTensor, requires_grad_=_requires_grad_, **{n: _operator(n) for n in _OPERATORS})
+_calls.sets(MPCTensor, is_contiguous=lambda self, **options: self.share.is_contiguous(**options))
 
 
-def _clipping(name: str, original: Method) -> Method:
-    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(parameters, torch.Tensor):
-            return original(parameters, *args, **kwargs)
-        listed = [parameters] if isinstance(parameters, CrypTensor) else list(parameters)
-        if has_secret(listed):
-            return getattr(handovers.optimizers(), name)(listed, *args, **kwargs)
-        is_generator = isinstance(parameters, GeneratorType)  # torch warns of an empty one
-        return original((each for each in listed) if is_generator else listed, *args, **kwargs)
-
-    return clip
+def _clip(original: Method, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(parameters, torch.Tensor):
+        return original(parameters, *args, **kwargs)
+    listed = [parameters] if isinstance(parameters, CrypTensor) else list(parameters)
+    if has_secret(listed):
+        return getattr(handovers.optimizers(), original.__name__)(listed, *args, **kwargs)
+    is_generator = isinstance(parameters, GeneratorType)  # torch warns of an empty one
+    return original((each for each in listed) if is_generator else listed, *args, **kwargs)
 
 
-@repair
-def gradient_clipping() -> None:
-    """clip_grad_norm_ and clip_grad_value_ refused CrypTensors."""
+@_clipping.runs
+def _clip_inside_no_grad() -> None:
+    """Inside torch's wrapper, so that it holds for a name that is already imported."""
     for name in ("clip_grad_norm_", "clip_grad_value_"):
-        # Inside torch's no_grad wrapper, so that it holds for a name that is already imported.
         [cell] = getattr(utils, name).__closure__
-        cell.cell_contents = _clipping(name, cell.cell_contents)
+        cell.cell_contents = wrapping(_clip, cell.cell_contents)
 
 
-@repair
-def adam() -> None:
-    """CrypTen's only optimizer was SGD."""
+def _optimizer(name: str) -> Any:
+    if name not in ("Adam", "AdamW"):
+        raise AttributeError(f"module 'crypten.optim' has no attribute {name!r}")
+    return getattr(handovers.optimizers(), name)
 
-    def optimizer(name: str) -> Any:
-        if name not in ("Adam", "AdamW"):
-            raise AttributeError(f"module 'crypten.optim' has no attribute {name!r}")
-        return getattr(handovers.optimizers(), name)
 
-    crypten.optim.__getattr__ = optimizer
+_adam.sets(crypten.optim, __getattr__=_optimizer)

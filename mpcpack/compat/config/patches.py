@@ -1,44 +1,32 @@
 """The repairs to CrypTen's config."""
 
 import pkgutil
-from functools import wraps
 from typing import Any
 
 from crypten.config import cfg
 from crypten.config.config import CrypTenConfig
 from omegaconf import OmegaConf
 
-from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.patching import Method, Patch
 from mpcpack.compat.settings import defaults, overlaid, read_changes
 
+_files = Patch("config-files", "One had to list every setting, and its mistakes were ignored.")
+_engine = Patch("engine-setting", "No setting chose between CrypTen's protocols and others.")
+_pickling = Patch("config-pickling", "Unpickling cfg recursed, so no job could use it.")
 
+
+@_files.instead(CrypTenConfig, "load_config")
 def _load_config(self: Any, config_file: Any) -> None:
     """Sets the defaults, with whatever the YAML file changes."""
     changes = {} if config_file is None else read_changes(config_file, defaults())
     self.config = OmegaConf.create(overlaid(defaults(), changes))
 
 
-@repair
-def config_files() -> None:
-    """A YAML config had to list every setting, and a mistake in one was ignored or misread."""
-    replace(CrypTenConfig, "load_config", lambda _: _load_config)
-
-
-def _with_an_engine(set_config: Method) -> Method:
-    @wraps(set_config)
-    def set_whole_config(self: Any, config: Any) -> None:
-        set_config(self, config)
-        if "engine" not in self.config.get("mpc", ["engine"]):
-            self.config.mpc.engine = defaults()["mpc"]["engine"]
-
-    return set_whole_config
-
-
-@repair
-def engine_setting() -> None:
-    """No setting chose between CrypTen's protocols and others."""
-    replace(CrypTenConfig, "set_config", _with_an_engine)
-    cfg.set_config(cfg.config)
+@_engine.around(CrypTenConfig, "set_config")
+def _set_config(original: Method, self: Any, config: Any) -> None:
+    original(self, config)
+    if "engine" not in self.config.get("mpc", ["engine"]):
+        self.config.mpc.engine = defaults()["mpc"]["engine"]
 
 
 def _copy(self: Any) -> Any:
@@ -54,8 +42,5 @@ def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
     return type(self), (), self.config, None, None, type(self).set_config
 
 
-@repair
-def config_pickling() -> None:
-    """Unpickling cfg recursed for ever, so a function that used it could not be sent to a party."""
-    CrypTenConfig.__reduce_ex__ = _reduce
-    CrypTenConfig.__copy__ = _copy
+_engine.runs(lambda: cfg.set_config(cfg.config))
+_pickling.sets(CrypTenConfig, __reduce_ex__=_reduce, __copy__=_copy)

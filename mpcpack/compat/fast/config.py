@@ -10,12 +10,13 @@ from crypten.config import cfg
 from crypten.config.config import CrypTenConfig
 from omegaconf import DictConfig
 
-from mpcpack.compat.patching import replace, speed_up
+from mpcpack.compat.patching import Patch
 
 _PLAIN_TYPES = frozenset({bool, int, float, type(None)})
 _own_attribute = object.__getattribute__
 _original_getattribute = CrypTenConfig.__getattribute__
 _cfg_state = vars(cfg)
+_lookups = Patch("config-lookups", "OmegaConf is slow to answer each encoder.", "speed-up")
 
 
 def _is_plain(value: object) -> bool:
@@ -38,6 +39,7 @@ class _Section(DictConfig):
         return DictConfig, (None,), self.__getstate__()
 
 
+@_lookups.instead(CrypTenConfig, "__getattribute__")
 def getattribute(self: CrypTenConfig, name: str) -> Any:
     state = _own_attribute(self, "__dict__")
     if name in state:
@@ -63,9 +65,3 @@ def setting(section: str, key: str) -> Any:
     except (AttributeError, KeyError, TypeError):
         pass
     return getattr(getattr(cfg, section), key)
-
-
-@speed_up
-def config_lookups() -> None:
-    """Each encoder reads a setting, and OmegaConf is slow to answer."""
-    replace(CrypTenConfig, "__getattribute__", lambda _: getattribute)

@@ -6,9 +6,12 @@ from types import CodeType, ModuleType
 
 from cloudpickle import cloudpickle
 
-from mpcpack.compat.patching import replace, speed_up
+from mpcpack.compat.patching import Patch
+
+_search = Patch("submodule-search", "cloudpickle scans all modules for each function.", "speed-up")
 
 
+@_search.instead(cloudpickle, "_find_imported_submodules")
 def named_in(code: CodeType, values: Iterable[object]) -> list[ModuleType]:
     """Follows the code's names down from each package, where cloudpickle scans every module."""
     found = []
@@ -20,9 +23,3 @@ def named_in(code: CodeType, values: Iterable[object]) -> list[ModuleType]:
                 paths.extend(child for child in children if child in sys.modules)
             found += [sys.modules[path] for path in paths[1:]]
     return found
-
-
-@speed_up
-def submodule_search() -> None:
-    """To send a function that names torch, cloudpickle goes through thousands of modules."""
-    replace(cloudpickle, "_find_imported_submodules", lambda _: named_in)

@@ -5,7 +5,10 @@ from typing import Any
 from crypten.mpc import MPCTensor
 
 from mpcpack.compat.fast import kernels
-from mpcpack.compat.patching import replace, speed_up
+from mpcpack.compat.patching import Patch
+
+_overhead = Patch("tensor-overhead", "Each result began as a shared empty list.", "speed-up")
+_loops = Patch("compiled-loops", "torch's int64 matmul keeps no sums in registers.", "speed-up")
 
 
 def wrapped(inner: Any, ptype: Any) -> MPCTensor:
@@ -15,20 +18,12 @@ def wrapped(inner: Any, ptype: Any) -> MPCTensor:
     return result
 
 
+@_overhead.instead(MPCTensor, "shallow_copy")
 def shallow_copy(self: MPCTensor) -> MPCTensor:
     """Returns a copy that uses the same share."""
     return wrapped(self._tensor, self.ptype)
 
 
-@speed_up
-def tensor_overhead() -> None:
-    """Each operation shares an empty list to make its result, and asks three objects its size."""
-    replace(MPCTensor, "shallow_copy", lambda _: shallow_copy)
-    replace(MPCTensor, "shape", lambda _: property(lambda self: self._tensor._tensor.size()))
-    replace(MPCTensor, "dim", lambda _: lambda self: self._tensor._tensor.dim())
-
-
-@speed_up
-def compiled_loops() -> None:
-    """torch's int64 matrix product keeps no sums in registers."""
-    kernels.enter_native_kernels()
+_overhead.sets(MPCTensor, shape=property(lambda self: self._tensor._tensor.size()))
+_overhead.sets(MPCTensor, dim=lambda self: self._tensor._tensor.dim())
+_loops.runs(kernels.enter_native_kernels)

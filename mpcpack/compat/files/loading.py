@@ -2,8 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from functools import wraps
+from collections.abc import Iterator, Mapping, Sequence, Set
 from numbers import Integral, Number
 from typing import Any
 
@@ -13,12 +12,14 @@ import torch
 from crypten.common import serial
 
 from mpcpack.compat.files import unpickling
+from mpcpack.compat.patching import Method, Patch
 from mpcpack.errors import RefusedElsewhere
 
-Function = Callable[..., Any]
-
-
 _MOST_INTEGERS = 64  # more than any list of sizes
+
+_load = Patch("load", "torch.load refuses what crypten.save wrote, unless it may run any code.")
+_from_party = Patch("load-from-party", "It sent a model's buffers in the clear.")
+_state = Patch("load-state-dict", "It skipped buffers, so a model lost its BatchNorm statistics.")
 
 
 def _numbers(value: Any) -> Iterator[Any]:
@@ -91,16 +92,13 @@ class _OutlineUnpickler(unpickling.PeerUnpickler):
         raise pickle.UnpicklingError("The source party did not send a tensor or a model.")
 
 
-def _restricted(load_closure: Function) -> Function:
+def _restricted(load_closure: Method) -> Method:
     return unpickling.load if load_closure is torch.load else load_closure
 
 
-def load(original: Function) -> Function:
-    @wraps(original)
-    def load_shares(f: Any, load_closure: Function = torch.load, **kwargs: Any) -> Any:
-        return original(f, _restricted(load_closure), **kwargs)
-
-    return load_shares
+@_load.around(crypten, "load")
+def _load_shares(original: Method, f: Any, load_closure: Method = torch.load, **kwargs: Any) -> Any:
+    return original(f, _restricted(load_closure), **kwargs)
 
 
 def _announce(value: Any, src: int) -> None:
@@ -128,50 +126,45 @@ def _receive(src: int) -> Any:
     return value
 
 
-def load_from_party(original: Function) -> Function:
-    @wraps(original)
-    def load_at_source(
-        f: Any = None,
-        preloaded: Any = None,
-        encrypted: bool = False,
-        model_class: type | None = None,
-        src: int = 0,
-        load_closure: Function = torch.load,
-        **kwargs: Any,
-    ) -> Any:
-        communicator = crypten.communicator.get()
-        is_source = communicator.get_rank() == src
-        has_source = isinstance(src, int) and 0 <= src < communicator.get_world_size()
-        if encrypted or not has_source or (is_source and (f is None) == (preloaded is None)):
-            return original(f, preloaded, encrypted, model_class, src)  # raises CrypTen's error
-        if model_class is not None:
-            serial.register_safe_class(model_class)
-        if is_source:
-            value = preloaded if f is None else _restricted(load_closure)(f, **kwargs)
-            _announce(value, src)
-        else:
-            value = _receive(src)
-        if isinstance(value, torch.Tensor):
-            value = crypten.cryptensor(value, src=src)
-        value.src = src
-        return value
-
-    return load_at_source
+@_from_party.around(crypten, "load_from_party")
+def _load_at_source(
+    original: Method,
+    f: Any = None,
+    preloaded: Any = None,
+    encrypted: bool = False,
+    model_class: type | None = None,
+    src: int = 0,
+    load_closure: Method = torch.load,
+    **kwargs: Any,
+) -> Any:
+    communicator = crypten.communicator.get()
+    is_source = communicator.get_rank() == src
+    has_source = isinstance(src, int) and 0 <= src < communicator.get_world_size()
+    if encrypted or not has_source or (is_source and (f is None) == (preloaded is None)):
+        return original(f, preloaded, encrypted, model_class, src)  # raises CrypTen's error
+    if model_class is not None:
+        serial.register_safe_class(model_class)
+    if is_source:
+        value = preloaded if f is None else _restricted(load_closure)(f, **kwargs)
+        _announce(value, src)
+    else:
+        value = _receive(src)
+    if isinstance(value, torch.Tensor):
+        value = crypten.cryptensor(value, src=src)
+    value.src = src
+    return value
 
 
-def load_buffers(original: Function) -> Function:
-    @wraps(original)
-    def load_state(self: Any, state_dict: Any, prefix: str, strict: bool) -> None:
-        original(self, state_dict, prefix, strict)
-        for name, buffer in list(self.named_buffers(recurse=False)):
-            saved = state_dict.get(prefix + name)
-            if saved is None:
-                continue
-            if crypten.is_encrypted_tensor(saved) != crypten.is_encrypted_tensor(buffer):
-                raise ValueError(
-                    f"The buffer {prefix}{name} is encrypted in only one of the model and the "
-                    "state dict. Encrypt or decrypt the model first."
-                )
-            self.set_buffer(name, saved.detach().clone())
-
-    return load_state
+@_state.around(crypten.nn.Module, "_load_from_state_dict_crypten")
+def _load_buffers(original: Method, self: Any, state_dict: Any, prefix: str, strict: bool) -> None:
+    original(self, state_dict, prefix, strict)
+    for name, buffer in list(self.named_buffers(recurse=False)):
+        saved = state_dict.get(prefix + name)
+        if saved is None:
+            continue
+        if crypten.is_encrypted_tensor(saved) != crypten.is_encrypted_tensor(buffer):
+            raise ValueError(
+                f"The buffer {prefix}{name} is encrypted in only one of the model and the "
+                "state dict. Encrypt or decrypt the model first."
+            )
+        self.set_buffer(name, saved.detach().clone())

@@ -9,6 +9,7 @@ import pickle
 import struct
 import sys
 from contextlib import nullcontext, suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any
 
@@ -23,6 +24,7 @@ from torch._weights_only_unpickler import _get_allowed_globals, _get_user_allowe
 from mpcpack.compat.files import old_checkpoints
 from mpcpack.compat.files.checking import CheckedUnpickler, RefusedPickle
 from mpcpack.compat.files.moved import current_name
+from mpcpack.compat.patching import Patch
 
 _SHARE_CLASSES = (
     crypten.mpc.MPCTensor,
@@ -41,6 +43,8 @@ _KNOWN: dict[str, Any] = {
 _KNOWN["torch.nn.backends.thnn._get_thnn_function_backend"] = lambda: None
 # Transformer layers keep their activation as a function.
 _KNOWN_FUNCTIONS = {"torch._C._nn.gelu", "torch.nn.functional.gelu", "torch.nn.functional.relu"}
+
+_peers = Patch("restricted-unpickler", "It refused dtypes and most layers, and checked no calls.")
 
 
 def registered_classes() -> dict[str, Any]:
@@ -89,6 +93,10 @@ class PeerUnpickler(CheckedUnpickler):
         return value
 
 
+_peers.sets(serial, _safe_legacy_load=partial(old_checkpoints.load, kind=PeerUnpickler))
+
+
+@_peers.instead(serial, "restricted_loads")
 def loads_from_peer(s: bytes) -> Any:
     value = PeerUnpickler(io.BytesIO(s)).load()
     if isinstance(value, torch.Tensor | torch.nn.Module):

@@ -29,9 +29,12 @@ from crypten.communicator import DistributedCommunicator
 from mpcpack import _system
 from mpcpack.compat import starting
 from mpcpack.compat.job_pickling import JobPickler
+from mpcpack.compat.patching import Patch
 
 _SETTLE_SECONDS = 1.0  # for the cause to show itself, should its echo have come first
 _LOOK_SECONDS = 1.0  # a dead rank's own children hold its pipes open, so no wait would end
+
+_launcher = Patch("run-multiprocess", "It lost tensors, hung on large results, and hid failures.")
 
 
 class _ResultPickler(JobPickler):
@@ -68,6 +71,7 @@ class _Rank:
         self.process.join()
 
 
+@_launcher.instead((crypten.mpc, crypten.mpc.context), "run_multiprocess")
 def run_multiprocess(world_size: int, maxsize: int | None = None) -> Callable[..., Any]:
     """A decorator: each call runs the function on `world_size` forks of this process.
 

@@ -1,18 +1,23 @@
 """CrypTen's masks from keystreams, in place of a Mersenne Twister with a 32-bit seed."""
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import crypten
 import numpy as np
 import torch
+from crypten.common import rng
 from crypten.cuda import CUDALongTensor
+from crypten.mpc.primitives import arithmetic, binary
+from crypten.mpc.provider import tfp_provider, ttp_provider
 
 from mpcpack.compat import keystreams
 from mpcpack.compat.fast.shares import empty, is_cpu, shared
 from mpcpack.compat.keystreams import Keys, Keystream
-from mpcpack.compat.patching import Method
+from mpcpack.compat.patching import Method, Patch
+
+_masks = Patch("keyed-masks", "A peer can search the 32-bit seed of theirs.", "under the repairs")
 
 
 class FixedKeys(Keys):
@@ -27,18 +32,6 @@ def current_keys() -> Keys:
 
 def local_stream() -> Keystream:
     return current_keys().streams["local"]
-
-
-def hide(*buffers: torch.Tensor, binary: bool, holds_value: bool) -> None:
-    """Turns each buffer into a share: of its value at the party that holds one, else of zero."""
-    streams = current_keys().zero_streams
-    for buffer in map(torch.Tensor.numpy, buffers):
-        if not holds_value:
-            streams[0][0].fill(buffer)
-            if not (binary or streams[0][1]):
-                np.negative(buffer, out=buffer)
-        for stream, adds in streams[not holds_value :]:
-            stream.mix_into(buffer, np.bitwise_xor if binary else np.add if adds else np.subtract)
 
 
 def _placed(masks: torch.Tensor, device: Any) -> Any:
@@ -58,41 +51,44 @@ def _stream_behind(generator: Any) -> Keystream | None:
     return None
 
 
-def random_ring_element(original: Method) -> Method:
-    @wraps(original)
-    def draw(size: Any, ring_size: int = 2**64, generator: Any = None, **options: Any) -> Any:
-        if (stream := _stream_behind(generator)) is None:
-            return original(size, ring_size, generator, **options)
-        masks = stream.draw(tuple(size))
-        if ring_size != 2**64:
-            masks[...] = (masks.view(np.uint64) % np.uint64(ring_size)).view(np.int64)
-            masks -= ring_size // 2
-        return _placed(torch.from_numpy(masks), options.get("device"))
-
-    return draw
-
-
-def random_bits(original: Method) -> Method:
-    @wraps(original)
-    def draw(size: Any, bitlength: int | None = None, generator: Any = None, **options: Any) -> Any:
-        if (stream := _stream_behind(generator)) is None:
-            return original(size, bitlength, generator, **options)
-        masks = stream.draw(tuple(size))
-        if bitlength not in (None, 64):
-            masks &= (1 << bitlength) - 1
-        return _placed(torch.from_numpy(masks), options.get("device"))
-
-    return draw
+@_masks.around((rng, arithmetic, tfp_provider, ttp_provider), "generate_random_ring_element")
+def _random_ring_element(
+    original: Method, size: Any, ring_size: int = 2**64, generator: Any = None, **options: Any
+) -> Any:
+    if (stream := _stream_behind(generator)) is None:
+        return original(size, ring_size, generator, **options)
+    masks = stream.draw(tuple(size))
+    if ring_size != 2**64:
+        masks[...] = (masks.view(np.uint64) % np.uint64(ring_size)).view(np.int64)
+        masks -= ring_size // 2
+    return _placed(torch.from_numpy(masks), options.get("device"))
 
 
-def zero_sharing(kind: type, original: Method, *, binary: bool) -> Method:
-    @wraps(original)
-    def draw(size: Any, device: Any = None) -> Any:
-        share = empty(tuple(size))
-        hide(share, binary=binary, holds_value=False)
-        return shared(kind, _placed(share, device))
+@_masks.around((rng, binary, tfp_provider, ttp_provider), "generate_kbit_random_tensor")
+def _random_bits(
+    original: Method, size: Any, bitlength: int | None = None, generator: Any = None, **options: Any
+) -> Any:
+    if (stream := _stream_behind(generator)) is None:
+        return original(size, bitlength, generator, **options)
+    masks = stream.draw(tuple(size))
+    if bitlength not in (None, 64):
+        masks &= (1 << bitlength) - 1
+    return _placed(torch.from_numpy(masks), options.get("device"))
 
-    return draw
+
+def _share_of_zero(kind: type, size: Any, device: Any = None) -> Any:
+    share, by_xor = empty(tuple(size)), kind is binary.BinarySharedTensor
+    (first, is_added), *others = current_keys().zero_streams
+    words = first.fill(share.numpy())
+    if not (by_xor or is_added):
+        np.negative(words, out=words)
+    for stream, is_added in others:
+        stream.mix_into(words, np.bitwise_xor if by_xor else np.add if is_added else np.subtract)
+    return shared(kind, _placed(share, device))
+
+
+for _kind in (arithmetic.ArithmeticSharedTensor, binary.BinarySharedTensor):
+    _masks.sets(_kind, PRZS=staticmethod(partial(_share_of_zero, _kind)))
 
 
 def _as_tensor(key: bytes) -> torch.Tensor:
@@ -123,25 +119,19 @@ def _agree_keys(own: bytes, proposer: bytes, kind: type[Keys] = Keys) -> None:
     Keys.current = kind(rank, world_size, own, pairs | later)
 
 
-def keys_from_the_system(original: Method) -> Method:
-    @wraps(original)
-    def set_up() -> None:
-        original()
-        _agree_keys(keystreams.new_key(), keystreams.new_key())
-
-    return set_up
+@_masks.around(crypten, "_setup_prng")
+def _keys_from_the_system(original: Method) -> None:
+    original()
+    _agree_keys(keystreams.new_key(), keystreams.new_key())
 
 
-def keys_from_seeds(original: Method) -> Method:
-    @wraps(original)
-    def manual_seed(next_seed: int, local_seed: int, global_seed: int) -> None:
-        original(next_seed, local_seed, global_seed)
-        rank = crypten.communicator.get().get_rank()
-        own, proposer = (keystreams.key_from_seed(int(seed)) for seed in (local_seed, next_seed))
-        proposer = keystreams.derive(proposer, f"rank {rank}")
-        _agree_keys(keystreams.derive(own, "own"), proposer, FixedKeys)
-
-    return manual_seed
+@_masks.around(crypten, "manual_seed")
+def _keys_from_seeds(original: Method, next_seed: int, local_seed: int, global_seed: int) -> None:
+    original(next_seed, local_seed, global_seed)
+    rank = crypten.communicator.get().get_rank()
+    own, proposer = (keystreams.key_from_seed(int(seed)) for seed in (local_seed, next_seed))
+    proposer = keystreams.derive(proposer, f"rank {rank}")
+    _agree_keys(keystreams.derive(own, "own"), proposer, FixedKeys)
 
 
 def dealt_stream(key: bytes) -> Keystream:
@@ -149,7 +139,8 @@ def dealt_stream(key: bytes) -> Keystream:
     return Keystream(key, "tuples")
 
 
-def receive_dealer_key(client: Any) -> None:
+@_masks.instead(ttp_provider.TTPClient._TTPClient__TTPClient, "_setup_generators")
+def _receive_dealer_key(client: Any) -> None:
     dealer = crypten.communicator.get().get_ttp_rank()
     key = _receive_key(lambda key: torch.distributed.irecv(key, dealer, client.ttp_group))
     torch.distributed.barrier(group=client.ttp_group)
@@ -158,7 +149,8 @@ def receive_dealer_key(client: Any) -> None:
     client.generator = client.generator_cuda = dealt_stream(key)
 
 
-def send_dealer_keys(server: Any) -> None:
+@_masks.instead(ttp_provider.TTPServer, "_setup_generators")
+def _send_dealer_keys(server: Any) -> None:
     keys = [keystreams.new_key() for _ in range(crypten.communicator.get().get_world_size())]
     _wait_for(
         torch.distributed.isend(_as_tensor(key), rank, server.ttp_group)

@@ -1,6 +1,5 @@
 """Values on their way into and out of fixed point."""
 
-from functools import wraps
 from typing import Any
 
 import crypten
@@ -11,11 +10,16 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
 
 from mpcpack.compat import dtypes
-from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.patching import Method, Patch
 from mpcpack.compat.tensors.engine import require_cpu
 from mpcpack.compat.tensors.limits import require_room
 
 _PYTHONS = bool | int | float | list | tuple | range
+
+_encoding = Patch("encoding", "Inputs passed through float32 and were cut, and bools failed.")
+_decoding = Patch("decoding", "All opened as float32, and some negative values too low by 1.")
+_encoding.sets(crypten.CrypTensor, __array_ufunc__=None)  # NumPy then defers to __radd__
+_decoding.sets(MPCTensor, dtype=property(dtypes.dtype_of))
 
 
 def as_tensor(value: Any) -> Any:
@@ -29,43 +33,37 @@ def as_tensor(value: Any) -> Any:
     return tensor if typed.is_floating_point() else typed
 
 
-def _encode(original: Method) -> Method:
-    @wraps(original)
-    def encode(self: FixedPointEncoder, x: Any, device: Any = None) -> Any:
-        values, bits = as_tensor(x), self._precision_bits
-        if not isinstance(values, torch.Tensor) or values.is_complex():
-            return original(self, x, device)
-        values = values.detach() if values is x else values.to(device)
-        if not values.is_floating_point():
-            return (require_room(values.long(), bits) if bits else values.long()) << bits
-        values = values if values.itemsize > 2 else values.float()  # a half overflows when scaled
-        return require_room(values, bits).mul(2.0**bits).round_().long()
-
-    return encode
+@_encoding.around(FixedPointEncoder, "encode")
+def _encode(original: Method, self: FixedPointEncoder, x: Any, device: Any = None) -> Any:
+    values, bits = as_tensor(x), self._precision_bits
+    if not isinstance(values, torch.Tensor) or values.is_complex():
+        return original(self, x, device)
+    values = values.detach() if values is x else values.to(device)
+    if not values.is_floating_point():
+        return (require_room(values.long(), bits) if bits else values.long()) << bits
+    values = values if values.itemsize > 2 else values.float()  # a half overflows when scaled
+    return require_room(values, bits).mul(2.0**bits).round_().long()
 
 
-def _sharing_integers(original: Method) -> Method:
+@_encoding.around(ArithmeticSharedTensor, "__init__")
+def _share_integers(
+    original: Method,
+    self: ArithmeticSharedTensor,
+    tensor: Any = None,
+    size: Any = None,
+    broadcast_size: bool = False,
+    precision: int | None = None,
+    src: int = 0,
+    device: Any = None,
+) -> None:
     """CrypTen turns them into float32 unless they are to have no fractional bits."""
-
-    @wraps(original)
-    def init(
-        self: ArithmeticSharedTensor,
-        tensor: Any = None,
-        size: Any = None,
-        broadcast_size: bool = False,
-        precision: int | None = None,
-        src: int = 0,
-        device: Any = None,
-    ) -> None:
-        if not isinstance(tensor, torch.Tensor) or tensor.is_floating_point():
-            return original(self, tensor, size, broadcast_size, precision, src, device)
-        encoder = FixedPointEncoder(precision)
-        vars(units := encoder.encode(tensor)).update(vars(tensor))  # `src` names its owner
-        original(self, units, size, broadcast_size, 0, src, device)
-        self.encoder = encoder
-        return None
-
-    return init
+    if not isinstance(tensor, torch.Tensor) or tensor.is_floating_point():
+        original(self, tensor, size, broadcast_size, precision, src, device)
+        return
+    encoder = FixedPointEncoder(precision)
+    vars(units := encoder.encode(tensor)).update(vars(tensor))  # `src` names its owner
+    original(self, units, size, broadcast_size, 0, src, device)
+    self.encoder = encoder
 
 
 def _refuse_input(value: Any) -> None:
@@ -86,70 +84,45 @@ def _refuse_input(value: Any) -> None:
     )
 
 
-def _labelling(original: Method) -> Method:
-    @wraps(original)
-    def init(
-        self: MPCTensor,
-        tensor: Any,
-        ptype: Any = crypten.mpc.arithmetic,
-        device: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        values = as_tensor(tensor)
-        if not crypten.common.tensor_types.is_tensor(values):
-            _refuse_input(tensor)
-        if device is not None or not values.is_cpu:
-            require_cpu(device or values.device)
-        original(self, values, ptype, device, *args, **kwargs)
-        label = values.dtype
-        if self.requires_grad and not label.is_floating_point:
-            label = float
-        elif not self.encoder._precision_bits and ptype is crypten.mpc.arithmetic:
-            label = label if label is torch.bool else int
-        elif isinstance(tensor, _PYTHONS) and not isinstance(tensor, np.generic):
-            label = {torch.int64: int, torch.float64: float}.get(label, label)
-        dtypes.set_dtype(self, label if ptype is crypten.mpc.arithmetic else None)
-
-    return init
+@_encoding.around(MPCTensor, "__init__")
+def _label(
+    original: Method,
+    self: MPCTensor,
+    tensor: Any,
+    ptype: Any = crypten.mpc.arithmetic,
+    device: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    values = as_tensor(tensor)
+    if not crypten.common.tensor_types.is_tensor(values):
+        _refuse_input(tensor)
+    if device is not None or not values.is_cpu:
+        require_cpu(device or values.device)
+    original(self, values, ptype, device, *args, **kwargs)
+    label = values.dtype
+    if self.requires_grad and not label.is_floating_point:
+        label = float
+    elif not self.encoder._precision_bits and ptype is crypten.mpc.arithmetic:
+        label = label if label is torch.bool else int
+    elif isinstance(tensor, _PYTHONS) and not isinstance(tensor, np.generic):
+        label = {torch.int64: int, torch.float64: float}.get(label, label)
+    dtypes.set_dtype(self, label if ptype is crypten.mpc.arithmetic else None)
 
 
-def _opening(original: Method) -> Method:
-    @wraps(original)
-    def get_plain_text(self: MPCTensor, dst: int | None = None) -> Any:
-        inner = self._tensor
-        if self.ptype is not crypten.mpc.arithmetic:
-            return original(self, dst)
-        units = inner.reveal(dst=dst) if inner._tensor.numel() else inner._tensor.clone()
-        if units is None:
-            return None
-        return dtypes.opened(units.data, inner.encoder._precision_bits, dtypes.label_of(self))
-
-    return get_plain_text
+@_decoding.around(MPCTensor, "get_plain_text")
+def _open(original: Method, self: MPCTensor, dst: int | None = None) -> Any:
+    inner = self._tensor
+    if self.ptype is not crypten.mpc.arithmetic:
+        return original(self, dst)
+    units = inner.reveal(dst=dst) if inner._tensor.numel() else inner._tensor.clone()
+    if units is None:
+        return None
+    return dtypes.opened(units.data, inner.encoder._precision_bits, dtypes.label_of(self))
 
 
-def _decode(original: Method) -> Method:
-    @wraps(original)
-    def decode(self: FixedPointEncoder, tensor: Any) -> Any:
-        if self.scale == 1 or not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.int64:
-            return original(self, tensor)
-        return dtypes.opened(tensor, self._precision_bits, torch.float32)
-
-    return decode
-
-
-@repair
-def encoding() -> None:
-    """Inputs went through float32 and were cut toward zero, and bools and NumPy floats failed."""
-    replace(FixedPointEncoder, "encode", _encode)
-    replace(ArithmeticSharedTensor, "__init__", _sharing_integers)
-    replace(MPCTensor, "__init__", _labelling)
-    crypten.CrypTensor.__array_ufunc__ = None  # NumPy then defers to __radd__ and its kin
-
-
-@repair
-def decoding() -> None:
-    """Everything opened as float32, and a negative value just above a whole one too low by 1."""
-    replace(FixedPointEncoder, "decode", _decode)
-    replace(MPCTensor, "get_plain_text", _opening)
-    MPCTensor.dtype = property(dtypes.dtype_of)
+@_decoding.around(FixedPointEncoder, "decode")
+def _decode(original: Method, self: FixedPointEncoder, tensor: Any) -> Any:
+    if self.scale == 1 or not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.int64:
+        return original(self, tensor)
+    return dtypes.opened(tensor, self._precision_bits, torch.float32)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial, wraps
 from typing import Any
 
 import crypten
@@ -12,10 +11,12 @@ from crypten.mpc.provider.provider import TupleProvider
 
 from mpcpack.compat import handovers
 from mpcpack.compat.fast.config import setting
-from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.patching import Method, Patch
 
 # True in CrypTen's own methods and gradients, which count on its own rules for `data` and writes.
 in_cryptens_code: ContextVar[bool] = ContextVar("in_cryptens_code", default=False)
+
+_engines = Patch("engines", "CrypTen knows of no other engine, or of what that one lacks.")
 
 
 def as_crypten(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -51,43 +52,24 @@ def require_cpu(*places: Any) -> None:
         raise _only_cryptens("shares on a GPU")
 
 
-def _placing(original: Method, *implied: str) -> Method:
-    @wraps(original)
-    def place(self: MPCTensor, *args: Any, **kwargs: Any) -> Any:
-        require_cpu(*implied, *args, kwargs.get("device"))
-        return original(self, *args, **kwargs)
-
-    return place
+@_engines.around(MPCTensor, "cuda", "to")
+def _place(original: Method, self: MPCTensor, *args: Any, **kwargs: Any) -> Any:
+    require_cpu("cuda" if original.__name__ == "cuda" else None, *args, kwargs.get("device"))
+    return original(self, *args, **kwargs)
 
 
-def _caching(name: str, original: Method) -> Method:
-    @wraps(original)
-    def use_cache(self: TupleProvider, *args: Any, **kwargs: Any) -> Any:
-        is_stopping = name == "trace" and not next(iter([*args, *kwargs.values()]), True)
-        if not is_stopping and is_native():
-            raise _only_cryptens("a tuple cache")
-        return original(self, *args, **kwargs)
-
-    return use_cache
+@_engines.around(TupleProvider, "trace", "fill_cache", "load_cache", "save_cache")
+def _use_cache(original: Method, self: TupleProvider, *args: Any, **kwargs: Any) -> Any:
+    is_stopping = original.__name__ == "trace" and not next(iter([*args, *kwargs.values()]), True)
+    if not is_stopping and is_native():
+        raise _only_cryptens("a tuple cache")
+    return original(self, *args, **kwargs)
 
 
-def _calling_layers(original: Method) -> Method:
-    @wraps(original)
-    def call(model: crypten.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if not model.encrypted or setting("mpc", "engine") == "crypten":
-            return original(model, *args, **kwargs)
-        with handovers.methods().inside(model):
-            return original(model, *args, **kwargs)
-
-    return call
-
-
-@repair
-def engines() -> None:
-    """CrypTen knows of no other engine, which lacks some of its features and keeps weights open."""
-    replace(MPCTensor, "cuda", lambda original: _placing(original, "cuda"))
-    replace(MPCTensor, "to", _placing)
-    for name in ("trace", "fill_cache", "load_cache", "save_cache"):
-        replace(TupleProvider, name, partial(_caching, name))
-    replace(crypten.nn.Module, "__call__", _calling_layers)
+@_engines.around(crypten.nn.Module, "__call__")
+def _call_model(original: Method, model: crypten.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if not model.encrypted or setting("mpc", "engine") == "crypten":
+        return original(model, *args, **kwargs)
+    with handovers.methods().inside(model):
+        return original(model, *args, **kwargs)

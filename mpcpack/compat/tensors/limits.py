@@ -3,7 +3,6 @@
 import inspect
 import math
 import traceback
-from functools import wraps
 from typing import Any
 
 import crypten.communicator as comm
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
-from mpcpack.compat.patching import Method, replace, seam
+from mpcpack.compat.patching import Method, Patch
 
 _RING_BITS = 63
 # With this many fractional bits in a product, not even 1 * 1 can be truncated.
@@ -22,6 +21,8 @@ _LAYOUT_QUERIES = (
     *("__get__", "__hash__", "__len__", "data_ptr", "dim", "is_contiguous", "is_inference"),
     *("nelement", "numel", "size", "storage_offset", "stride", "untyped_storage"),
 )
+
+_limits = Patch("ring-limits", "NaN and values beyond the ring were shared as nonsense.", "front")
 
 
 class UnencodableError(ValueError):
@@ -90,33 +91,20 @@ class _Unfilled(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def _only_the_owner_refuses(original: Method) -> Method:
-    """On the other parties the tensor is a placeholder, which gives nothing but its shape."""
-    signature = inspect.signature(original)
-
-    @wraps(original)
-    def init(self: Any, tensor: Any = None, *args: Any, **kwargs: Any) -> None:
-        try:
-            original(self, tensor, *args, **kwargs)
-        except UnencodableError:
-            # The owner shares zeros too, so that its generators stay in step with the others'.
-            shape = tensor.shape if isinstance(tensor, torch.Tensor) else np.shape(tensor)
-            zeros = torch.zeros(shape, device=getattr(tensor, "device", None))
-            original(self, zeros, *args, **kwargs)
-            arguments = signature.bind(self, tensor, *args, **kwargs).arguments
-            if comm.get().get_rank() == arguments.get("src", 0):
-                if not _may_be_uninitialized(tensor):
-                    raise
-                self.share.__class__ = _Unfilled
-
-    return init
-
-
-@seam("front")
-def ring_limits() -> None:
-    """NaN was shared as 0 or nonsense, like a value that the ring cannot hold."""
-    for kind in (ArithmeticSharedTensor, BinarySharedTensor):
-        replace(kind, "__init__", _only_the_owner_refuses)
+@_limits.around((ArithmeticSharedTensor, BinarySharedTensor), "__init__")
+def _share(original: Method, self: Any, tensor: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Only the owner refuses. Elsewhere the tensor is a placeholder, and only its shape counts."""
+    try:
+        original(self, tensor, *args, **kwargs)
+    except UnencodableError:
+        # The owner shares zeros too, so that its generators stay in step with the others'.
+        shape = tensor.shape if isinstance(tensor, torch.Tensor) else np.shape(tensor)
+        original(self, torch.zeros(shape, device=getattr(tensor, "device", None)), *args, **kwargs)
+        arguments = inspect.signature(original).bind(self, tensor, *args, **kwargs).arguments
+        if comm.get().get_rank() == arguments.get("src", 0):
+            if not _may_be_uninitialized(tensor):
+                raise
+            self.share.__class__ = _Unfilled
 
 
 def check_product(first_bits: int, second_bits: int) -> None:

@@ -1,13 +1,16 @@
 """Options of reductions that CrypTen ignores or reads the wrong way round."""
 
-from functools import wraps
 from typing import Any
 
 import crypten
 from crypten import gradients
 from crypten.common.functions import regular
 
-from mpcpack.compat.patching import Method, intercept, repair, replace
+from mpcpack.compat.patching import Method, Patch, intercept
+
+_options = Patch(
+    "reduction-options", "var reversed `unbiased`, and ignored `dim` and `correction`."
+)
 
 
 def var_arguments(
@@ -28,26 +31,13 @@ def _call(var: Method, operands: tuple[Any, ...], dim: Any, biased: bool, keepdi
     return var(*operands, unbiased=biased) if dim is None else var(*operands, dim, biased, keepdim)
 
 
-def _variance(original: Method) -> Method:
-    @wraps(original)
-    def var(self: Any, *args: Any, **options: Any) -> Any:
-        return _call(original, (self,), *var_arguments(*args, **options))
-
-    return var
+@_options.around(crypten.CrypTensor, "var")
+def _variance(original: Method, self: Any, *args: Any, **options: Any) -> Any:
+    return _call(original, (self,), *var_arguments(*args, **options))
 
 
-def _recorded_variance(original: Method) -> Method:
-    @wraps(original)
-    def forward(ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
-        # The function goes on to call var, and counts on CrypTen's meaning of `unbiased`.
-        with intercept(type(tensor), "var", lambda _: regular.var):
-            return _call(original, (ctx, tensor), *var_arguments(*args, **options))
-
-    return forward
-
-
-@repair
-def reduction_options() -> None:
-    """var took unbiased the wrong way round, and ignored `dim` and `correction`."""
-    replace(crypten.CrypTensor, "var", _variance)
-    replace(gradients.AutogradVariance, "forward", _recorded_variance)
+@_options.around(gradients.AutogradVariance, "forward")
+def _recorded_variance(original: Method, ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
+    # The function goes on to call var, and counts on CrypTen's meaning of `unbiased`.
+    with intercept(type(tensor), "var", lambda _: regular.var):
+        return _call(original, (ctx, tensor), *var_arguments(*args, **options))

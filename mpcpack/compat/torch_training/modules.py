@@ -1,7 +1,7 @@
 """What a torch module needs once it holds secrets. It slows every module, so it waits till then."""
 
 import sys
-from functools import cache, wraps
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -9,50 +9,40 @@ import torch
 from crypten import CrypTensor
 from torch.utils.hooks import BackwardHook
 
-from mpcpack.compat.patching import Method, Wrap, replace
+from mpcpack.compat.patching import Method, Wrap, replace, wrapping
 
 
-def _assigning_secrets(set_attribute: Method) -> Method:
-    @wraps(set_attribute)
-    def assign(module: Any, name: str, value: Any) -> None:
-        for held in ("_parameters", "_buffers") if isinstance(value, CrypTensor) else ():
-            if name in vars(module).get(held, ()):
-                vars(module)[held][name] = value
-                return
-        set_attribute(module, name, value)
-
-    return assign
+def _assign(original: Method, module: Any, name: str, value: Any) -> None:
+    for held in ("_parameters", "_buffers") if isinstance(value, CrypTensor) else ():
+        if name in vars(module).get(held, ()):
+            vars(module)[held][name] = value
+            return
+    original(module, name, value)
 
 
-def _sparing_secrets(apply: Method) -> Method:
+def _spare_secrets(original: Method, module: Any, change: Method, *args: Any, **kwargs: Any) -> Any:
     """For `to` and its kin. A secret has one device, and its precision is that of the config."""
-
-    @wraps(apply)
-    def apply_to_plain(module: Any, change: Method, *args: Any, **kwargs: Any) -> Any:
-        held = [(each, dict(each)) for each in (module._parameters, module._buffers)]
-        hidden = [
-            (tensors, name, value)
-            for tensors, items in held
-            for name, value in items.items()
-            if isinstance(value, CrypTensor)
-        ]
-        if hidden and not change(torch.empty(0)).is_cpu:
-            raise TypeError("An encrypted module computes on the CPU, and cannot be moved.")
-        for tensors, name, _ in hidden:
-            tensors[name] = None
-        try:
-            return apply(module, change, *args, **kwargs)
-        finally:
-            for tensors, name, value in hidden:
-                tensors[name] = value
-
-    return apply_to_plain
+    hidden = [
+        (tensors, name, value)
+        for tensors in (module._parameters, module._buffers)
+        for name, value in tensors.items()
+        if isinstance(value, CrypTensor)
+    ]
+    if hidden and not change(torch.empty(0)).is_cpu:
+        raise TypeError("An encrypted module computes on the CPU, and cannot be moved.")
+    for tensors, name, _ in hidden:
+        tensors[name] = None
+    try:
+        return original(module, change, *args, **kwargs)
+    finally:
+        for tensors, name, value in hidden:
+            tensors[name] = value
 
 
 @cache
 def _patch_torch(around_call: Wrap, around_backward_hooks: Wrap) -> None:
-    replace(torch.nn.Module, "__setattr__", _assigning_secrets)
-    replace(torch.nn.Module, "_apply", _sparing_secrets)
+    replace(torch.nn.Module, "__setattr__", partial(wrapping, _assign))
+    replace(torch.nn.Module, "_apply", partial(wrapping, _spare_secrets))
     replace(torch.nn.Module, "_call_impl", around_call)
     replace(BackwardHook, "_apply_on_tensors", around_backward_hooks)
 

@@ -1,6 +1,5 @@
 """The repairs that let a torch training loop run on secrets."""
 
-from functools import partial, wraps
 from typing import Any
 
 import crypten
@@ -11,7 +10,12 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from mpcpack.compat import handovers
 from mpcpack.compat.autograd.parameters import follow, require_a_secret_step
 from mpcpack.compat.fast.config import setting
-from mpcpack.compat.patching import Method, repair, replace
+from mpcpack.compat.patching import Method, Patch
+
+_optimizers = Patch(
+    "optimizers", "Torch's refused secrets, and SGD took rounds for each parameter."
+)
+_containers = Patch("secrets-in-containers", "A secret had no hash, and no DataLoader batched it.")
 
 
 def _holds_secrets(optimizer: Any) -> bool:
@@ -19,75 +23,53 @@ def _holds_secrets(optimizer: Any) -> bool:
     return any(isinstance(each, CrypTensor) for group in groups for each in group["params"])
 
 
-def _taking_secrets(add_param_group: Method) -> Method:
+@_optimizers.around(torch.optim.Optimizer, "add_param_group")
+def _add_secrets(original: Method, self: Any, param_group: Any) -> None:
     """Torch checks the group, with an empty tensor in the place of each secret."""
+    given = param_group.get("params") if isinstance(param_group, dict) else None
+    if isinstance(given, torch.Tensor | set | None):
+        original(self, param_group)
+        return
+    secrets = {}
 
-    @wraps(add_param_group)
-    def add(self: Any, param_group: Any) -> None:
-        given = param_group.get("params") if isinstance(param_group, dict) else None
-        if isinstance(given, torch.Tensor | set | None):
-            add_param_group(self, param_group)
-            return
-        secrets = {}
+    def stand_in(entry: Any) -> Any:
+        if isinstance(entry, tuple):
+            return (*entry[:-1], stand_in(entry[-1]))
+        if not isinstance(entry, CrypTensor):
+            return entry
+        require_a_secret_step(self)
+        if entry.grad_fn is not None:
+            raise ValueError("can't optimize a non-leaf Tensor")
+        secrets[blank := torch.empty(0)] = entry
+        return blank
 
-        def stand_in(entry: Any) -> Any:
-            if isinstance(entry, tuple):
-                return (*entry[:-1], stand_in(entry[-1]))
-            if not isinstance(entry, CrypTensor):
-                return entry
-            require_a_secret_step(self)
-            if entry.grad_fn is not None:
-                raise ValueError("can't optimize a non-leaf Tensor")
-            secrets[blank := torch.empty(0)] = entry
-            return blank
-
-        entries = [given] if isinstance(given, CrypTensor) else given
-        param_group["params"] = list(map(stand_in, entries))
-        add_param_group(self, param_group)
-        param_group["params"] = [secrets.get(each, each) for each in param_group["params"]]
-
-    return add
+    entries = [given] if isinstance(given, CrypTensor) else given
+    param_group["params"] = list(map(stand_in, entries))
+    original(self, param_group)
+    param_group["params"] = [secrets.get(each, each) for each in param_group["params"]]
 
 
-def _ours_for_secrets(name: str, original: Method) -> Method:
-    @wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        follow(self)  # its module may have been encrypted since, as load_shares does
-        is_cryptens = isinstance(self, crypten.optim.SGD) and setting("mpc", "engine") == "crypten"
-        is_ours = _holds_secrets(self) and not is_cryptens
-        chosen = getattr(handovers.optimizers(), name) if is_ours else original
-        return chosen(self, *args, **kwargs)
-
-    return method
-
-
-def _with_names(add_param_group: Method) -> Method:
-    @wraps(add_param_group)
-    def add(self: Any, param_group: Any) -> None:
-        given = param_group["params"] if isinstance(param_group, dict) else None
-        if not isinstance(given, torch.Tensor | CrypTensor | set | None):
-            param_group["params"] = entries = list(given)
-            if entries and all(isinstance(entry, tuple) for entry in entries):
-                names, param_group["params"] = map(list, zip(*entries, strict=True))
-                param_group["param_names"] = names
-        add_param_group(self, param_group)
-
-    return add
+@_optimizers.around(crypten.optim.Optimizer, "add_param_group")
+def _add_names(original: Method, self: Any, param_group: Any) -> None:
+    given = param_group["params"] if isinstance(param_group, dict) else None
+    if not isinstance(given, torch.Tensor | CrypTensor | set | None):
+        param_group["params"] = entries = list(given)
+        if entries and all(isinstance(entry, tuple) for entry in entries):
+            names, param_group["params"] = map(list, zip(*entries, strict=True))
+            param_group["param_names"] = names
+    original(self, param_group)
 
 
-@repair
-def optimizers() -> None:
-    """torch's optimizers refused secrets, and CrypTen's SGD took rounds for each parameter."""
-    replace(torch.optim.Optimizer, "add_param_group", _taking_secrets)
-    replace(crypten.optim.Optimizer, "add_param_group", _with_names)
-    for kind in (torch.optim.SGD, torch.optim.Adam, crypten.optim.SGD):  # AdamW is an Adam
-        for name in ("step", "load_state_dict"):
-            replace(kind, name, partial(_ours_for_secrets, name))
+@_optimizers.around(
+    (torch.optim.SGD, torch.optim.Adam, crypten.optim.SGD), "step", "load_state_dict"
+)
+def _ours_for_secrets(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    follow(self)  # its module may have been encrypted since, as load_shares does
+    is_cryptens = isinstance(self, crypten.optim.SGD) and setting("mpc", "engine") == "crypten"
+    is_ours = _holds_secrets(self) and not is_cryptens
+    chosen = getattr(handovers.optimizers(), original.__name__) if is_ours else original
+    return chosen(self, *args, **kwargs)
 
 
-@repair
-def secrets_in_containers() -> None:
-    """A secret had no hash, which torch's modules need, and a DataLoader could not batch it."""
-    for kind in (CrypTensor, crypten.mpc.MPCTensor):
-        kind.__hash__ = object.__hash__
-    default_collate_fn_map[CrypTensor] = lambda batch, **_: torch.stack(batch)
+_containers.sets((CrypTensor, crypten.mpc.MPCTensor), __hash__=object.__hash__)
+_containers.runs(lambda: default_collate_fn_map.update({CrypTensor: lambda b, **_: torch.stack(b)}))
