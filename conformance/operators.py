@@ -249,14 +249,14 @@ def main() -> int:
     if options.write and (options.patterns or options.slice or options.simulate):
         parser.error("--write needs the whole run, on real parties")
 
-    chosen_options = {"provider": options.provider} if options.provider else {}
     # Torch's samples hold values for which it gives NaN, and those elements are left out.
-    chosen_options |= {"engine": options.engine, "check_overflow": False}
-    with mpcpack.Parties(2, transport="shm", seed=0, **chosen_options) as parties:
+    common = {"engine": options.engine, "check_overflow": False}
+    provider = {"provider": options.provider} if options.provider else {}
+    with mpcpack.Parties(2, transport="shm", seed=0, **provider, **common) as parties:
 
         def run(function: Callable[..., Any], *args: Any) -> Any:
             if options.simulate:
-                return mpcpack.simulate(lambda: function(*args), engine=options.engine)
+                return mpcpack.simulate(lambda: function(*args), **common)
             return parties.run(function, *args)[0]
 
         chosen = run(names)[:: SLICE if options.slice else 1]

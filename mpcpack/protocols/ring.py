@@ -1,13 +1,22 @@
 """Arithmetic modulo 2^64 that a party does alone."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 
 from mpcpack.compat.fast import products
+from mpcpack.compat.patching import wants_speed_ups
 from mpcpack.compat.products import PRODUCTS
+
+
+def c_module(name: str) -> Any:
+    """None if no compiler built it, or if speed-ups are off."""
+    with suppress(ImportError):
+        return import_module(name) if wants_speed_ups() else None
 
 
 def shifted(words: np.ndarray, shift: int) -> np.ndarray:

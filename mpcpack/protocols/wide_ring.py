@@ -1,14 +1,11 @@
 """Arithmetic modulo 2^128 that a party does alone, on pairs of int64 words."""
 
 import math
-import os
-from contextlib import suppress
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpcpack.protocols.ring import bilinear, shifted
+from mpcpack.protocols.ring import bilinear, c_module, shifted
 
 _FEWEST_TERMS = 256  # in each product of a batch, to repay a call of its own
 _HALF = (1 << 32) - 1
@@ -63,11 +60,8 @@ def multiply_wide(*words: np.ndarray) -> None:
 
 
 IN_NUMPY = multiply_wide
-_native: Any = None
-if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
-    with suppress(ImportError):  # built only where there is a compiler
-        _native = import_module("mpcpack.compat.fast._native")
-        multiply_wide = _native.multiply_wide
+if _native := c_module("mpcpack.compat.fast._native"):
+    multiply_wide = _native.multiply_wide
 
 
 def times(x: Wide, y: Wide) -> Wide:

@@ -152,9 +152,7 @@ def _relu(x: Secret) -> Secret:
     return from_ring(np.subtract(share, part, out=part), parts(x)[0].shape, bits)
 
 
-def relu(x: Value) -> Value:
-    if not is_secret(x):
-        return torch.relu(x)
+def relu(x: Secret) -> Secret:
     # Only a tensor's owner may know that it needs a gradient, so that must change no message.
     result = _relu(x)
     output = result.shallow_copy()
@@ -186,13 +184,13 @@ def minimum(a: Value, b: Value) -> Value:
     return select(less(b, a), b, a) if is_secret(a, b) else torch.minimum(a, b)
 
 
-def clamp(x: Value, low: float, high: float) -> Value:
-    if not is_secret(x):
-        return x.clamp(low, high)
-    bits = fraction_bits(x) or precision()
-    under, inside = unbind(below(x, [low + 2.0**-bits, high]))
-    edges = add(_where_set(under, low, bits), _where_set(negation(inside), high, bits))
-    return add(mul(x, sub(inside, under)), edges)
+def clamp(x: Secret, low: float, high: float, *, closed: bool = True) -> Secret:
+    """In one batch of comparisons. The gradient passes at the bounds if they are `closed`."""
+    unit = 2.0 ** -max(fraction_bits(x), precision())
+    bounds = [low, high + unit] if closed else [low + unit, max(high, low + unit)]
+    under, not_over = unbind(below(x, bounds))
+    edges = add(select(under, low, 0), select(not_over, 0, high))
+    return add(mul(x, sub(not_over, under)), edges)
 
 
 def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:

@@ -43,12 +43,17 @@ def _tanh(ops: Operations, x: Share, bits: int) -> Share:
     return ops.plus(powers.piecewise(ops, x, bits, "sigmoid", 0, 2, 1), -1 << bits)
 
 
-def _wave(ops: Operations, x: Share, bits: int, name: str) -> Share:
-    return powers.wave(ops, x, bits, name)
+def _series(ops: Operations, x: Share, bits: int, name: str) -> Share:
+    return ops.series(name, x, bits, bits)
+
+
+def series(name: str) -> Curve:
+    """A stored curve, on its interval alone. No gradient."""
+    return elementwise(name, _series, name)
 
 
 _sigmoid, _erf_slope = _pieces("sigmoid", 0, 1), _pieces("erf_slope", 0, 0)
-_sin, _cos = elementwise("sin", _wave, "sin"), elementwise("cos", _wave, "cos")
+_sin, _cos = elementwise("sin", powers.wave, "sin"), elementwise("cos", powers.wave, "cos")
 
 sigmoid = joined(torch.sigmoid, _sigmoid, lambda grad, _, y: mul(mul(grad, y), sub(1, y)))
 tanh = curve(torch.tanh, elementwise("tanh", _tanh), lambda _, y: sub(1, mul(y, y)))

@@ -13,6 +13,7 @@ import numpy
 import torch
 
 from mpcpack import protocols
+from mpcpack.compat.autograd.views import positions
 from mpcpack.secret.values import (
     Secret,
     Value,
@@ -132,10 +133,6 @@ def unbind(x: Value, axis: int = 0) -> list[Value]:
     return [reshape(narrow(x, axis, place, 1), shape) for place in range(x.shape[axis])]
 
 
-def positions(shape: Sequence[int]) -> torch.Tensor:
-    return torch.arange(math.prod(shape)).reshape(tuple(shape))
-
-
 def rearrange(x: Value, move: Callable[[torch.Tensor], torch.Tensor]) -> Value:
     """Applies a torch function that only selects, copies and reorders elements."""
     return take(reshape(x, [-1]), 0, move(positions(x.shape))) if is_secret(x) else move(x)
@@ -220,9 +217,7 @@ def summed(x: Value, axis: int) -> Value:
     return unbind(total(x, [axis]), axis)[0]
 
 
-def running_total(x: Value, axis: int) -> Value:
-    if not is_secret(x):
-        return x.cumsum(axis)
+def running_total(x: Secret, axis: int) -> Secret:
     backwards = torch.arange(x.shape[axis]).flip(0)
 
     def gradient(grad: Secret) -> Secret:

@@ -1,14 +1,12 @@
 """Exponentials, logarithms, roots and quotients over the whole fixed-point range."""
 
-import math
-
 import numpy as np
 import torch
 
 from mpcpack import protocols
 from mpcpack.protocols import Operations, Share, powers, statistics
 from mpcpack.secret.arithmetic import add, mul, neg, over_public, sub
-from mpcpack.secret.comparisons import absolute, floor, less, negation, when_negative
+from mpcpack.secret.comparisons import floor, less, when_negative
 from mpcpack.secret.curves import curve, joined
 from mpcpack.secret.layout import move_axis, total, unbroadcast
 from mpcpack.secret.values import (
@@ -17,18 +15,14 @@ from mpcpack.secret.values import (
     as_public,
     differentiable,
     elementwise,
-    fixed_ring,
     from_ring,
     is_secret,
     parts,
     precision,
-    require_within,
     ring,
-    ring_rows,
+    rowwise,
     step,
 )
-
-_HIGHEST_EXACT_POWER = 64
 
 
 def _decay(ops: Operations, x: Share, bits: int) -> Share:
@@ -40,6 +34,8 @@ def _log(ops: Operations, x: Share, bits: int) -> Share:
 
 
 _sqrt, _rsqrt = elementwise("sqrt", powers.sqrt), elementwise("rsqrt", powers.rsqrt)
+_softmax = rowwise("softmax", statistics.softmax)
+_log_sum_exp = rowwise("log_sum_exp", statistics.log_sum_exp)
 
 
 @step("divide")
@@ -90,45 +86,7 @@ def whole_quotient(a: Value, b: Value) -> Value:
     return sub(quotient, less(a, mul(quotient, b)))
 
 
-def _whole_power(x: Secret, exponent: int) -> Secret:
-    if exponent == 0:
-        return add(mul(x, 0), 1)
-    if exponent < 0:
-        return _whole_power(divide(1, x), -exponent)
-    if exponent == 1:
-        return x
-    half = _whole_power(x, exponent // 2)
-    return mul(mul(half, half), x) if exponent % 2 else mul(half, half)
-
-
-def power(x: Value, exponent: Value) -> Value:
-    if not is_secret(x, exponent):
-        return torch.pow(x, exponent).to(x.dtype)
-    if not is_secret(exponent) and exponent.numel() == 1 and exponent.dim() <= x.dim():
-        number = float(exponent)
-        if number in (0.5, -0.5):
-            return sqrt(x) if number > 0 else rsqrt(x)
-        if number.is_integer() and abs(number) <= _HIGHEST_EXACT_POWER:
-            return _whole_power(x, int(number))
-        if not number.is_integer():
-            require_within(x, 0, math.inf, "a fractional power of a negative number")
-    x, exponent = (value if is_secret(value) else value.double() for value in (x, exponent))
-    magnitude = exp(mul(log(absolute(x) if is_secret(x) else x.abs().clamp(min=1e-30)), exponent))
-    odd = less(0.5, sub(exponent, mul(floor(mul(exponent, 0.5)), 2)))
-    negative, positive = less(x, 0), less(0, x)
-    vanishes = mul(mul(negation(negative), negation(positive)), less(0, exponent))
-    return mul(magnitude, sub(sub(1, mul(mul(negative, odd), 2)), mul(vanishes, 1)))
-
-
-@step("softmax")
-def _softmax(x: Secret) -> Secret:
-    rows, bits = ring_rows(x, fixed_ring)
-    return from_ring(protocols.current().as_one(statistics.softmax, rows, bits), x.shape, bits)
-
-
-def softmax(x: Value, axis: int) -> Value:
-    if not is_secret(x):
-        return torch.softmax(x, axis)
+def softmax(x: Secret, axis: int) -> Secret:
     result = _softmax(x := move_axis(x, axis, -1))
     y = result.shallow_copy()
 
@@ -138,15 +96,6 @@ def softmax(x: Value, axis: int) -> Value:
     return move_axis(differentiable(result, (x, gradient)), -1, axis)
 
 
-@step("log_sum_exp")
-def _log_sum_exp(x: Secret) -> Secret:
-    rows, bits = ring_rows(x, fixed_ring)
-    result = protocols.current().as_one(statistics.log_sum_exp, rows, bits)
-    return from_ring(result, (*x.shape[:-1], 1), bits)
-
-
-def log_sum_exp(x: Value) -> Value:
+def log_sum_exp(x: Secret) -> Secret:
     """Over the last axis, which stays with size one."""
-    if not is_secret(x):
-        return torch.logsumexp(x, -1, keepdim=True)
     return differentiable(_log_sum_exp(x), (x, lambda grad: mul(grad, _softmax(x))))

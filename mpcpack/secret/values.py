@@ -122,6 +122,18 @@ def elementwise(
     return apply
 
 
+def rowwise(name: str, protocol: Callable[..., Share]) -> Callable[..., Secret]:
+    """Likewise for a protocol that takes each row along the last axis to a new row."""
+
+    @step(name)
+    def apply(x: Secret, *arguments: Any) -> Secret:
+        rows, bits = ring_rows(x, fixed_ring)
+        result = protocols.current().as_one(protocol, rows, bits, *arguments)
+        return from_ring(result, (*x.shape[:-1], result.shape[-1]), bits)
+
+    return apply
+
+
 def fraction_bits(secret: Secret) -> int:
     return parts(secret)[1]
 

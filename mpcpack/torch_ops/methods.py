@@ -101,12 +101,8 @@ def _norm(x: Secret, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> 
     return call(torch.linalg.vector_norm, (x, 2 if p == "fro" else p), options)
 
 
-def _positive_power(x: Secret, p: Value) -> Secret:
-    return _power(x, p) if isinstance(p, int) else call(torch.pow, (x, p), {})
-
-
-def _power(x: Secret, p: float) -> Secret:
-    return powers.power(x, torch.tensor(p, dtype=torch.float64))
+def _power(x: Secret, p: Value) -> Secret:
+    return PRIMITIVES["pow"](x, p) if isinstance(p, int | float) else call(torch.pow, (x, p), {})
 
 
 def _hardtanh(x: Secret, min_value: float = -1, max_value: float = 1, **named: float) -> Secret:
@@ -254,7 +250,7 @@ TABLE: dict[str, Method] = {
     "mean": _over_axes(mean),
     "min": _min,
     "norm": _norm,
-    "pos_pow": _positive_power,
+    "pos_pow": _power,
     "pow": _power,
     "rappor_loss": _rappor_loss,
     "reciprocal": lambda x, input_in_01=False: powers.divide(1, x),

@@ -13,7 +13,7 @@ import crypten
 import torch
 
 from mpcpack.secret.arithmetic import add, mul, sub
-from mpcpack.secret.comparisons import absolute, clamp, less, maximum, select, when_negative
+from mpcpack.secret.comparisons import absolute, less, maximum, select, when_negative
 from mpcpack.secret.layout import clone, flat, pieces, stack, summed, unbind
 from mpcpack.secret.powers import divide, sqrt
 from mpcpack.secret.values import (
@@ -263,4 +263,4 @@ def clip_grad_norm_(
 
 def clip_grad_value_(parameters: list[Any], clip_value: float, foreach: bool | None = None) -> None:
     if grads := [parameter.grad for parameter in parameters if parameter.grad is not None]:
-        _rewrite_gradients(grads, clamp(flat(grads), -float(clip_value), float(clip_value)))
+        _rewrite_gradients(grads, flat(grads).clamp(-float(clip_value), float(clip_value)))

@@ -36,6 +36,8 @@ CURVES = {
     "sqrt": (torch.sqrt, 0.999, 4, 8, 5e-7),
     "sin": (torch.sin, -math.pi, math.pi, math.tau, 1e-8),
     "cos": (torch.cos, -math.pi, math.pi, math.tau, 1e-8),
+    "atan": (torch.atan, -0.01, 1.01, 4, 2e-7),
+    "times_cotangent": (lambda u: u.cos() / torch.sinc(u / math.pi), -1.6, 1.6, 8, 2e-7),
     "sigmoid_fine": (torch.sigmoid, -15.5, 15.5, 40, 2e-7),
     "softplus_fine": (functional.softplus, -15.5, 15.5, 40, 2e-7),
     "erf_fine": (torch.erf, -3.75, 3.75, 12, 2e-7),

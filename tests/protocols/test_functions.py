@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mpcpack.numerics.settings import active_settings
 from mpcpack.numerics.simulation.simulator import simulating
-from mpcpack.secret import comparisons, curves, norms
+from mpcpack.secret import comparisons, curves
 from mpcpack.secret.arithmetic import matmul
 
 ERROR = 1e-4
@@ -57,7 +57,7 @@ CASES = {
     "biased var": (method("var", (0, 1), False, True), rows(1, 10, 5)),
     "norm": (method("norm", dim=1), rows(1e-4, 1e7, 768)),
     "3-norm": (method("norm", 3, 1, True), rows(1, 1e7, 5)),
-    "unit rms": (lambda x: norms.unit_rms(x, 1e-12), rows(1e-4, 1e7, 768)),
+    "unit rms": (lambda x: torch.rms_norm(x, [768], eps=1e-12), rows(1e-4, 1e7, 768)),
     "squared error": (lambda x: crypten.nn.MSELoss()(x, x * 0), rows(1, 1e6, 7)),
     "max": (lambda x: x.max(0, True)[0], rows(1e-3, 1e12, 7)),
     "min": (method("min"), rows(1e-3, 1e12, 7)),

@@ -1,4 +1,4 @@
-"""CrypTen's six ring products, with large matmuls and convolutions sent to the fastest kernel.
+"""CrypTen's six ring products, of which large matmuls and convolutions take the fastest kernel.
 
 Torch first runs each large operation on an empty batch. That checks the arguments, raises torch's
 usual errors and gives the shape of the result.
@@ -15,7 +15,7 @@ from mpcpack.compat.fast import kernels
 from mpcpack.compat.fast.shares import empty
 
 MIN_MULTIPLICATIONS = 2**16  # in one matrix product; below this torch's lower overhead wins
-_CONVOLUTION_OPTIONS = {"stride", "padding", "dilation", "groups", "output_padding"}
+_CONVOLUTION_OPTIONS = {"stride", "padding", "dilation", "groups"}
 
 
 def _size_without_work(
@@ -28,19 +28,11 @@ def _size_without_work(
             return None
         batch = torch.matmul(left[..., :0, :0], right[..., :0, :0]).shape[:-2]
         return torch.Size((*batch, left.size(-2), right.size(-1)))
-    if op.startswith("conv") and left.dim() == right.dim() and _is_plain_convolution(options):
+    is_plain = options.keys() <= _CONVOLUTION_OPTIONS and type(options.get("padding")) is not str
+    if op in ("conv1d", "conv2d") and left.dim() == right.dim() and is_plain:
         size = getattr(torch, op)(left[:0], right, **options).shape[1:]
         return torch.Size((left.size(0), *size)) if min(size) > 0 else None
     return None
-
-
-def _is_plain_convolution(options: dict[str, Any]) -> bool:
-    if not options.keys() <= _CONVOLUTION_OPTIONS or isinstance(options.get("padding"), str):
-        return False
-    # The one rule that torch does not check on an empty batch.
-    extras = _per_axis(options.get("output_padding", 0), 2)
-    strides, gaps = (_per_axis(options.get(name, 1), 2) for name in ("stride", "dilation"))
-    return all(extra < max(limits) for extra, *limits in zip(extras, strides, gaps, strict=False))
 
 
 def product_size(op: str, left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Size:
@@ -59,8 +51,7 @@ def product(op: str, left: torch.Tensor, right: torch.Tensor, **options: Any) ->
         if size is not None and op == "matmul":
             result = _matmul(left, right, size)
         elif size is not None:
-            convolve = _transposed_convolution if "transpose" in op else _convolution
-            result = convolve(left, right, size, **options)
+            result = _convolution(left, right, size, **options)
     return getattr(torch, op)(left, right, **options) if result is None else result
 
 
@@ -89,15 +80,6 @@ def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
     return values * axes if len(values) == 1 else values
 
 
-def _windows(
-    images: torch.Tensor, window: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> torch.Tensor:
-    """A view of [batch, channel, *space] as [batch, channel, *positions, *window]."""
-    for axis, (width, step, gap) in enumerate(zip(window, stride, dilation, strict=True)):
-        images = images.unfold(2 + axis, (width - 1) * gap + 1, step)[..., ::gap]
-    return images
-
-
 def _convolution(
     images: torch.Tensor,
     weights: torch.Tensor,
@@ -114,10 +96,12 @@ def _convolution(
     if kernel is None:
         return None
     margins = [side for margin in reversed(_per_axis(padding, axes)) for side in (margin, margin)]
-    padded = torch.nn.functional.pad(images, margins)
-    windows = _windows(
-        padded, weights.shape[2:], _per_axis(stride, axes), _per_axis(dilation, axes)
+    windows = torch.nn.functional.pad(images, margins)
+    geometry = zip(
+        weights.shape[2:], _per_axis(stride, axes), _per_axis(dilation, axes), strict=True
     )
+    for axis, (width, step, gap) in enumerate(geometry, start=2):
+        windows = windows.unfold(axis, (width - 1) * gap + 1, step)[..., ::gap]
     windows = windows.permute(0, 1, *range(2 + axes, 2 + 2 * axes), *range(2, 2 + axes))
     result = empty(size)
     outputs = result.view(size[0], groups, -1, positions)
@@ -126,37 +110,3 @@ def _convolution(
         columns.copy_(windows[image].chunk(groups)[group])
         outputs[image, group] = kernel(filters[group], columns.view(-1, positions))
     return result
-
-
-def _transposed_convolution(
-    images: torch.Tensor,
-    weights: torch.Tensor,
-    size: torch.Size,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    output_padding: Any = 0,  # already counted in `size`
-) -> torch.Tensor | None:
-    """For each image and group, one product gives a window for each pixel; the windows overlap."""
-    axes, window, space = weights.dim() - 2, weights.shape[2:], images.shape[2:]
-    filters = weights.reshape(groups, weights.size(0) // groups, -1).transpose(1, 2)
-    kernel = _kernel_for(filters.size(1), filters.size(2), math.prod(space))
-    if kernel is None:
-        return None
-    filters = filters.contiguous()
-    margins = _per_axis(padding, axes)
-    sides = [side + 2 * margin for side, margin in zip(size[2:], margins, strict=True)]
-    canvas = empty((*size[:2], *sides)).zero_()
-    windows = _windows(canvas, window, _per_axis(stride, axes), _per_axis(dilation, axes))
-    windows = windows[(slice(None), slice(None), *map(slice, space))]
-    window_axes, leading_axes = tuple(range(-axes, 0)), tuple(range(axes))
-    for image, group in itertools.product(range(size[0]), range(groups)):
-        pixels = images[image].chunk(groups)[group].flatten(1)
-        patches = kernel(filters[group], pixels).view(-1, *window, *space).movedim(0, axes)
-        targets = windows[image].chunk(groups)[group].movedim(window_axes, leading_axes)
-        for offset in itertools.product(*map(range, window)):
-            targets[offset].add_(patches[offset])
-    for axis, margin in enumerate(margins, start=2):
-        canvas = canvas.narrow(axis, margin, size[axis])
-    return canvas.contiguous()

@@ -5,12 +5,11 @@ stand for their value over 2^128, modulo 1.
 """
 
 import math
-import os
-from contextlib import suppress
 from functools import cache
-from types import ModuleType
 
 import numpy as np
+
+from mpcpack.protocols.ring import c_module
 
 # The Homomorphic Encryption Standard (2018, table 1) allows a modulus of 218 bits at this degree,
 # for 128-bit security with a ternary secret. These are the largest primes with a transform: 215.
@@ -22,10 +21,7 @@ POWERS = np.array([[2**exponent % p for exponent in range(160)] for p in PRIMES]
 RUN = 32  # a polynomial in a power of X that is a multiple of this needs only a short transform
 MOST_TERMS = 32  # in one call of `add_products`
 
-compiled: ModuleType | None = None
-if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
-    with suppress(ImportError):  # built only where there is a compiler
-        from mpcpack.protocols.two_party import _lattice as compiled  # type: ignore
+compiled = c_module(f"{__package__}._lattice")
 
 
 def _times(x: np.ndarray, y: np.ndarray, moduli: np.ndarray = MODULI) -> np.ndarray:

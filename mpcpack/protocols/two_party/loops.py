@@ -3,14 +3,12 @@
 Arrays hold 64-bit words, and results go into the last ones. A block is two words.
 """
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpcpack.protocols.ring import shifted
+from mpcpack.protocols.ring import c_module, shifted
 from mpcpack.protocols.wide_ring import Wide
 
 Words: TypeAlias = np.ndarray
@@ -139,8 +137,5 @@ def collect(terms: Words, bits: int, choices: Words, got: Words, kept: Words, su
 IN_NUMPY = {
     loop.__name__: loop for loop in (hash_blocks, grow_trees, regrow_trees, encode, offer, collect)
 }
-if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
-    with suppress(ImportError):  # built only where there is a compiler
-        from mpcpack.protocols.two_party import _loops  # type: ignore[attr-defined]
-
-        globals().update({name: getattr(_loops, name) for name in IN_NUMPY})
+if _compiled := c_module(f"{__package__}._loops"):
+    globals().update({name: getattr(_compiled, name) for name in IN_NUMPY})

@@ -3,13 +3,12 @@
 Arrays are contiguous int64. A function that is named `add_` folds its result into its last array.
 """
 
-import os
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
 from mpcpack.protocols.operations import LIMIT
+from mpcpack.protocols.ring import c_module
 from mpcpack.protocols.wide_ring import Wide, is_under, times
 
 # For 64 values: "j is below this digit" for 15 values of j and 16 digits, and then the top bits.
@@ -228,8 +227,5 @@ _LOOPS = (
     *(add_harmonics, add_waves, add_wide_triples, use_wide_triples),
 )
 IN_NUMPY = {loop.__name__: loop for loop in _LOOPS}
-if os.environ.get("MPCPACK_NO_SPEEDUPS", "") in ("", "0"):
-    with suppress(ImportError):  # built only where there is a compiler
-        from mpcpack.protocols.with_dealer import _loops  # type: ignore[attr-defined]
-
-        globals().update({name: getattr(_loops, name) for name in IN_NUMPY})
+if _compiled := c_module(f"{__package__}._loops"):
+    globals().update({name: getattr(_compiled, name) for name in IN_NUMPY})

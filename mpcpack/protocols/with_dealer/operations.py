@@ -109,12 +109,8 @@ _plans: dict[Hashable, list[Request]] = {}
 def _outline(operand: Any, arrays: list[int]) -> tuple[Any, ...]:
     """All that a protocol may branch on: everything but the values in arrays."""
     if isinstance(operand, np.ndarray):
-        arrays.append(id(operand))
-        return (
-            operand.shape,
-            operand.dtype,
-            arrays.index(id(operand)),
-        )  # a square is one array twice
+        arrays.append(id(operand))  # a square is one array twice
+        return operand.shape, operand.dtype, arrays.index(id(operand))
     if isinstance(operand, dict):
         return dict, _outline(list(operand.items()), arrays)
     if isinstance(operand, tuple | list):

@@ -29,8 +29,8 @@ _MESSAGE_BYTES = 1 << 19
 _JSON = json.JSONEncoder(separators=(",", ":"), default=operator.index)  # takes NumPy's ints
 
 
-def _as_json(value: object) -> np.ndarray:
-    return np.frombuffer(bytearray(_JSON.encode(value), "ascii"), np.uint8)
+def _as_array(text: str) -> np.ndarray:
+    return np.frombuffer(bytearray(text, "ascii"), np.uint8)
 
 
 class Supply(Protocol):
@@ -74,7 +74,10 @@ class RemoteDealer:
         self._unread = np.empty(0, np.int64)
 
     def ask(self, requests: Sequence[Request]) -> None:
-        self._steps.order_from_dealer(_as_json(requests))
+        self._order(_JSON.encode(requests))
+
+    def _order(self, text: str) -> None:
+        self._steps.order_from_dealer(_as_array(text))
 
     def ask_to_run(self, call: OwnCall, module: str) -> Layout | str:
         try:
@@ -127,5 +130,5 @@ def answer(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
 def run_code(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
     """Only for a rank 0 of the dealer's own launcher, which runs the user's code anyway."""
     layout, corrections = dealer.run(lambda dealer: pickle.loads(body)(dealer))
-    mailbox.send(0, SERVICE, [_as_json(layout)])
+    mailbox.send(0, SERVICE, [_as_array(_JSON.encode(layout))])
     _send(mailbox, corrections)

@@ -1,45 +1,28 @@
 """The dealer behind CrypTen's own `TTPServer`, for parties that CrypTen has started."""
 
-import json
-import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from mpcpack.protocols.with_dealer.dealer import (
-    Corrections,
-    Dealer,
-    OwnCall,
-    Request,
-    Shape,
-    read_requests,
-    recipe,
-)
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, OwnCall, read_requests, recipe
+from mpcpack.protocols.with_dealer.supply import RemoteDealer
 
 
-class ServerSupply:
+class ServerSupply(RemoteDealer):
     """CrypTen's client waits for each answer, so all of an operation's corrections come at once."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self._unread = np.empty(0, np.int64)
 
-    def ask(self, requests: Sequence[Request]) -> None:
-        text = json.dumps(requests, default=operator.index)
+    def _order(self, text: str) -> None:
         self._unread = self._client.ttp_request("corrections", None, text).numpy()
 
     def ask_to_run(self, call: OwnCall, module: str) -> str:
         return (
             "CrypTen's TTPServer runs no code that it is sent. Start the job with mpcpack.launch()."
         )
-
-    def take(self, shape: Shape) -> np.ndarray:
-        count = shape if isinstance(shape, int) else math.prod(shape)
-        taken, self._unread = self._unread[:count], self._unread[count:]
-        return taken.reshape(shape)
 
 
 def corrections(server: Any, text: str) -> torch.Tensor:

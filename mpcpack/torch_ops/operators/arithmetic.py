@@ -1,5 +1,6 @@
 """Sums, products, quotients, powers, roundings and casts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from mpcpack.secret import powers
 from mpcpack.secret.arithmetic import add, mul, neg, sub
-from mpcpack.secret.comparisons import absolute, below, floor, less, polarity
+from mpcpack.secret.comparisons import absolute, below, floor, less, negation, polarity
 from mpcpack.secret.curves import curve
-from mpcpack.secret.layout import broadcast, summed, unbroadcast
+from mpcpack.secret.layout import summed, unbroadcast
 from mpcpack.secret.values import (
     Value,
+    as_public,
     common_bits,
     differentiable,
     fraction_bits,
@@ -22,6 +24,7 @@ from mpcpack.secret.values import (
     lift,
     precision,
     reinterpret,
+    require_within,
 )
 from mpcpack.torch_ops import tracing
 from mpcpack.torch_ops.refusals import Refusal
@@ -124,21 +127,36 @@ rule("fmod")(lambda a, b: a - torch.div(a, b, rounding_mode="trunc") * b)
 
 
 def _whole_power(x: Value, exponent: int) -> Value:
+    if exponent <= 0:
+        return _whole_power(powers.divide(1, x), -exponent) if exponent else add(mul(x, 0), 1)
     if exponent == 1:
         return x
     half = _whole_power(x, exponent // 2)
     return mul(mul(half, half), x) if exponent % 2 else mul(half, half)
 
 
+def _through_logarithms(x: Value, exponent: Value) -> Value:
+    size = absolute(x) if is_secret(x) else x.abs().clamp(min=1e-30)
+    magnitude = powers.exp(mul(powers.log(size), exponent))
+    odd = less(0.5, sub(exponent, mul(floor(mul(exponent, 0.5)), 2)))
+    negative, positive = less(x, 0), less(0, x)
+    vanishes = mul(mul(negation(negative), negation(positive)), less(0, exponent))
+    return mul(magnitude, sub(sub(1, mul(mul(negative, odd), 2)), mul(vanishes, 1)))
+
+
 @primitive("pow")
-def _power(x: Value, exponent: Value, *, results: Any) -> Value:
-    if isinstance(exponent, int | float) and abs(exponent) in range(1, _HIGHEST_EXACT_POWER + 1):
-        return _whole_power(x if exponent > 0 else powers.divide(1, x), int(abs(exponent)))
-    x, exponent = (v if is_secret(v) else torch.as_tensor(v).double() for v in (x, exponent))
-    if not is_secret(exponent) and exponent.numel() == 1 and abs(exponent) == 0.5:
-        return broadcast(powers.power(x, exponent), results[0].shape)
+def _power(x: Value, exponent: Value) -> Value:
+    x, exponent = (v if is_secret(v) else as_public(v).double() for v in (x, exponent))
+    if not is_secret(exponent) and exponent.numel() == 1:
+        number = float(exponent)
+        if number in (0.5, -0.5):
+            return powers.sqrt(x) if number > 0 else powers.rsqrt(x)
+        if not number.is_integer():
+            require_within(x, 0, math.inf, "a fractional power of a negative number")
+        elif abs(number) <= _HIGHEST_EXACT_POWER:
+            return _whole_power(x, int(number))
     with crypten.no_grad():
-        result = broadcast(powers.power(x, exponent), results[0].shape)
+        result = _through_logarithms(x, exponent)
     y = result.shallow_copy()
 
     # The chain rule through exp and log would pass through a larger number than either slope.

@@ -12,7 +12,6 @@ from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.comparisons import floor, less, select
 from mpcpack.secret.layout import broadcast, reshape, stack, unbroadcast
 from mpcpack.secret.norms import length
-from mpcpack.secret.series import Series
 from mpcpack.secret.values import Value, differentiable, is_secret
 from mpcpack.torch_ops.registry import primitive, rule
 
@@ -86,7 +85,7 @@ def _asinh(x: Tensor) -> Tensor:
     return (x * direction + torch.hypot(x * 1.0, torch.ones(()))).log() * direction
 
 
-_TIMES_COTANGENT = Series(lambda u: u.cos() / torch.sinc(u / math.pi), -1.6, 1.6, 10)
+_TIMES_COTANGENT = curves.series("times_cotangent")
 _ZOOM = 256
 
 
@@ -99,7 +98,7 @@ def _tan(x: Value) -> Value:
 
 primitive("tan")(curves.curve(torch.tan, _tan, lambda _, y: add(mul(y, y), 1)))
 
-_ARC = Series(torch.atan, 0, 1, 7)
+_ARC = curves.series("atan")
 
 
 def _angle(y: Value, x: Value) -> Value:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.comparisons import (
-    below,
+    clamp,
     equal,
     less,
     maximum,
@@ -20,8 +20,8 @@ from mpcpack.secret.comparisons import (
     select,
     truth,
 )
-from mpcpack.secret.layout import broadcast, unbind, unbroadcast
-from mpcpack.secret.values import Value, differentiable, fraction_bits, is_secret, precision
+from mpcpack.secret.layout import broadcast, unbroadcast
+from mpcpack.secret.values import Value, differentiable, is_secret
 from mpcpack.torch_ops.refusals import Refusal
 from mpcpack.torch_ops.registry import primitive, rule
 
@@ -97,15 +97,6 @@ def _are_bounds(low: Any, high: Any) -> bool:
     return all(isinstance(bound, int | float) for bound in (low, high)) and low <= high
 
 
-def _between(x: Value, low: float, high: float, *, closed: bool) -> Value:
-    """In one batch of comparisons. The gradient passes at the bounds if they are `closed`."""
-    unit = 2.0 ** -max(fraction_bits(x), precision())
-    bounds = [low, high + unit] if closed else [low + unit, max(high, low + unit)]
-    under, not_over = unbind(below(x, bounds))
-    edges = add(select(under, low, 0), select(not_over, 0, high))
-    return add(mul(x, sub(not_over, under)), edges)
-
-
 @rule("clamp")
 def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     if _are_bounds(low, high):
@@ -114,8 +105,8 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     return x if high is None else torch.where(x > high, high, x)
 
 
-primitive("clamp")(lambda x, low, high: _between(x, low, high, closed=True))
-primitive("hardtanh")(lambda x, low=-1, high=1: _between(x, low, high, closed=False))
+primitive("clamp")(lambda x, low, high: clamp(x, low, high))
+primitive("hardtanh")(lambda x, low=-1, high=1: clamp(x, low, high, closed=False))
 rule("hardsigmoid")(lambda x: functional.hardtanh(x, -3, 3) / 6 + 0.5)
 rule("hardswish")(lambda x: x * functional.hardsigmoid(x))
 

@@ -115,7 +115,7 @@ def test_batched_matmul_broadcasts_as_torch_does(batches, sides, mismatch):
     assert_matches_torch("matmul", left, right.transpose(-1, -2))
 
 
-@pytest.mark.parametrize("op", ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"])
+@pytest.mark.parametrize("op", ["conv1d", "conv2d"])
 @quick
 @given(data=st.data())
 def test_convolutions_match_torch_with_every_option(op, data):
@@ -127,12 +127,8 @@ def test_convolutions_match_torch_with_every_option(op, data):
 
     batch, groups, inputs, outputs = data.draw(st.tuples(*[st.integers(1, 3)] * 4))
     options = {"stride": option(1, 3), "padding": option(0, 2), "dilation": option(1, 2)}
-    channels = groups * outputs, inputs
-    if "transpose" in op:
-        options["output_padding"] = option(0, 1)
-        channels = groups * inputs, outputs
     images = ring_tensor(batch, groups * inputs, *per_axis(2, 7))
-    weights = ring_tensor(*channels, *per_axis(1, 3))
+    weights = ring_tensor(groups * outputs, inputs, *per_axis(1, 3))
     assert_matches_torch(op, images, weights, groups=groups, **options)
 
 
