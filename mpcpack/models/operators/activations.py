@@ -8,18 +8,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mpcpack.models.operators.registry import Context, operator
+from mpcpack.models.operators.registry import Context, operator, operators
 from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.comparisons import less
 from mpcpack.secret.values import Value
 
-operator("HardSwish")(lambda x: functional.hardswish(x))
-operator("Mish")(lambda x: functional.mish(x))
-operator("Relu")(lambda x: torch.relu(x))
-operator("Sigmoid")(lambda x: torch.sigmoid(x))
-operator("Softplus")(lambda x: functional.softplus(x))
-operator("Softsign")(lambda x: functional.softsign(x))
-operator("Tanh")(lambda x: torch.tanh(x))
+operators(
+    Celu=lambda x, *, alpha=1.0: functional.celu(x, alpha),
+    Elu=lambda x, *, alpha=1.0: functional.elu(x, alpha),
+    HardSigmoid=lambda x, *, alpha=0.2, beta=0.5: functional.hardtanh(
+        add(mul(x, alpha), beta), 0, 1
+    ),
+    HardSwish=lambda x: functional.hardswish(x),
+    LeakyRelu=lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),
+    LogSoftmax=lambda x, *, axis=-1: torch.log_softmax(x, axis),
+    Mish=lambda x: functional.mish(x),
+    # Unlike torch's, the slope broadcasts along any axis.
+    PRelu=lambda x, slope: add(positive := torch.relu(x), mul(sub(x, positive), slope)),
+    Relu=lambda x: torch.relu(x),
+    Selu=lambda x, *, alpha=1.6732632, gamma=1.050701: mul(functional.elu(x, alpha), gamma),
+    Sigmoid=lambda x: torch.sigmoid(x),
+    Softmax=lambda x, *, axis=-1: torch.softmax(x, axis),
+    Softplus=lambda x: functional.softplus(x),
+    Softsign=lambda x: functional.softsign(x),
+    Swish=lambda x, *, alpha=1.0: mul(x, torch.sigmoid(mul(x, alpha))),
+    Tanh=lambda x: torch.tanh(x),
+    ThresholdedRelu=lambda x, *, alpha=1.0: functional.threshold(x, alpha, 0),
+)
 
 
 @operator("Gelu")
@@ -27,60 +42,9 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     return functional.gelu(x, approximate=approximate)
 
 
-@operator("PRelu")
-def prelu(x: Value, slope: Value) -> Value:
-    """Unlike torch's, the slope broadcasts along any axis."""
-    return add(positive := torch.relu(x), mul(sub(x, positive), slope))
-
-
-@operator("LeakyRelu")
-def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return functional.leaky_relu(x, alpha)
-
-
-@operator("ThresholdedRelu")
-def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return functional.threshold(x, alpha, 0)
-
-
-@operator("Elu")
-def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return functional.elu(x, alpha)
-
-
-@operator("Celu")
-def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    return functional.celu(x, alpha)
-
-
-@operator("Selu")
-def selu(x: Value, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Value:
-    return mul(functional.elu(x, alpha), gamma)
-
-
-@operator("HardSigmoid")
-def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return functional.hardtanh(add(mul(x, alpha), beta), 0, 1)
-
-
-@operator("Swish")
-def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return mul(x, torch.sigmoid(mul(x, alpha)))
-
-
 @operator("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return add(mul(add(x, bias), less(x, -lambd)), mul(sub(x, bias), less(lambd, x)))
-
-
-@operator("Softmax")
-def softmax(x: Value, *, axis: int = -1) -> Value:
-    return torch.softmax(x, axis)
-
-
-@operator("LogSoftmax")
-def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    return torch.log_softmax(x, axis)
 
 
 @operator("Dropout", outputs=2)

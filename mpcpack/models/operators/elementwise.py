@@ -1,4 +1,4 @@
-"""Arithmetic, logic and casts."""
+"""Arithmetic and logic."""
 
 from functools import reduce
 
@@ -7,58 +7,52 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpcpack.models.operators import integers
-from mpcpack.models.operators.integers import DTYPES, TypeCode
-from mpcpack.models.operators.registry import Flag, operator
+from mpcpack.models.operators.registry import operator, operators
 from mpcpack.secret import curves, powers
 from mpcpack.secret.arithmetic import add, mul, neg, sub
 from mpcpack.secret.comparisons import equal, less, negation, select, truth
 from mpcpack.secret.values import Value, differentiable, is_secret
 
-for _name, _function in {
-    "Add": add,
-    "Cos": curves.cos,
-    "Equal": equal,
-    "Erf": curves.erf,
-    "Exp": powers.exp,
-    "Less": less,
-    "Log": powers.log,
-    "Mul": mul,
-    "Sin": curves.sin,
-    "Sqrt": powers.sqrt,
-    "Sub": sub,
-    "Abs": lambda x: torch.abs(x),
-    "Ceil": lambda x: torch.ceil(x),
-    "Floor": lambda x: torch.floor(x),
-    "Neg": lambda x: neg(x) if is_secret(x) else -x,
-    "Reciprocal": lambda x: torch.reciprocal(x),
-    "Round": lambda x: torch.round(x),
-    "Sign": lambda x: torch.sign(x),
-    "Greater": lambda a, b: less(b, a),
-    "GreaterOrEqual": lambda a, b: torch.ge(a, b),
-    "LessOrEqual": lambda a, b: torch.le(a, b),
-    "Not": lambda x: negation(truth(x)),
-    "And": lambda a, b: mul(truth(a), truth(b)),
-    "Or": lambda a, b: negation(mul(negation(truth(a)), negation(truth(b)))),
-    "Xor": lambda a, b: torch.ne(a, b),
-    "Where": lambda condition, a, b: select(truth(condition), a, b),
-    "Sum": lambda *terms: reduce(add, terms),
-    "Mean": lambda *terms: powers.divide(reduce(add, terms), len(terms)),
-    "Max": lambda *terms: reduce(torch.maximum, terms),
-    "Min": lambda *terms: reduce(torch.minimum, terms),
-    "IsNaN": lambda x: torch.zeros(x.shape, dtype=torch.bool) if is_secret(x) else x.isnan(),
-}.items():
-    operator(_name)(_function)  # type: ignore[type-var]
+operators(
+    Add=add,
+    Cos=curves.cos,
+    Equal=equal,
+    Erf=curves.erf,
+    Exp=powers.exp,
+    Less=less,
+    Log=powers.log,
+    Mul=mul,
+    Sin=curves.sin,
+    Sqrt=powers.sqrt,
+    Sub=sub,
+    Abs=lambda x: torch.abs(x),
+    Ceil=lambda x: torch.ceil(x),
+    Floor=lambda x: torch.floor(x),
+    Neg=lambda x: neg(x) if is_secret(x) else -x,
+    Reciprocal=lambda x: torch.reciprocal(x),
+    Round=lambda x: torch.round(x),
+    Sign=lambda x: torch.sign(x),
+    Greater=lambda a, b: less(b, a),
+    GreaterOrEqual=lambda a, b: torch.ge(a, b),
+    LessOrEqual=lambda a, b: torch.le(a, b),
+    Not=lambda x: negation(truth(x)),
+    And=lambda a, b: mul(truth(a), truth(b)),
+    Or=lambda a, b: negation(mul(negation(truth(a)), negation(truth(b)))),
+    Xor=lambda a, b: torch.ne(a, b),
+    Where=lambda condition, a, b: select(truth(condition), a, b),
+    Sum=lambda *terms: reduce(add, terms),
+    Mean=lambda *terms: powers.divide(reduce(add, terms), len(terms)),
+    Max=lambda *terms: reduce(torch.maximum, terms),
+    Min=lambda *terms: reduce(torch.minimum, terms),
+    IsNaN=lambda x: torch.zeros(x.shape, dtype=torch.bool) if is_secret(x) else x.isnan(),
+    Mod=lambda a, b, *, fmod=False: torch.fmod(a, b) if fmod else torch.remainder(a, b),
+)
 
 
 @operator("Div")
 def div(a: Value, b: Value) -> Value:
     is_real = a.dtype.is_floating_point or b.dtype.is_floating_point
     return powers.divide(a, b) if is_real else torch.div(a, b, rounding_mode="trunc")
-
-
-@operator("Mod")
-def mod(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
-    return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
 @operator("Pow")
@@ -84,33 +78,14 @@ def clip(x: Value, low: Value = None, high: Value = None) -> Value:
 
 
 @operator("IsInf")
-def is_inf(x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
+def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Tensor:
     if is_secret(x):
         return torch.zeros(x.shape, dtype=torch.bool)
     return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
 
 
-@operator("Cast")
-def cast(x: Value, *, to: TypeCode, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` apply only to 8-bit floats, which `to` excludes."""
-    dtype = DTYPES[to]
-    if not is_secret(x):
-        return integers.as_type(x, to)
-    if dtype is torch.bool:
-        return negation(equal(x, 0))
-    if dtype.is_floating_point or not x.dtype.is_floating_point:
-        return x
-    return integers.toward_zero(x)
-
-
-@operator("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    """Reached only where the type of `like` could not be inferred; otherwise this is a Cast."""
-    return x if is_secret(x) else x.to(torch.float32 if is_secret(like) else like.dtype)
-
-
 @operator("Identity")
-def identity(x: Value, *, detach: Flag = 0, frozen_row: int | None = None) -> Value:
+def identity(x: Value, *, detach: bool = False, frozen_row: int | None = None) -> Value:
     """The attributes are not ONNX's. They stop the gradient, of all of x or of one row."""
     if detach:
         return x.shallow_copy() if is_secret(x) else x.detach()

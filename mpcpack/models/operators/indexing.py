@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.models.operators.registry import operator
+from mpcpack.models.operators.registry import operator, operators
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, mul
 from mpcpack.secret.comparisons import floor, less, one_hot, select
@@ -15,6 +15,11 @@ from mpcpack.secret.values import Value, is_secret
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _IN_TORCH = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+
+operators(
+    Gather=lambda x, indices, *, axis=0: gather(x, indices, axis=axis),
+    GatherElements=lambda x, indices, *, axis=0: gather_elements(x, indices, axis=axis),
+)
 
 
 @operator("Slice")
@@ -29,10 +34,6 @@ def slice_(
         if kept != range(size):
             x = layout.take(x, axis, kept.start + torch.arange(len(kept)) * kept.step)
     return x
-
-
-operator("Gather")(gather)
-operator("GatherElements")(gather_elements)
 
 
 @operator("GatherND")

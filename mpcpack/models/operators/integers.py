@@ -1,4 +1,4 @@
-"""Integer results, which ONNX cuts toward zero and wraps at the width of their type."""
+"""Casts, and integer results, which ONNX cuts toward zero and wraps at the width of their type."""
 
 from typing import Any, Literal
 
@@ -7,24 +7,19 @@ from torch import Tensor
 
 from mpcpack.models.operators.registry import operator
 from mpcpack.secret.arithmetic import add, mul
-from mpcpack.secret.comparisons import floor, polarity
+from mpcpack.secret.comparisons import equal, floor, negation, polarity
 from mpcpack.secret.values import Value, is_secret
 
 # By ONNX's type codes. Half floats widen to float32, and what torch cannot compute in to int64.
 DTYPES = {
-    1: torch.float32,
+    **dict.fromkeys([1, 10, 16], torch.float32),
+    **dict.fromkeys([4, 7, 12, 13], torch.int64),
     2: torch.uint8,
     3: torch.int8,
-    4: torch.int64,
     5: torch.int16,
     6: torch.int32,
-    7: torch.int64,
     9: torch.bool,
-    10: torch.float32,
     11: torch.float64,
-    12: torch.int64,
-    13: torch.int64,
-    16: torch.float32,
 }
 TypeCode = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16]
 
@@ -52,10 +47,26 @@ def finishing(op: str, attributes: dict[str, Any], code: int) -> dict[str, int] 
 
 
 @operator("mpcpack::Integer")
-def integer(x: Value, *, to: TypeCode, inexact: Literal[0, 1] = 0) -> Value:
+def integer(x: Value, *, to: TypeCode, inexact: bool = False) -> Value:
     if not is_secret(x):
         return as_type(x, to)
     return toward_zero(x, SLACK) if inexact else x
+
+
+@operator("Cast")
+def cast(x: Value, *, to: TypeCode, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` apply only to 8-bit floats, which `to` excludes."""
+    if not is_secret(x):
+        return as_type(x, to)
+    if DTYPES[to] is torch.bool:
+        return negation(equal(x, 0))
+    return toward_zero(x) if x.dtype.is_floating_point and not DTYPES[to].is_floating_point else x
+
+
+@operator("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    """Reached only where the type of `like` could not be inferred; otherwise this is a Cast."""
+    return x if is_secret(x) else x.to(torch.float32 if is_secret(like) else like.dtype)
 
 
 def as_type(x: Tensor, code: int) -> Tensor:

@@ -4,11 +4,11 @@ from typing import TypedDict, Unpack
 
 import torch
 
-from mpcpack.models.operators.registry import Flag, Ints, operator
+from mpcpack.models.operators.registry import operator
 from mpcpack.secret.arithmetic import add, matmul, mul, transposed
 from mpcpack.secret.convolution import convolve, convolve_transposed, with_bias
 from mpcpack.secret.values import Value
-from mpcpack.secret.windows import AutoPad, Windows, split_padding
+from mpcpack.secret.windows import AutoPad, Ints, Windows, split_padding
 
 operator("MatMul")(matmul)
 
@@ -30,8 +30,8 @@ def gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: Flag = 0,
-    transB: Flag = 0,
+    transA: bool = False,
+    transB: bool = False,
 ) -> Value:
     product = matmul(transposed(a) if transA else a, transposed(b) if transB else b)
     if alpha != 1:

@@ -7,10 +7,19 @@ import crypten
 import torch
 from torch.nn import functional
 
-from mpcpack.models.operators.registry import Context, Flag, operator
+from mpcpack.models.operators.registry import Context, operator, operators
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.values import Value, is_secret, lift, widened
+
+operators(
+    InstanceNormalization=lambda x, scale, bias, *, epsilon=1e-5: group_norm(
+        x, scale, bias, num_groups=x.shape[1], epsilon=epsilon
+    ),
+    RMSNormalization=lambda x, scale, *, axis=-1, epsilon=1e-5, stash_type=1: mul(
+        torch.rms_norm(x, x.shape[axis:], None, epsilon), scale
+    ),
+)
 
 
 def _per_channel(vector: Value, like: Value) -> Value:
@@ -33,18 +42,11 @@ def layer_norm(
     context: Context,
 ) -> tuple[Value, ...]:
     arguments = x, x.shape[axis:], None, None, epsilon
-    has_statistics = context.outputs > 1
-    y, *rest = (
-        torch.native_layer_norm(*arguments) if has_statistics else [torch.layer_norm(*arguments)]
-    )
+    if context.outputs > 1:
+        y, *rest = torch.native_layer_norm(*arguments)
+    else:
+        y, rest = torch.layer_norm(*arguments), []
     return mul(y, scale) if bias is None else add(mul(y, scale), bias), *rest
-
-
-@operator("RMSNormalization")
-def rms_norm(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    return mul(torch.rms_norm(x, x.shape[axis:], None, epsilon), scale)
 
 
 @operator("mpcpack::UnitRms")
@@ -55,11 +57,6 @@ def unit_rms(x: Value, *, axes: list[int], epsilon: float) -> Value:
     moved = layout.permute(x, order)
     unit = torch.rms_norm(moved, moved.shape[-len(gone) :], None, epsilon)
     return layout.permute(unit, [order.index(axis) for axis in range(x.dim())])
-
-
-@operator("InstanceNormalization")
-def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return group_norm(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
 
 
 @operator("GroupNormalization")
@@ -87,8 +84,8 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    training_mode: Flag = 0,
-    frozen: Flag = 0,
+    training_mode: bool = False,
+    frozen: bool = False,
     context: Context,
 ) -> tuple[Value, ...]:
     """Follows the model's mode if the model holds the running statistics.
@@ -111,7 +108,7 @@ def batch_norm(
     new = [layout.clone((lift(each) if is_secret(x) else each).detach()) for each in old]
     unit = functional.batch_norm(x, new[0], new[1], None, None, True, 1 - momentum, epsilon)
     with crypten.no_grad(), torch.no_grad():
-        for holder, value in zip(holders or (), new, strict=False):
+        for holder, value in zip(holders, new, strict=False):
             holder.update(value)
     if context.outputs > 2:  # torch keeps the unbiased variance, and ONNX gives the biased one
         new[1] = torch.lerp(new[1], mul(old[1], momentum), x.shape[1] / x.numel())

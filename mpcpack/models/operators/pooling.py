@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpcpack.models.operators.linear import Sliding
-from mpcpack.models.operators.registry import Context, Flag, operator
+from mpcpack.models.operators.registry import Context, operator
 from mpcpack.secret import layout, powers
 from mpcpack.secret.comparisons import label_of_largest, largest
 from mpcpack.secret.values import Value
@@ -20,7 +20,7 @@ operator("GlobalMaxPool")(lambda x: largest(layout.gather_axes(x, range(2, x.dim
 
 
 class Pooling(Sliding, total=False):
-    ceil_mode: Flag
+    ceil_mode: bool
 
 
 @operator("MaxPool", outputs=2)
@@ -28,7 +28,7 @@ def max_pool(
     x: Value,
     *,
     kernel_shape: list[int],
-    storage_order: Flag = 0,
+    storage_order: bool = False,
     context: Context,
     **pooling: Unpack[Pooling],
 ) -> tuple[Value, ...]:
@@ -45,7 +45,11 @@ def max_pool(
 
 @operator("AveragePool")
 def average_pool(
-    x: Value, *, kernel_shape: list[int], count_include_pad: Flag = 0, **pooling: Unpack[Pooling]
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    count_include_pad: bool = False,
+    **pooling: Unpack[Pooling],
 ) -> Value:
     windows = Windows(x.shape[2:], kernel_shape, **pooling)
     index = windows.index()

@@ -9,16 +9,12 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from mpcpack.compat.dtypes import set_dtype
-from mpcpack.models.operators.registry import Flag, Ints, operator
+from mpcpack.models.operators.registry import operator, operators
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import dot, mean, sub
 from mpcpack.secret.values import Value, is_secret
 
-Reducer = Callable[[Value], Value]  # over the last axis
-
-
-def _sum(rows: Value) -> Value:
-    return layout.total(rows, [-1])
+_sum = partial(layout.total, axes=[-1])
 
 
 def _real(rows: Value) -> Value:
@@ -50,14 +46,14 @@ def _of_nothing(result: float, like: Value) -> float:
 
 
 def _reduce(
-    reduce_rows: Reducer,
+    reduce_rows: Callable[[Value], Value],  # over the last axis
     of_nothing: float,
     x: Value,
     given_axes: Tensor | None = None,
     *,
-    axes: Ints = None,  # an attribute until opset 18
-    keepdims: Flag = 1,
-    noop_with_empty_axes: Flag = 0,
+    axes: list[int] | None = None,  # an attribute until opset 18
+    keepdims: bool = True,
+    noop_with_empty_axes: bool = False,
 ) -> Value:
     named = axes or ([] if given_axes is None else given_axes.reshape(-1).tolist())
     if not named and not noop_with_empty_axes:
@@ -73,40 +69,39 @@ def _reduce(
     return reduce_rows(rows).reshape(shape).to(x.dtype)
 
 
-for _name, _reducer, _neutral in [
-    ("Sum", _sum, 0),
-    ("Mean", _mean, math.nan),
-    ("Max", partial(torch.amax, dim=-1), -math.inf),
-    ("Min", partial(torch.amin, dim=-1), math.inf),
-    ("Prod", partial(torch.prod, dim=-1), 1),
-    ("L1", lambda rows: _sum(torch.abs(rows)), 0),
-    ("L2", _length, 0),
-    ("SumSquare", lambda rows: dot(rows, rows), 0),
-    ("LogSum", lambda rows: torch.log(_sum(_real(rows))), -math.inf),
-    ("LogSumExp", lambda rows: torch.logsumexp(_real(rows), -1), -math.inf),
-]:
-    operator(f"Reduce{_name}")(partial(_reduce, _reducer, _neutral))  # type: ignore[arg-type]
-
-
 def _place(
     find: Callable[..., Value],
     x: Value,
     *,
     axis: int = 0,
-    keepdims: Flag = 1,
-    select_last_index: Flag = 0,
+    keepdims: bool = True,
+    select_last_index: bool = False,
 ) -> Value:
     if not select_last_index:
         return find(x, axis, bool(keepdims))
     return sub(x.shape[axis] - 1, find(torch.flip(x, [axis]), axis, bool(keepdims)))
 
 
-operator("ArgMax")(partial(_place, torch.argmax))
-operator("ArgMin")(partial(_place, torch.argmin))
+operators(
+    ArgMax=partial(_place, torch.argmax),
+    ArgMin=partial(_place, torch.argmin),
+    ReduceL1=partial(_reduce, lambda rows: _sum(torch.abs(rows)), 0),
+    ReduceL2=partial(_reduce, _length, 0),
+    ReduceLogSum=partial(_reduce, lambda rows: torch.log(_sum(_real(rows))), -math.inf),
+    ReduceLogSumExp=partial(_reduce, lambda rows: torch.logsumexp(_real(rows), -1), -math.inf),
+    ReduceMax=partial(_reduce, partial(torch.amax, dim=-1), -math.inf),
+    ReduceMean=partial(_reduce, _mean, math.nan),
+    ReduceMin=partial(_reduce, partial(torch.amin, dim=-1), math.inf),
+    ReduceProd=partial(_reduce, partial(torch.prod, dim=-1), 1),
+    ReduceSum=partial(_reduce, _sum, 0),
+    ReduceSumSquare=partial(_reduce, lambda rows: dot(rows, rows), 0),
+)
 
 
 @operator("CumSum")
-def cumulative_sum(x: Value, axis: Tensor, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+def cumulative_sum(
+    x: Value, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
     along = int(axis)
     mirror = partial(torch.flip, dims=[along]) if reverse else lambda same: same
     sums = mirror(torch.cumsum(mirror(x), along))

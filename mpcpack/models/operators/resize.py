@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mpcpack.models.operators.registry import Flag, Ints, operator
+from mpcpack.models.operators.registry import operator
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import mul
 from mpcpack.secret.comparisons import select
@@ -74,11 +74,11 @@ def resize(
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
     *,
-    antialias: Flag = 0,
-    axes: Ints = None,
+    antialias: bool = False,
+    axes: list[int] | None = None,
     coordinate_transformation_mode: Transformation = "half_pixel",
     cubic_coeff_a: float = -0.75,
-    exclude_outside: Flag = 0,
+    exclude_outside: bool = False,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",

@@ -3,23 +3,24 @@
 import math
 from typing import Literal
 
+import numpy
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mpcpack.models.operators.integers import DTYPES, TypeCode
-from mpcpack.models.operators.registry import Context, Flag, Ints, operator
+from mpcpack.models.operators.registry import Context, operator, operators
 from mpcpack.secret import layout
 from mpcpack.secret.values import Value, is_secret
 
-
-@operator("Shape")
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Tensor:
-    return torch.tensor(x.shape[start:end], dtype=torch.int64)
-
-
-@operator("Size")
-def size_of(x: Value) -> Tensor:
-    return torch.tensor(math.prod(x.shape))
+operators(
+    Flatten=lambda x, *, axis=1: layout.reshape(
+        x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    ),
+    SequenceConstruct=lambda *items: list(items),
+    Shape=lambda x, *, start=0, end=2**63: torch.tensor(x.shape[start:end], dtype=torch.int64),
+    Size=lambda x: torch.tensor(math.prod(x.shape)),
+)
 
 
 @operator("ConstantOfShape")
@@ -44,25 +45,18 @@ def eye_like(x: Value, *, dtype: TypeCode | None = None, k: int = 0) -> Tensor:
 
 
 @operator("Reshape")
-def reshape(x: Value, shape: Tensor, *, allowzero: Flag = 0) -> Value:
+def reshape(x: Value, shape: Tensor, *, allowzero: bool = False) -> Value:
     sizes = shape.tolist()
     if not allowzero:
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
     return layout.reshape(x, sizes)
 
 
-@operator("Flatten")
-def flatten(x: Value, *, axis: int = 1) -> Value:
-    return layout.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-
-
 @operator("Squeeze")
 def squeeze(x: Value, axes: Tensor | None = None) -> Value:
-    if axes is None:
-        return layout.reshape(x, [size for size in x.shape if size != 1])
-    # Torch's exporter also names axes of other sizes, which torch leaves alone.
-    gone = {axis % x.dim() for axis in axes.reshape(-1).tolist() if x.shape[axis] == 1}
-    return layout.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+    """As torch does, it leaves a named axis of another size alone, which its exporter relies on."""
+    named = list(range(x.dim())) if axes is None else axes.reshape(-1).tolist()
+    return layout.reshape(x, torch.empty(()).expand(x.shape).squeeze(named).shape)
 
 
 @operator("Unsqueeze")
@@ -74,7 +68,7 @@ def unsqueeze(x: Value, axes: Tensor) -> Value:
 
 
 @operator("Transpose")
-def transpose(x: Value, *, perm: Ints = None) -> Value:
+def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
     return layout.permute(x, range(x.dim())[::-1] if perm is None else perm)
 
 
@@ -115,16 +109,11 @@ def split(
 
 @operator("SplitToSequence")
 def split_to_sequence(
-    x: Value, lengths: Tensor | None = None, *, axis: int = 0, keepdims: Flag = 1
+    x: Value, lengths: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
 ) -> list[Value]:
     if lengths is None and not keepdims:
         return layout.unbind(x, axis)
     return _pieces(x, axis, 1 if lengths is None else lengths.tolist())
-
-
-@operator("SequenceConstruct")
-def sequence_construct(*items: Value) -> list[Value]:
-    return list(items)
 
 
 @operator("SequenceAt")
@@ -133,7 +122,7 @@ def sequence_at(sequence: list[Value], position: Tensor) -> Value:
 
 
 @operator("ConcatFromSequence")
-def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: Flag = 0) -> Value:
+def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: bool = False) -> Value:
     return layout.stack(sequence, axis) if new_axis else layout.concat(sequence, axis)
 
 
@@ -148,41 +137,26 @@ def pad(
 ) -> Value:
     padded = range(x.dim()) if axes is None else axes.tolist()
     for axis, before, after in zip(padded, *pads.reshape(2, -1).tolist(), strict=True):
-        if before == after == 0:
-            continue
-        first, size = max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0)
-        index = torch.arange(-max(before, 0), size + max(after, 0))
-        if mode == "edge":
-            index = index.clamp(0, size - 1)
-        elif mode == "wrap":
-            index = index % size
-        elif mode == "reflect":
-            index = size - 1 - (index % max(2 * size - 2, 1) - size + 1).abs()
-        index = torch.where((index >= 0) & (index < size), index + first, -1)
-        x = layout.take_or_fill(x, axis, index, 0 if fill is None else fill)
+        if before or after:  # the places count from one, so that numpy's zeros stand for the fill
+            kept = numpy.arange(max(-before, 0), x.shape[axis] + min(after, 0)) + 1
+            index = torch.from_numpy(numpy.pad(kept, (max(before, 0), max(after, 0)), mode)) - 1
+            index = index[: x.shape[axis] + before + after]  # a cut may reach into the other pad
+            x = layout.take_or_fill(x, axis, index, 0 if fill is None else fill)
     return x
 
 
 @operator("Trilu")
-def triangle(x: Value, k: Tensor | None = None, *, upper: Flag = 1) -> Value:
+def triangle(x: Value, k: Tensor | None = None, *, upper: bool = True) -> Value:
     return (torch.triu if upper else torch.tril)(x, 0 if k is None else int(k))
 
 
 @operator("DepthToSpace")
 def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
-    batch, channels, height, width = x.shape
-    block, depth = (blocksize, blocksize), channels // blocksize**2
-    if mode == "DCR":
-        x = layout.permute(x.reshape(batch, *block, depth, height, width), (0, 3, 4, 1, 5, 2))
-    else:
-        x = layout.permute(x.reshape(batch, depth, *block, height, width), (0, 1, 4, 2, 5, 3))
-    return x.reshape(batch, depth, height * blocksize, width * blocksize)
+    by_channel = functional.channel_shuffle(x, blocksize**2) if mode == "DCR" else x
+    return functional.pixel_shuffle(by_channel, blocksize)
 
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
-    batch, channels = x.shape[:2]
-    height, width = (size // blocksize for size in x.shape[2:])
-    blocks = x.reshape(batch, channels, height, blocksize, width, blocksize)
-    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return layout.permute(blocks, order).reshape(batch, channels * blocksize**2, height, width)
+    by_channel = functional.pixel_unshuffle(x, blocksize)
+    return functional.channel_shuffle(by_channel, x.shape[1]) if mode == "DCR" else by_channel
