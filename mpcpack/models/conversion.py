@@ -1,6 +1,6 @@
 """From a torch module or ONNX to a CrypTen model."""
 
-import os
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -11,17 +11,16 @@ import torch
 from onnx import ModelProto
 
 from mpcpack.errors import ConversionError
-from mpcpack.models import signatures
+from mpcpack.models.blaming import blaming
 from mpcpack.models.export import exporters
 from mpcpack.models.export.language_models import TraceableLanguageModel, wants_cache
-from mpcpack.models.export.modes import copy_modes
 from mpcpack.models.export.probing import Probes
 from mpcpack.models.export.rehearsals import rehearse
-from mpcpack.models.export.tracing import Traceable
+from mpcpack.models.export.tracing import Findings, Traceable
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx import files, portable
 from mpcpack.models.onnx.importing import import_onnx
-from mpcpack.models.program import Input
+from mpcpack.models.program import ALWAYS
 from mpcpack.models.torch_copies import copy_module
 
 Exporter = Callable[[Traceable, int | None], ModelProto]
@@ -34,7 +33,6 @@ _ROUTES: list[tuple[Exporter, int | None]] = [
     (exporters.with_dynamo, None),
     (exporters.with_dynamo, 0),
 ]
-_ONNX_SOURCES = (bytes, bytearray, memoryview, str, os.PathLike, ModelProto)
 
 
 def convert(model: Any, dummy_input: Any = None) -> crypten.nn.Module:
@@ -53,13 +51,8 @@ def convert(model: Any, dummy_input: Any = None) -> crypten.nn.Module:
 
 
 def from_onnx(source: Any) -> ConvertedModel:
-    if not isinstance(source, _ONNX_SOURCES) and not hasattr(source, "read"):
-        raise ConversionError(
-            f"Cannot convert a {type(source).__name__}. "
-            "Pass a torch.nn.Module, ONNX bytes or the path of an ONNX file."
-        )
     model = files.load(source)
-    with files.blaming_the_file():
+    with blaming(ConversionError, "ONNX model"):
         return portable.import_with_notes(model)
 
 
@@ -93,7 +86,7 @@ def to_onnx(model: torch.nn.Module, dummy_input: Any) -> bytes:
         first = next(conversions)
         standard = (pair for pair in chain([first], conversions) if portable.is_standard(pair[0]))
         exported, converted = next(standard, first)
-    return portable.finish(exported, traceable.exported_names, traceable.output_names, converted)
+    return portable.finish(exported, traceable.torch_names(), traceable.output_names, converted)
 
 
 def _prepare(model: torch.nn.Module, dummy_input: Any) -> Traceable:
@@ -129,10 +122,11 @@ def _conversions(
             failures.append(error)
             continue
         try:
-            names, roles = traceable.exported_names, traceable.roles
+            names, roles = traceable.torch_names(), traceable.roles
             converted = import_onnx(exported, names, roles, traceable.weights())
-            _restore_signature(traceable, converted)
-            probes = Probes(traceable, converted.eval())
+            probes = Probes(
+                traceable, converted.take_notes(traceable.notes(converted.output_names))
+            )
             probes.check_faithful()
         except ConversionError as refusal:
             refusals.append(refusal)
@@ -140,7 +134,7 @@ def _conversions(
         if not isinstance(traceable, TraceableLanguageModel):
             probes.pin_baked_sizes()
         converted.program.limits = list(probes.limits())
-        copy_modes(model, traceable.findings, converted)
+        _copy_modes(model, traceable.findings, converted)
         yield exported, converted
     if len(refusals) + len(failures) < len(_ROUTES):
         return
@@ -153,9 +147,21 @@ def _conversions(
     raise ConversionError(f"Torch cannot export this model to ONNX. {reason}") from failures[-1]
 
 
-def _restore_signature(traceable: Traceable, converted: ConvertedModel) -> None:
-    inputs = [Input(name, list(x.shape)) for name, x in traceable.inputs.items()]
-    exported = dict(zip(traceable.output_names, converted.output_names, strict=False))
-    converted.set_signature(
-        inputs, traceable.arguments, signatures.renamed(traceable.result, exported)
-    )
+def _copy_modes(model: torch.nn.Module, findings: Findings, converted: ConvertedModel) -> None:
+    """Gives the steps the modes of their layers, and what those do in each."""
+    converted.train(model.training)
+    layers, program = dict(model.named_modules()), converted.program
+    for step in program.steps:
+        layer = layers.get(step.layer)
+        if step.op == "BatchNormalization":
+            layer = layers.get(step.inputs[3].rpartition(".")[0], layer)
+            if getattr(layer, "momentum", 0) is None:  # ONNX has no cumulative average
+                step.attributes["momentum"] = math.nan
+            if step.inputs[3] in findings.frozen_means:
+                step.attributes["frozen"] = 1
+        elif step.op == "Dropout" and findings.always_on:
+            rate = float(program.constants[step.inputs[1]])
+            if rate in findings.always_on:
+                program.constants[ALWAYS], step.inputs[2:] = torch.tensor(True), [ALWAYS]
+        if layer is not None:
+            converted._modules[step.name].training = layer.training

@@ -1,6 +1,6 @@
 """A torch module with secrets in the place of its tensors, whose own Python then runs on them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import wraps
 from itertools import zip_longest
@@ -18,15 +18,15 @@ from mpcpack.compat.launching.masks import current_keys
 from mpcpack.compat.patching import Method
 from mpcpack.compat.torch_training.modules import hold_secrets
 from mpcpack.errors import DesyncError
-from mpcpack.models.shares.agreement import on_every_party
-from mpcpack.models.sharing import _own_rank
+from mpcpack.models.shares.agreement import on_every_party, own_rank
+from mpcpack.models.slots import first_names, slots, state_of
+from mpcpack.models.weight_modules import finite
 from mpcpack.secret.layout import flat, pieces
 from mpcpack.secret.values import (
     Secret,
     differentiable,
     gradient_precision,
     is_secret,
-    representable,
     widened,
 )
 from mpcpack.torch_ops.methods import inside
@@ -36,25 +36,14 @@ Net = TypeVar("Net", bound=torch.nn.Module)
 _encrypted: WeakSet[torch.nn.Module] = WeakSet()
 
 
-def _slots(net: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, dict[str, Any], str]]:
-    for path, module in net.named_modules():
-        for held in (module._parameters, module._buffers):
-            for name, tensor in held.items():
-                if tensor is not None:
-                    yield f"{path}.{name}".removeprefix("."), module, held, name
-
-
 def _describe(net: torch.nn.Module) -> list[list[str]]:
-    first_names: dict[int, str] = {}
-    rows = []
-    for path, _, held, name in _slots(net):
-        if torch.nn.parameter.is_lazy(tensor := held[name]):
+    state, rows = state_of(net), []
+    for path, first in first_names(state).items():
+        if torch.nn.parameter.is_lazy(tensor := state[path]):
             raise ValueError(f"{path} has no shape yet. Call the module once before encrypting it.")
         facts = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"]
         facts += ["trained"] * tensor.requires_grad + ["secret"] * is_secret(tensor)
-        if (first := first_names.setdefault(id(tensor), path)) != path:
-            facts.append(f"tied to {first}")
-        rows.append([path, ", ".join(facts)])
+        rows.append([path, ", ".join(facts + [f"tied to {first}"] * (first != path))])
     return rows
 
 
@@ -75,9 +64,7 @@ def _encrypt(module: torch.nn.Module, name: str, tensor: torch.Tensor, src: int)
             return tensor
         if name == "num_batches_tracked":  # BatchNorm's Python reads it
             return comm.get().broadcast(tensor.clone(), src)
-    values = widened(tensor.detach().cpu())
-    if name in module._buffers and values.is_floating_point():  # it may be a mask of infinities
-        values = representable(values).to(values.dtype)
+    values = (finite if name in module._buffers else widened)(tensor.detach().cpu())
     # Fixed point would round a pretrained BatchNorm's small variances to zero.
     bits = gradient_precision() if name == "running_var" else None
     secret = crypten.cryptensor(values, src=src, precision=bits)
@@ -90,7 +77,7 @@ def encrypt_module(net: Net, src: int = 0) -> Net:
 
     Every party builds the same module and calls this. The module is changed in place, and returned.
     """
-    _own_rank("encrypt_module", "src", src)
+    own_rank("encrypt_module", src=src)
     if not isinstance(net, torch.nn.Module) or isinstance(net, torch.jit.ScriptModule):
         raise TypeError(
             f"encrypt_module takes a torch.nn.Module, unscripted, not {type(net).__name__}. "
@@ -100,18 +87,15 @@ def encrypt_module(net: Net, src: int = 0) -> Net:
         _require_alike(net)
     hold_secrets(_as_a_model, _hooking_secrets)
     secrets: dict[torch.Tensor, Any] = {}
-    slots = [slot for slot in _slots(net) if not is_secret(slot[2][slot[3]])]
-    for _, module, held, name in slots:
-        if held[name] not in secrets:
-            secrets[held[name]] = _encrypt(module, name, held[name], src)
+    plain = [slot for slot in slots(net) if not is_secret(slot.tensor)]
+    for _, module, name, tensor in plain:
+        if tensor not in secrets:
+            secrets[tensor] = _encrypt(module, name, tensor, src)
     for module in net.modules():
         note_places(module)  # so that an optimizer which was made earlier follows
         _encrypted.add(module)
-    for _, module, held, name in slots:
-        if isinstance(module, torch.nn.RNNBase):  # it lists its weights a second time
-            setattr(module, name, secrets[held[name]])
-        else:
-            held[name] = secrets[held[name]]
+    for _, module, name, tensor in plain:
+        setattr(module, name, secrets[tensor])  # which a recurrent layer notes a second time
     return net
 
 

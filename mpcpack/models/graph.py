@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -46,7 +45,9 @@ class Node(crypten.nn.Module):
     def __repr__(self) -> str:
         return f"{self.step.op} {'encrypted' if self.encrypted else 'unencrypted'} module"
 
-    def forward(self, inputs: list[Value], statistics: Any = None) -> tuple[Value, ...]:
+    def forward(
+        self, inputs: list[Value], statistics: tuple[Weight, ...] = ()
+    ) -> tuple[Value, ...]:
         step = self.step
         operator, attributes = OPERATORS[step.op], step.attributes
         for position, value in enumerate(inputs):
@@ -127,10 +128,29 @@ class ConvertedModel(crypten.nn.Graph):
                 raise
         return _Layer(self, name)
 
-    def set_signature(self, inputs: list[Input], arguments: dict[str, Any], result: Any) -> None:
+    def notes(self) -> dict[str, Any]:
+        """What an ONNX graph cannot say, as plain values."""
+        program = self.program
+        return {
+            "inputs": [[entry.name, entry.shape, entry.pinned] for entry in program.inputs],
+            "arguments": program.arguments,
+            "result": program.result,
+            "training": self.training,
+            "limits": program.limits,
+        }
+
+    def take_notes(self, notes: Mapping[str, Any]) -> "ConvertedModel":
         """Exporters flatten inputs and outputs, and drop the inputs that nothing reads."""
-        self.program = replace(self.program, inputs=inputs, arguments=arguments, result=result)
-        self.input_names = [entry.name for entry in inputs]
+        program, needed = self.program, set(self.input_names)
+        program.inputs = [Input(*fields) for fields in notes["inputs"]]
+        program.arguments, program.result = dict(notes["arguments"]), notes["result"]
+        program.limits = [[kind, name, reason] for kind, name, reason in notes.get("limits", [])]
+        self.input_names = [entry.name for entry in program.inputs]
+        if not needed <= set(self.input_names):
+            raise LookupError("an input is missing")
+        signatures.assemble(["dict", program.arguments], dict.fromkeys(self.input_names))
+        signatures.assemble(program.result, dict.fromkeys(program.outputs))
+        return self.train(bool(notes["training"]))
 
     def weights(self) -> dict[str, Weight]:
         return {name: child for name, child in self._modules.items() if isinstance(child, Weight)}
@@ -173,9 +193,9 @@ class ConvertedModel(crypten.nn.Graph):
     ) -> tuple[Value, ...]:
         statistics = tuple(self._modules[name] for name in self._statistics.get(step.name, ()))
         try:
-            return self._modules[step.name](operands, statistics or None)
+            return self._modules[step.name](operands, statistics)
         except (ValueError, IndexError, RuntimeError) as error:
-            if not isinstance(error, MpcpackError) and hasattr(error, "add_note"):
+            if not isinstance(error, MpcpackError):
                 shapes = [list(value.shape) for value in operands if signatures.is_tensor(value)]
                 error.add_note(f"In {step.name}, on shapes {shapes}.{self._mismatches(inputs)}")
             raise

@@ -45,9 +45,9 @@ class Program:
     outputs: list[str]
     steps: list[Operation]
     constants: dict[str, torch.Tensor]
-    arguments: dict[str, Any]  # nestings: see signatures.py
-    result: Any
     opset: int
+    arguments: dict[str, Any] = field(default_factory=dict)  # nestings: see signatures.py
+    result: Any = None
     # What the steps would get wrong: a kind, a name and the error's text. "training" names a layer
     # that must not train, "gradient" an input or weight, and "size" an output that must be true.
     limits: list[list[str]] = field(default_factory=list)

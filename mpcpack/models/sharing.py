@@ -7,27 +7,17 @@ import crypten
 import crypten.communicator as comm
 import torch
 
-from mpcpack.errors import MpcpackError
+from mpcpack.errors import PackError
+from mpcpack.models.blaming import blaming
 from mpcpack.models.graph import ConvertedModel
-from mpcpack.models.shares.contents import is_encrypted_model, slots
+from mpcpack.models.shares.agreement import own_rank
+from mpcpack.models.slots import is_encrypted_model, slots
 from mpcpack.models.storage import documents
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.models.weight_modules import Weight
-from mpcpack.packing import pack_document
 from mpcpack.secret.values import is_secret
 
 _STRUCTURE = "model structure"
-
-
-def _own_rank(function: str, role: str, rank: int) -> int:
-    if not crypten.is_initialized():
-        raise MpcpackError(
-            f"{function}() runs inside a party. Call it in a function given to mpcpack.launch()."
-        )
-    world_size = comm.get().get_world_size()
-    if type(rank) is not int or not 0 <= rank < world_size:
-        raise ValueError(f"{role} must be a rank from 0 to {world_size - 1}, not {rank!r}.")
-    return int(comm.get().get_rank())
 
 
 def share_model(model: Any, dummy_input: Any = None, *, src: int) -> crypten.nn.Module:
@@ -37,16 +27,13 @@ def share_model(model: Any, dummy_input: Any = None, *, src: int) -> crypten.nn.
     public constants, and no weight. `model` is anything that `pack_model` takes; it is not changed.
     """
     announcement, weights = None, None
-    if _own_rank("share_model", "src", src) == src:
+    if own_rank("share_model", src=src) == src:
         if model is None:
             raise ValueError(f"Rank {src} is src, so it must pass the model; the others pass None.")
-        structure, weights = documents.dismantle(documents.plaintext_model(model, dummy_input))
-        weights = {name: tensor.detach() for name, tensor in weights.items()}
-        announcement = pack_document(
-            _STRUCTURE, {"version": documents.VERSION, "structure": structure}
-        )
+        structure, weights = documents.plaintext_parts(model, dummy_input)
+        announcement = documents.write(_STRUCTURE, structure=structure)
     received = documents.read(comm.get().broadcast_obj(announcement, src), _STRUCTURE)
-    with documents.blaming_the_bytes():
+    with blaming(PackError, "model's structure"):
         shared = documents.build(received["structure"], weights)
     del weights  # so that each plaintext tensor is freed as soon as it is shared
     shared.encrypt(src=src)
@@ -67,7 +54,7 @@ def reveal_model(model: Any, *, dst: int, trainable_only: bool = False) -> Any:
     Every party calls it, and its own model stays encrypted. With `trainable_only`, nothing but the
     parameters that require a gradient is opened, and `dst` gets a dict of them by name.
     """
-    is_mine = _own_rank("reveal_model", "dst", dst) == dst
+    is_mine = own_rank("reveal_model", dst=dst) == dst
     if not is_encrypted_model(model):
         raise ValueError("Every party must pass its encrypted model to reveal_model().")
     if trainable_only:

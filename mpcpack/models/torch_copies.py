@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpcpack.models.slots import first_names, state_of
+
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])
+    """Each parameter and buffer once."""
+    state = state_of(model)
+    return {name: state[name] for name in first_names(state).values()}
 
 
 def copy_module(

@@ -8,10 +8,10 @@ import torch
 
 from mpcpack.secret.arithmetic import add
 from mpcpack.secret.powers import rsqrt
-from mpcpack.secret.values import INFINITY, Value, is_secret, representable, widened
+from mpcpack.secret.values import INFINITY, Value, representable, widened
 
 
-def _finite(tensor: torch.Tensor) -> torch.Tensor:
+def finite(tensor: torch.Tensor) -> torch.Tensor:
     """It may be a mask of infinities. A large table has no room for a copy in float64."""
     tensor = widened(tensor)
     if not (tensor.is_floating_point() and tensor.numel()):
@@ -42,15 +42,12 @@ class Weight(crypten.nn.Parameter):
     def _load_from_state_dict_crypten(
         self, state_dict: Mapping[str, Value], prefix: str, strict: bool
     ) -> None:
-        """CrypTen loads only parameters, which would leave running statistics behind."""
-        super()._load_from_state_dict_crypten(state_dict, prefix, strict)
+        """CrypTen checks only parameters, which would let wrong running statistics in."""
         for name, own in self._buffers.items():
-            given = state_dict.get(prefix + name)
-            if given is None and not strict:
-                continue
-            if given is None or given.shape != own.shape or is_secret(given) != self.encrypted:
+            given = state_dict.get(prefix + name, None if strict else own)
+            if given is None or given.shape != own.shape:
                 raise ValueError(f"{prefix}{name} is missing from the state dict, or does not fit.")
-            self._buffers[name] = given.detach().clone()
+        super()._load_from_state_dict_crypten(state_dict, prefix, strict)
 
     def _replace_each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
         for held in (self._parameters, self._buffers):
@@ -61,7 +58,7 @@ class Weight(crypten.nn.Parameter):
     def encrypt(self, mode: bool = True, src: int = 0) -> "Weight":
         if mode and not self.encrypted:
             self.update(self.data)
-            self._replace_each(_finite)
+            self._replace_each(finite)
             super().encrypt(mode, src)
         elif not mode and self.encrypted:
             super().encrypt(mode, src)

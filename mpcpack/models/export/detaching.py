@@ -3,11 +3,14 @@
 Each is traced as `where(True, x, mark)`, which is x in any runtime. Importing finds the mark.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mpcpack.models.export.intercepting import Handler, in_custom_function
+from mpcpack.packing.nested import map_leaves
 
 _MARK = -7_654_321  # for a whole tensor; the numbers below it stand for rows 0, 1, ...
 _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -27,12 +30,6 @@ def settings_of(number: float) -> dict[str, int] | None:
     return {"detach": 1} if number == _MARK else {"frozen_row": _MARK - 1 - int(number)}
 
 
-def _under_no_grad() -> bool:
-    """A custom Function's forward also runs without gradients, but passes them on."""
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return not torch.is_grad_enabled() and not in_function
-
-
 class Stops:
     """Marks the calls of one trace."""
 
@@ -40,8 +37,8 @@ class Stops:
         self._inputs = inputs
         self._aliases: list[tuple[Tensor, Tensor]] = []  # each detached tensor, and its source
 
-    def call(self, func: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """Does `run(*args, **kwargs)`, which stands for torch's `func`."""
+    def call(self, run: Handler, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Has `run` make the call of torch's `func`."""
         name = getattr(func, "__name__", "")
         if func in _DETACHING and args and args[0].is_floating_point():
             self._aliases.append((marked(args[0]), args[0]))
@@ -52,19 +49,18 @@ class Stops:
         source = self._source(args[0]) if writes and args else None
         if source is not None and name != "requires_grad_":  # in torch they share their memory
             with torch.no_grad():
-                run(source, *args[1:], **kwargs)
-        if _under_no_grad() and name not in ("__get__", "__set__"):
-            made: dict[int, Tensor] = {}  # attention asks whether `query is key`
-            args = (*args[:writes], *self._stopped(args[writes:], made))
-            kwargs = {key: self._stopped(value, made) for key, value in kwargs.items()}
-        return run(*args, **kwargs)
+                run(func, source, *args[1:], **kwargs)
+        # A custom Function's forward also runs without gradients, but passes them on.
+        if not (torch.is_grad_enabled() or in_custom_function() or name in ("__get__", "__set__")):
+            # Once for each tensor, since attention asks whether `query is key`.
+            read, kwargs = map_leaves(partial(self._stopped, made={}), (args[writes:], kwargs))
+            args = *args[:writes], *read
+        return run(func, *args, **kwargs)
 
     def _source(self, value: Any) -> Tensor | None:
         return next((source for alias, source in self._aliases if alias is value), None)
 
     def _stopped(self, value: Any, made: dict[int, Tensor]) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(self._stopped(item, made) for item in value)
         if not torch.is_tensor(value) or not value.is_floating_point():
             return value
         if id(value) not in made and (value.requires_grad or any(value is x for x in self._inputs)):

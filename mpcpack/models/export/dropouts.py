@@ -1,44 +1,35 @@
 """The rate at which a call of torch's drops elements, wherever the function takes it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 import torch
 from torch.nn import functional
 
-# The position and keyword of each function's rate, then of the flag that turns it on.
-_NO_FLAG = (99, "")
+# The position and keyword of each function's rate, then of any flag that turns it on.
 _PLACES = {
-    functional.dropout: ((1, "p"), (2, "training")),
-    functional.dropout1d: ((1, "p"), (2, "training")),
-    functional.dropout2d: ((1, "p"), (2, "training")),
-    functional.dropout3d: ((1, "p"), (2, "training")),
-    torch.dropout: ((1, "p"), (2, "train")),
-    functional.multi_head_attention_forward: ((10, "dropout_p"), (13, "training")),
-    functional.scaled_dot_product_attention: ((4, "dropout_p"), _NO_FLAG),
+    functional.dropout: {1: "p", 2: "training"},
+    functional.dropout1d: {1: "p", 2: "training"},
+    functional.dropout2d: {1: "p", 2: "training"},
+    functional.dropout3d: {1: "p", 2: "training"},
+    torch.dropout: {1: "p", 2: "train"},
+    functional.multi_head_attention_forward: {10: "dropout_p", 13: "training"},
+    functional.scaled_dot_product_attention: {4: "dropout_p"},
 }
 
 
-def rate_of(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[float, bool] | None:
-    """The rate and whether it is turned on, or None for a function that has no dropout."""
+def at_rate(
+    choose: Callable[[float, bool], float], func: Any, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The same arguments, with any dropout turned on at the rate `choose(rate, was_on)`."""
     if func not in _PLACES:
-        return None
-    rate, flag = (
-        args[position] if position < len(args) else kwargs.get(keyword, default)
-        for (position, keyword), default in zip(_PLACES[func], (0.0, True), strict=True)
-    )
-    return float(rate), bool(flag)
-
-
-def at_rate(func: Any, args: Any, kwargs: dict[str, Any], rate: float) -> tuple[Any, Any]:
-    """The same arguments, with dropout turned on at this rate."""
-    args, kwargs = list(args), dict(kwargs)
-    for (position, keyword), value in zip(_PLACES[func], (rate, True), strict=True):
-        if position < len(args):
-            args[position] = value
-        elif keyword:
-            kwargs[keyword] = value
-    return args, kwargs
+        return args, kwargs
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    rate, *flags = (place if place in given else word for place, word in _PLACES[func].items())
+    given[rate] = choose(float(given.get(rate, 0)), all(given.get(flag, True) for flag in flags))
+    given |= dict.fromkeys(flags, True)
+    return [given.pop(place) for place in range(len(args))], given
 
 
 def as_always_on(rate: float) -> float:

@@ -1,33 +1,20 @@
 """Runs torch's two ONNX exporters, quietly and without changing either."""
 
 import io
-import logging
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import onnx
 import torch
 
 from mpcpack.compat.exporting import unflatten_at_any_size, without_graph_dumps
+from mpcpack.models.export.intercepting import quietly
 from mpcpack.models.export.tracing import Traceable
+from mpcpack.models.torch_copies import named_tensors
 
 _OPSET = 20
 _MANY = 65
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Exporters warn and log about routes that may not even be taken."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
 
 
 def _traced_len(value: Any) -> Any:
@@ -35,35 +22,22 @@ def _traced_len(value: Any) -> Any:
 
 
 @contextmanager
-def _exporting(model: Traceable) -> Iterator[None]:
-    """`len(x)` would bake the batch size in, so the model's own code sees one that is traced."""
+def _exporting(model: Traceable) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Gives inputs to export with.
+
+    `len(x)` would bake the batch size in, so the model's own code sees one that is traced.
+    """
     homes = [home for home in model.findings.users_of_len.values() if "len" not in home]
     for home in homes:
         home["len"] = _traced_len
     model.watched, model.findings.edges = True, {}
     try:
         with quietly():
-            yield
+            yield tuple(map(torch.clone, model.inputs.values()))
     finally:
         model.watched = False
         for home in homes:
             del home["len"]
-
-
-def _examples(model: Traceable) -> tuple[torch.Tensor, ...]:
-    return tuple(tensor.clone() for tensor in model.inputs.values())
-
-
-@contextmanager
-def _weights_as_inputs(model: Traceable) -> Iterator[dict[str, torch.Tensor]]:
-    """Hides the weights from the exporter, which would keep a transposed copy of each.
-
-    It finds them through the state dict. Its tracer knows the same tensors again as inputs.
-    """
-    state = model.state_dict(keep_vars=True)
-    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-    with model.register_state_dict_post_hook(lambda _, state, *__: state.clear()):
-        yield {name: x for name, x in state.items() if first_names[id(x)] == name}
 
 
 def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
@@ -72,12 +46,18 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
     axes = {name: list(range(x.dim()))[:free_axes] for name, x in model.inputs.items()}
     # The exporter's own tracer cannot enter a module that is already compiled.
     compiled = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
-    embedded = compiled or model.exports_weights
-    apart: Any = nullcontext({}) if embedded else _weights_as_inputs(model)
-    with _exporting(model), without_graph_dumps(model), unflatten_at_any_size(), apart as weights:
+    with _exporting(model) as examples, ExitStack() as changes:
+        changes.enter_context(without_graph_dumps(model))
+        changes.enter_context(unflatten_at_any_size())
+        weights = {}
+        if not (compiled or model.exports_weights):
+            # The exporter would keep a transposed copy of each weight that it finds in the state
+            # dict. Its tracer knows the same tensors again as inputs.
+            weights = named_tensors(model)
+            changes.enter_context(model.register_state_dict_post_hook(lambda _, s, *__: s.clear()))
         torch.onnx.export(
-            torch.jit.trace(model, _examples(model), check_trace=False) if compiled else model,
-            (*_examples(model), *weights.values()),
+            torch.jit.trace(model, examples, check_trace=False) if compiled else model,
+            (*map(torch.clone, model.inputs.values()), *weights.values()),
             file,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=_OPSET,
@@ -94,9 +74,7 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
 
 def _edges(program: Any, inputs: list[str]) -> dict[tuple[str, int], list[int]]:
     """For each input's axis, the sizes just beyond those that the export was made for."""
-    nodes = [
-        node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
-    ]
+    nodes = [n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs]
     edges = {}
     for name, node in zip(inputs, nodes, strict=True):
         for axis, size in enumerate(node.meta["val"].shape):
@@ -113,10 +91,10 @@ def with_dynamo(model: Traceable, free_axes: int | None) -> onnx.ModelProto:
         dict.fromkeys(range(x.dim())[:free_axes], torch.export.Dim.AUTO)
         for x in model.inputs.values()
     )
-    with _exporting(model):
+    with _exporting(model) as examples:
         exported = torch.onnx.export(
             model,
-            _examples(model),
+            examples,
             dynamo=True,
             opset_version=_OPSET,
             dynamic_shapes=(axes,),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mpcpack.errors import ConversionError
 from mpcpack.models import language, signatures
-from mpcpack.models.export.exporters import quietly
+from mpcpack.models.export.intercepting import quietly
 from mpcpack.models.export.tracing import Traceable
 
 # Each is a batch size, a number of new tokens, and a number of cached ones.

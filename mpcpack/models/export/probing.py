@@ -4,32 +4,16 @@ They drop settings that ONNX lacks, and they trace a loop over time steps as a c
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mpcpack.errors import ConversionError
-from mpcpack.models.export.exporters import quietly
-from mpcpack.models.export.recording import named_layer
+from mpcpack.models.export.intercepting import named_layer, quietly
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.graph import ConvertedModel
-
-
-class _NoFusedAttention(TorchFunctionMode):
-    """Under any mode torch skips its fused attention, which zeroes padding and is not traced."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **kwargs or {})
-
-
-def _resized(example: Tensor, axis: int | None, size: int) -> Tensor:
-    """Floats are drawn afresh, since a dummy is often torch.empty(). Integers may be indices."""
-    if axis is not None:
-        example = example.index_select(axis, torch.arange(size) % example.shape[axis])
-    return torch.rand_like(example) if example.is_floating_point() else example.clone()
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
@@ -53,8 +37,7 @@ class Probes:
         with torch.no_grad(), quietly():
             generator = torch.get_rng_state()
             try:
-                with _NoFusedAttention():
-                    expected = self._original(*(tensor.clone() for tensor in inputs))
+                expected = self._original.run(inputs)
             except Exception:  # the user's own code, which may refuse in any way
                 return None
             if not torch.equal(generator, torch.get_rng_state()):
@@ -76,8 +59,16 @@ class Probes:
         values = self._converted.evaluate(named | weights)
         return [values[name] for name in self._converted.program.outputs]
 
-    def _examples(self) -> list[Tensor]:
-        return [_resized(example, None, 0) for example in self._original.inputs.values()]
+    def _examples(self, names: Container[str] = (), axis: int = 0, size: int = 0) -> list[Tensor]:
+        """Inputs like the dummy's, those of these names with another size along an axis.
+
+        Floats are drawn afresh, since a dummy is often torch.empty(). Integers may be indices.
+        """
+        examples = []
+        for name, x in self._original.inputs.items():
+            x = x.index_select(axis, torch.arange(size) % x.shape[axis]) if name in names else x
+            examples.append(torch.rand_like(x) if x.is_floating_point() else x.clone())
+        return examples
 
     def check_faithful(self) -> None:
         if self._agrees(self._examples()) is False:
@@ -102,28 +93,20 @@ class Probes:
         for name, example in self._original.inputs.items():
             for axis, size in enumerate(example.shape):
                 groups[axis, size].append(name)
-
-        def agrees_at(axis: int, names: list[str], size: int) -> bool | None:
-            examples = self._original.inputs.items()
-            return self._agrees(
-                [_resized(x, axis if n in names else None, size) for n, x in examples]
-            )
-
-        baked = []
         for (axis, size), names in groups.items():
-            if size > 1 and self._conditions:
-                agrees_at(axis, names, 1)  # many models take a short cut there
-            for other in dict.fromkeys([size + 1, 2 * size] if size else []):
-                if (agrees := agrees_at(axis, names, other)) is not None:
-                    baked += [] if agrees else [(name, axis) for name in names]
-                    break
-            edges = {
-                n for name in names for n in self._original.findings.edges.get((name, axis), ())
-            }
-            if any(agrees_at(axis, names, other) is False for other in edges):
-                baked += [(name, axis) for name in names]
-        for entry in self._converted.program.inputs:
-            entry.pinned = sorted({axis for name, axis in baked if name == entry.name})
+            if size and self._is_baked(names, axis, size):
+                for entry in self._converted.program.inputs:
+                    entry.pinned = sorted(entry.pinned + [axis] * (entry.name in names))
+
+    def _is_baked(self, names: list[str], axis: int, size: int) -> bool:
+        def agrees_at(other: int) -> bool | None:
+            return self._agrees(self._examples(names, axis, other))
+
+        if size > 1 and self._conditions:
+            agrees_at(1)  # many models take a short cut there
+        larger = (each for each in map(agrees_at, sorted({size + 1, 2 * size})) if each is not None)
+        edges = {n for name in names for n in self._original.findings.edges.get((name, axis), ())}
+        return not next(larger, True) or False in map(agrees_at, edges)
 
     def limits(self) -> Iterator[list[str]]:
         for name, condition in self._conditions.items():
@@ -141,6 +124,14 @@ class Probes:
                 "with detach(), or train the torch module itself with mpcpack.encrypt_module()."
             )
             yield ["gradient", name, reason]
+        for name in self._original.findings.other_in_training:
+            reason = (
+                f"In training mode, {named_layer(name)} does something else than its trace in "
+                "evaluation mode shows, as with `if self.training`, dropout between recurrent "
+                "layers or an InstanceNorm's track_running_stats. Call eval() on the model, or "
+                "train the torch module itself with mpcpack.encrypt_module()."
+            )
+            yield ["training", name, reason]
 
     def _wrong_gradients(self) -> set[str]:
         """The inputs and weights whose gradients are not torch's, at small or large values."""
@@ -154,9 +145,9 @@ class Probes:
             ]
             sources = own | dict(zip(self._converted.input_names, inputs, strict=True))
             sources = {name: x for name, x in sources.items() if x.requires_grad}
-            with quietly(), _NoFusedAttention():
+            with quietly():
                 try:
-                    expected = _gradients(self._original(*map(torch.clone, inputs)), sources, scale)
+                    expected = _gradients(self._original.run(inputs), sources, scale)
                 except Exception:  # the user's own backward
                     return set(sources)
             found = _gradients(self._evaluate(inputs, **own), sources, scale)

@@ -1,9 +1,7 @@
 """Runs a torch model in plaintext and notes what it does, so that two runs can be compared."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from types import FrameType
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -14,22 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 from xxhash import xxh3_64_intdigest
 
-
-def layer_finder(root: nn.Module) -> Callable[[], str]:
-    """A function that names the innermost of the model's layers among its callers."""
-    names = {id(module): name for name, module in root.named_modules()}
-
-    def running_layer() -> str:
-        frame: FrameType | None = sys._getframe(1)
-        while frame and not ("self" in frame.f_locals and id(frame.f_locals["self"]) in names):
-            frame = frame.f_back
-        return names[id(frame.f_locals["self"])] if frame else ""
-
-    return running_layer
-
-
-def named_layer(name: str) -> str:
-    return f"layer {name}" if name else "the model's own forward"
+from mpcpack.models.export.intercepting import layer_finder
 
 
 class Call(NamedTuple):

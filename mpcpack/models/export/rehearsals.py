@@ -5,62 +5,63 @@ and one with other weights shows which of its constants would give a weight away
 """
 
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
+from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from mpcpack.errors import ConversionError
 from mpcpack.models.export import dropouts
-from mpcpack.models.export.exporters import quietly
-from mpcpack.models.export.recording import Recorder, layer_finder, named_layer
+from mpcpack.models.export.intercepting import (
+    callers,
+    in_custom_function,
+    layer_finder,
+    named_layer,
+)
+from mpcpack.models.export.recording import Recorder
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.torch_copies import copy_module, named_tensors
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_LIBRARIES = ("torch.", "mpcpack.")
 _LARGE = 2**16  # elements of a weight that a trial does not copy
 
 
-class _Run(TorchFunctionMode):
+class _Run:
     """One call, with dropout and batch statistics off, since a converted model has its own."""
 
     def __init__(self, model: Traceable) -> None:
-        super().__init__()
         self.rates: list[float] = []
         self.frozen_means: set[int] = set()
         self.users_of_len: dict[int, dict[str, Any]] = {}
-        inputs = [tensor.clone() for tensor in model.inputs.values()]
         weights = [x for x in named_tensors(model).values() if x.is_floating_point()]
-        self.record = Recorder(model.root, [*inputs, *weights])
+        self.record = Recorder(model.root, [*model.inputs.values(), *weights])
         torch.default_generator.manual_seed(0)
-        with torch.no_grad(), quietly(), self, self.record:
-            self.outputs = model(*inputs)
+        with torch.no_grad(), self.record:
+            self.outputs = model.run(model.inputs.values(), self._call)
         self.record.meet(self.outputs)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if found := dropouts.rate_of(func, args, kwargs):
-            self.rates.append(found[0] * found[1])
-            args, kwargs = dropouts.at_rate(func, args, kwargs, 0.0)
-        elif func is functional.batch_norm and args[1] is not None:
+    def _note_rate(self, rate: float, is_on: bool) -> float:
+        self.rates.append(rate * is_on)
+        return 0.0
+
+    def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = dropouts.at_rate(self._note_rate, func, args, kwargs)
+        if func is functional.batch_norm and args[1] is not None:
             if not kwargs.get("training"):
                 self.frozen_means.add(id(args[1]))
             kwargs = kwargs | {"training": False, "momentum": 0.0}
         elif func in _FROM_LISTS:
             self.record.reads_floats |= any(map(torch.is_tensor, tree_leaves(args[-1:])))
         elif func is Tensor.__len__:
-            frame: Any = sys._getframe()
-            while frame.f_globals.get("__name__", "").startswith(("torch.", "mpcpack.")):
-                frame = frame.f_back
-            self.users_of_len[id(frame.f_globals)] = frame.f_globals
+            homes = (frame.f_globals for frame in callers())
+            own = next(h for h in homes if not h.get("__name__", "").startswith(_LIBRARIES))
+            self.users_of_len[id(own)] = own
         elif func in _RECURRENT and len(args) == 9:
             flag = 7 if isinstance(args[3], list | tuple) else 6  # for a packed sequence, or not
             args = *args[:flag], args[flag] and args[flag - 1] > 0, *args[flag + 1 :]
@@ -70,8 +71,8 @@ class _Run(TorchFunctionMode):
 def rehearse(model: Traceable) -> None:
     """Fills in `model.findings`, and refuses a model whose trace would hold a learned number."""
     try:
-        with torch.no_grad(), quietly():
-            outputs = model(*(tensor.clone() for tensor in model.inputs.values()))
+        with torch.no_grad():
+            outputs = model.run(model.inputs.values())
     except ConversionError:
         raise
     except Exception as error:
@@ -85,7 +86,7 @@ def rehearse(model: Traceable) -> None:
         evaluation = _Run(model)
     _refuse_baked_weights(model, evaluation)
     large = {name: x for name, x in model.named_parameters() if x.numel() > _LARGE}
-    trial: Any = copy_module(model, large, {id(x): x for x in model.adopted})
+    trial: Any = copy_module(model, large, {id(x): x for x, _ in model.adopted.values()})
     model.findings.own_gradients = _layers_with_own_gradients(trial)
     _compare_with_training(model, trial, evaluation)
     model.findings.users_of_len = evaluation.users_of_len
@@ -147,39 +148,17 @@ def _same(one: _Run, other: _Run) -> bool:
     )
 
 
-class _FindingGradients(TorchFunctionMode):
-    def __init__(self, root: nn.Module) -> None:
-        super().__init__()
-        self.layers: list[str] = []
-        self._running_layer = layer_finder(root)
-        self._seen: set[Any] = {None}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.register_hook or (kwargs or {}).get("scale_grad_by_freq"):
-            self.layers.append(self._running_layer())
-        return func(*args, **kwargs or {})
-
-    def after_layer(self, layer: nn.Module, _: Any, result: Any) -> None:
-        """Walks back through what autograd has recorded since the last layer ended."""
-        leaves = tree_leaves(result)
-        nodes: list[Any] = [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)]
-        is_own = bool(layer._backward_hooks or layer._backward_pre_hooks)
-        while nodes:
-            if (node := nodes.pop()) not in self._seen:
-                self._seen.add(node)
-                is_own |= isinstance(node, BackwardCFunction)
-                nodes += [earlier for earlier, _ in node.next_functions]
-        if is_own:
-            self.layers.append(self._running_layer())
-
-
 def _layers_with_own_gradients(trial: Traceable) -> list[str]:
     """Those with a custom autograd.Function or a hook, whose backward no exporter keeps."""
-    finding = _FindingGradients(trial.root)
+    modules, running_layer = trial.root.named_modules(), layer_finder(trial.root)
+    layers = [name for name, layer in modules if layer._backward_hooks or layer._backward_pre_hooks]
+
+    def note(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if in_custom_function() or func is Tensor.register_hook or kwargs.get("scale_grad_by_freq"):
+            layers.append(running_layer())
+        return func(*args, **kwargs)
+
     inputs = [x.clone().requires_grad_(x.is_floating_point()) for x in trial.inputs.values()]
-    for layer in trial.modules():
-        if not isinstance(layer, torch.jit.ScriptModule):
-            layer.register_forward_hook(finding.after_layer)
-    with suppress(Exception), quietly(), finding:  # not all code runs with gradients
-        trial(*(tensor.clone() for tensor in inputs))
-    return list(dict.fromkeys(finding.layers))
+    with suppress(Exception):  # not all code runs with gradients
+        trial.run(inputs, note)
+    return list(dict.fromkeys(layers))

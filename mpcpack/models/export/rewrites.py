@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.nn import functional
 
 from mpcpack.models.export.detaching import marked
-from mpcpack.models.export.unrolling import projected_lstm
 
 
 def _dropout(x: Tensor, p: float = 0.5, *_: Any, **__: Any) -> Tensor:
@@ -37,9 +37,8 @@ def _batch_norm(
 ) -> Tensor | None:
     if running_mean is not None:
         return None
-    centred = x - x.mean([0, *range(2, x.dim())], keepdim=True)
-    y = _unit_rms(centred, [0, *range(2, x.dim())], eps)
-    shape = [-1, *[1] * (x.dim() - 2)]
+    axes, shape = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
+    y = _unit_rms(x - x.mean(axes, keepdim=True), axes, eps)
     y = y if weight is None else y * weight.reshape(shape)
     return y if bias is None else y + bias.reshape(shape)
 
@@ -56,17 +55,15 @@ def _unit_rms(x: Tensor, axes: list[int], eps: float) -> Tensor:
 
 
 def _rms_norm(
-    x: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     eps = torch.finfo(x.dtype).eps if eps is None else eps
-    y = _unit_rms(x, list(range(-len(normalized_shape), 0)), eps)
+    y = _unit_rms(x, list(range(-len(shape), 0)), eps)
     return y if weight is None else y * weight
 
 
-def _deviations(
+def _spread(
+    is_root: bool,
     input: Tensor,
     dim: Any = None,
     unbiased: bool = True,
@@ -74,30 +71,26 @@ def _deviations(
     *,
     correction: float | None = None,
     **other: Any,
-) -> tuple[Tensor, list[int], bool, float] | None:
-    """Reads a call of var or std: the centred input, its axes, keepdim and the correction."""
-    if other or isinstance(dim, bool) or dim in (None, (), []):
+) -> Tensor | None:
+    """A variance as importing recognises it in a LayerNorm, and its root as a norm.
+
+    The variance leaves fixed point's range where the norm does not.
+    """
+    correction = int(unbiased) if correction is None else correction
+    if other or isinstance(dim, bool) or dim in (None, (), []) or (correction and not is_root):
         return None
-    axes = [dim] if isinstance(dim, int) else list(dim)
-    centred = input - input.mean(axes, keepdim=True)
-    return centred, axes, keepdim, int(unbiased) if correction is None else correction
+    centred = input - input.mean(dim, keepdim=True)
+    if not is_root:
+        return (centred * centred).mean(dim, keepdim=keepdim)
+    count = torch.ones_like(centred).sum(dim, keepdim=keepdim)
+    return torch.linalg.vector_norm(centred, 2, dim, keepdim) / (count - correction).sqrt()
 
 
-def _var(*args: Any, **kwargs: Any) -> Tensor | None:
-    """In the form that importing recognises as part of a LayerNorm."""
-    if (call := _deviations(*args, **kwargs)) is None:
+def _projected_lstm(x: Tensor, state: Any, *others: Any) -> Any:
+    """ONNX's LSTM has no `proj_size`, so it is unrolled. A packed sequence has no state here."""
+    if torch.is_tensor(state) or state[0].shape[2] == state[1].shape[2]:
         return None
-    centred, axes, keepdim, correction = call
-    return None if correction else (centred * centred).mean(axes, keepdim=keepdim)
-
-
-def _std(*args: Any, **kwargs: Any) -> Tensor | None:
-    """As a norm, since a variance leaves fixed point's range where its root does not."""
-    if (call := _deviations(*args, **kwargs)) is None:
-        return None
-    centred, axes, keepdim, correction = call
-    count = torch.ones_like(centred).sum(axes, keepdim=keepdim)
-    return torch.linalg.vector_norm(centred, 2, axes, keepdim) / (count - correction).sqrt()
+    return decomposition_table[torch.ops.aten.lstm.input](x, state, *others)
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
@@ -213,15 +206,15 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     functional.embedding: _embedding,
     functional.instance_norm: _instance_norm,
     functional.cosine_similarity: _cosine_similarity,
-    **dict.fromkeys([torch.var, Tensor.var], _var),
-    **dict.fromkeys([torch.std, Tensor.std], _std),
+    **dict.fromkeys([torch.var, Tensor.var], partial(_spread, False)),
+    **dict.fromkeys([torch.std, Tensor.std], partial(_spread, True)),
     functional.embedding_bag: _embedding_bag,
     functional.softplus: _softplus,
     functional.avg_pool2d: partial(_average_pool, functional.avg_pool2d, 2),
     functional.avg_pool3d: partial(_average_pool, functional.avg_pool3d, 3),
     **dict.fromkeys([torch.add, Tensor.add], _add),
     Tensor.add_: _add_in_place,
-    torch.lstm: projected_lstm,
+    torch.lstm: _projected_lstm,
     Tensor.mT.__get__: lambda x: x.transpose(-1, -2),  # type: ignore[attr-defined]
     functional.rms_norm: _rms_norm,
     functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),

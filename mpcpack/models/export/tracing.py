@@ -1,6 +1,7 @@
 """Prepares a copy of a torch model, so that one trace of it serves for training and evaluation."""
 
 import inspect
+import operator
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -10,17 +11,17 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from mpcpack.errors import ConversionError
 from mpcpack.models import signatures
 from mpcpack.models.export import dropouts
 from mpcpack.models.export.detaching import Stops
-from mpcpack.models.export.recording import layer_finder
+from mpcpack.models.export.intercepting import Handler, Intercepting, callers, layer_finder, quietly
 from mpcpack.models.export.rewrites import REWRITES
 from mpcpack.models.onnx.reading import ROOT
 from mpcpack.models.onnx.secrecy import Role
+from mpcpack.models.slots import first_names
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.secret.values import widened
 from mpcpack.wire.sites import user_site
@@ -73,37 +74,25 @@ def _origins(tensor: Tensor) -> tuple[set[int], bool]:
     return found, reads_size
 
 
-def _called_from(function_name: str) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != function_name:
-        frame = frame.f_back
-    return frame is not None
-
-
-class _Watching(TorchFunctionMode):
+class _Watching(Intercepting):
     """Applies the rewrites, and refuses to bake a secret into the trace."""
 
     def __init__(self, model: "Traceable", inputs: tuple[Tensor, ...]) -> None:
-        super().__init__()
+        super().__init__(partial(Stops(inputs).call, self._run))
         self.held: list[Tensor] = []  # whether each of the findings' conditions holds
         self._model, self._inputs = model, inputs
-        self._stops = Stops(inputs)
         self._rates = iter(model.findings.rates)
         self._running_layer = layer_finder(model.root)
         model.findings.conditions = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._stops.call(func, partial(self._run, func), args, kwargs or {})
-
     def _run(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if found := dropouts.rate_of(func, args, kwargs):
-            args, kwargs = dropouts.at_rate(func, args, kwargs, self._rate(*found))
+        args, kwargs = dropouts.at_rate(self._rate, func, args, kwargs)
         if func in REWRITES and (result := REWRITES[func](*args, **kwargs)) is not None:
             return result
         name = getattr(func, "__name__", "")
         if torch.jit.is_tracing() and name in _TO_PYTHON:
             origins, reads_size = _origins(args[0])
-            if origins and _called_from("_detect_is_causal_mask"):
+            if origins and any(f.f_code.co_name == "_detect_is_causal_mask" for f in callers()):
                 return False  # so torch applies the mask that it is given
             if origins:
                 self._refuse_baking(name, origins)
@@ -136,23 +125,6 @@ class _Watching(TorchFunctionMode):
                 f"which a secret cannot be:\n  {site}  {site.source}\n"
                 "Keep it a tensor, and choose with torch.where() in place of `if`."
             )
-
-
-class _Adopting(TorchFunctionMode):
-    """Puts a buffer in the place of each tensor that the model keeps where torch does not look."""
-
-    def __init__(self, model: "Traceable") -> None:
-        super().__init__()
-        self._buffers = {
-            id(tensor): getattr(model.root, f"held_{number}")
-            for number, tensor in enumerate(model.adopted)
-        }
-
-    def __call__(self, values: Any) -> Any:
-        return tree_map(lambda value: self._buffers.get(id(value), value), values)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self(args), **self(kwargs or {}))
 
 
 def _split_arguments(model: nn.Module, dummy_input: Any) -> tuple[dict[str, Any], int]:
@@ -191,6 +163,12 @@ def _hold_as_buffers(module: nn.Module) -> None:
                 module._buffers[name] = vars(module).pop(name).detach()
 
 
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    """Each parameter and buffer under all of its names."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
 class Traceable(nn.Module):
     """A private copy of a model that takes and returns flat tuples of tensors.
 
@@ -205,7 +183,7 @@ class Traceable(nn.Module):
         self.watched = False
         self.exports_weights = False  # otherwise they are inputs of the exported graph
         self.findings = Findings()
-        self.adopted: list[Tensor] = []
+        self.adopted: dict[int, tuple[Tensor, str]] = {}  # by id, with the buffer in its place
 
         copies: dict[int, Any] = {}
         root = copy_module(model, made=copies).cpu()._apply(widened)
@@ -213,18 +191,14 @@ class Traceable(nn.Module):
             x for x in copies.values() if isinstance(x, numpy.ndarray) and x.dtype.kind == "f"
         ]
         self.add_module(ROOT, root)
-        self.roles: dict[str, Role] = {}
         for module in root.modules():
             module.training = False  # even where train() is overridden
             if not isinstance(module, torch.jit.ScriptModule):
                 _hold_as_buffers(module)
         root.eval()
-        self.exported_names: dict[str, str] = {}
-        first_names: dict[int, str] = {}
-        parameters = root.named_parameters(remove_duplicate=False)
-        for name, tensor in [*parameters, *root.named_buffers(remove_duplicate=False)]:
-            self.exported_names[f"{ROOT}.{name}"] = first_names.setdefault(id(tensor), name)
-            self.roles.setdefault(name, "parameter" if tensor.requires_grad else "buffer")
+        self.roles: dict[str, Role] = {
+            name: "parameter" if x.requires_grad else "buffer" for name, x in _state(root).items()
+        }
 
         arguments, self._positional = self._dummy_arguments(dummy_input)
         found: dict[str, Tensor] = {}
@@ -244,10 +218,19 @@ class Traceable(nn.Module):
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         """Makes weights of the tensors in the model's lists, dicts and closures."""
-        self.adopted = [] if isinstance(self.root, torch.jit.ScriptModule) else list(tensors)
-        for number, tensor in enumerate(self.adopted):
-            self.root.register_buffer(name := f"held_{number}", widened(tensor.detach().clone()))
-            self.exported_names[f"{ROOT}.{name}"], self.roles[name] = name, "buffer"
+        for tensor in () if isinstance(self.root, torch.jit.ScriptModule) else tensors:
+            name = f"held_{len(self.adopted)}"
+            self.root.register_buffer(name, widened(tensor.detach().clone()))
+            self.adopted[id(tensor)] = tensor, name
+            self.roles[name] = "buffer"
+
+    def _as_buffer(self, value: Any) -> Any:
+        _, name = self.adopted.get(id(value), (None, None))
+        return getattr(self.root, name) if name else value
+
+    def _call_on_buffers(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map(self._as_buffer, (args, kwargs))
+        return func(*args, **kwargs)
 
     def _dummy_arguments(self, dummy_input: Any) -> tuple[dict[str, Any], int]:
         return _split_arguments(self.root, dummy_input)
@@ -258,19 +241,40 @@ class Traceable(nn.Module):
 
     def weights(self) -> dict[str, Tensor]:
         """The copy's own tensors, under the names that an exporter gives them."""
-        parameters = self.named_parameters(remove_duplicate=False)
-        named = [*parameters, *self.named_buffers(remove_duplicate=False)]
-        return {name: tensor.detach().contiguous() for name, tensor in named}
+        return {name: x.detach().contiguous() for name, x in _state(self).items()}
+
+    def torch_names(self) -> dict[str, str]:
+        """For each of those names, the model's own."""
+        return {f"{ROOT}.{name}": own for name, own in first_names(_state(self.root)).items()}
+
+    def notes(self, outputs: list[str]) -> dict[str, Any]:
+        """For `ConvertedModel.take_notes`, where the export has named its outputs so."""
+        names = dict(zip(self.output_names, outputs, strict=False))
+        return {
+            "inputs": [[name, list(x.shape)] for name, x in self.inputs.items()],
+            "arguments": self.arguments,
+            "result": signatures.renamed(self.result, names),
+            "training": False,
+        }
 
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return self.root(*args, **kwargs)
+
+    def run(self, inputs: Iterable[Tensor], handle: Handler = operator.call) -> tuple[Tensor, ...]:
+        """A call in plaintext, on copies, with torch's functions in the hands of `handle`."""
+        copies = [tensor.clone() for tensor in inputs]
+        with quietly(), Intercepting(handle):
+            return self(*copies)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         tensors = tensors[: len(self.inputs)]  # an exporter may pass the weights after them
         named = dict(zip(self.inputs, tensors, strict=True))
         values = [(n, signatures.assemble(nesting, named)) for n, nesting in self.arguments.items()]
         args = [value for _, value in values[: self._positional]]
-        watching, adopting = _Watching(self, tensors) if self.watched else None, _Adopting(self)
+        watching, adopting = (
+            _Watching(self, tensors) if self.watched else None,
+            Intercepting(self._call_on_buffers),
+        )
         with watching or nullcontext(), adopting if self.adopted else nullcontext():
             returned = self._call(args, dict(values[self._positional :]))
         outputs: dict[str, Tensor] = {}
@@ -279,4 +283,4 @@ class Traceable(nn.Module):
             self.result, self.output_names = result, list(outputs)
         # An exporter would rename an input that is also an output.
         results = [y.clone() if any(y is x for x in tensors) else y for y in outputs.values()]
-        return *adopting(results), *(watching.held if watching else ())
+        return *map(self._as_buffer, results), *(watching.held if watching else ())

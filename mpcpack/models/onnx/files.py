@@ -1,32 +1,35 @@
 """Opens an ONNX model and its external data."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import ModelProto, TensorProto
 
-from mpcpack.errors import ConversionError, PackError
+from mpcpack.errors import ConversionError
+from mpcpack.models.blaming import blaming
 from mpcpack.weights.declassifying.tensor_data import data_file, is_external, read_external
 
 
 def load(source: Any) -> ModelProto:
     """A model from a path, bytes, an open file or a ModelProto, with its external data."""
-    path = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    is_path = isinstance(source, str | os.PathLike)
+    path = source if is_path else getattr(source, "name", None)
+    if hasattr(source, "seek") and source.seekable():
+        source.seek(0)
     try:
         if isinstance(source, ModelProto):
             model = source
-        elif isinstance(source, str | os.PathLike):
+        elif is_path or hasattr(source, "read"):
             model = onnx.load(source, format="protobuf", load_external_data=False)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            model = onnx.load_from_string(bytes(source))
         else:
-            if hasattr(source, "seek") and source.seekable():
-                source.seek(0)
-            model = onnx.load_from_string(
-                bytes(source.read() if hasattr(source, "read") else source)
+            raise ConversionError(
+                f"Cannot convert a {type(source).__name__}. "
+                "Pass a torch.nn.Module, ONNX bytes or the path of an ONNX file."
             )
     except DecodeError:
         model = ModelProto()
@@ -37,27 +40,11 @@ def load(source: Any) -> ModelProto:
         )
     if isinstance(path, str | os.PathLike):
         try:
-            with blaming_the_file():
+            with blaming(ConversionError, "ONNX model"):
                 _embed_external_data(model, Path(path).absolute())
         except (ConversionError, OSError) as error:
             raise ConversionError(f"Cannot read the external data of {path}. {error}") from error
     return model
-
-
-@contextmanager
-def blaming_the_file() -> Iterator[None]:
-    """Protobuf lets any field be missing or hold nonsense, and onnx's checker is too strict."""
-    try:
-        yield
-    except (ConversionError, OSError, MemoryError):
-        raise
-    except PackError as error:
-        raise ConversionError(str(error)) from error
-    except Exception as error:
-        raise ConversionError(
-            f"The ONNX model is malformed ({type(error).__name__}: {error!s:.200}). "
-            "Fetch or export it again."
-        ) from error
 
 
 def parts_with_nodes(model: ModelProto) -> list[Any]:
@@ -68,17 +55,14 @@ def parts_with_nodes(model: ModelProto) -> list[Any]:
     return parts
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    for part in parts_with_nodes(model):
-        yield from part.initializer if isinstance(part, GraphProto) else ()
-        yield from (entry.t for node in part.node for entry in node.attribute)
-
-
 def _embed_external_data(model: ModelProto, path: Path) -> None:
     # A link to anywhere would let a downloaded model take a private file for its weights.
     folder = path.parent.resolve()
     allowed = [folder, path.resolve().parent, *(above / "blobs" for above in folder.parents)]
-    for tensor in filter(is_external, _tensors(model)):
+    parts = parts_with_nodes(model)
+    stored = [tensor for part in parts for tensor in getattr(part, "initializer", ())]
+    settings = [entry.t for part in parts for node in part.node for entry in node.attribute]
+    for tensor in filter(is_external, stored + settings):
         file = data_file(tensor, folder)
         if not any(map(file.resolve().is_relative_to, allowed)):
             raise ConversionError(

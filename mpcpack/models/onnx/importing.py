@@ -24,40 +24,27 @@ def _prune(reading: Reading) -> None:
             needed.update(filter(None, step.inputs), step.guards)
             kept.append(step)
     reading.steps = kept[::-1]
-    for tensors in (reading.initializers, reading.literals):
-        for name in set(tensors) - needed:
-            del tensors[name]
+    reading.tensors = {name: x for name, x in reading.tensors.items() if name in needed}
 
 
 def _untie_equal_weights(reading: Reading) -> None:
     """Exporters store equal tensors once, such as fresh BatchNorms' ones. Training parts them."""
-    stored = reading.initializers
+
+    def copy(name: str, new: str) -> None:
+        reading.tensors[new] = reading.tensors[name].clone()
+        reading.stored.add(new)
+
     for step in list(reading.steps):
-        if step.op == "Identity" and step.inputs[:1] and step.inputs[0] in stored:
-            stored[step.outputs[0]] = stored[step.inputs[0]].clone()
+        if step.op == "Identity" and step.inputs[:1] and step.inputs[0] in reading.stored:
+            copy(step.inputs[0], step.outputs[0])
             reading.steps.remove(step)
     readers = Counter(name for step in reading.steps for name in step.inputs)
     for step in reading.steps:
         for position, name in enumerate(step.inputs if step.op == "BatchNormalization" else ()):
-            if position and name in stored and readers[name] > 1:
+            if position and name in reading.stored and readers[name] > 1:
                 readers[name] -= 1
-                step.inputs[position] = unused_name(name, set(stored))
-                stored[step.inputs[position]] = stored[name].clone()
-
-
-def _rename(reading: Reading, names: Mapping[str, str]) -> None:
-    """Gives weights their torch names. A computed value may have one of those, like `mean`."""
-    computed = {*reading.literals, *(name for step in reading.steps for name in step.outputs)}
-    taken = computed | set(names.values())
-    clashes = sorted(computed.intersection(names.values()))
-    names = {**names, **{name: unused_name(name, taken) for name in clashes}}
-    reading.initializers = {names.get(n, n): t for n, t in reading.initializers.items()}
-    reading.literals = {names.get(n, n): t for n, t in reading.literals.items()}
-    reading.outputs = [names.get(name, name) for name in reading.outputs]
-    for step in reading.steps:
-        step.inputs = [names.get(name, name) for name in step.inputs]
-        step.outputs = [names.get(name, name) for name in step.outputs]
-        step.guards = {names.get(name, name): branch for name, branch in step.guards.items()}
+                step.inputs[position] = unused_name(name, set(reading.tensors))
+                copy(name, step.inputs[position])
 
 
 def _pin_baked_batch(program: Program) -> None:
@@ -73,11 +60,8 @@ def _exported_mode(program: Program) -> bool:
     """Whether the graph was exported for training. From here on Dropout follows the model."""
     training = False
     for step in program.steps:
-        if (
-            step.op == "Dropout"
-            and step.inputs[2:]
-            and step.inputs[2] not in (ALWAYS, *program.arguments)
-        ):
+        mode = step.inputs[2:] if step.op == "Dropout" else None
+        if mode and mode[0] not in (ALWAYS, *program.arguments):
             training |= bool(program.constants.get(step.inputs.pop(), False))
         elif step.op == "BatchNormalization":
             training |= bool(step.attributes.get("training_mode"))
@@ -96,16 +80,10 @@ def import_onnx(
     `held` has the weights that were exported as inputs, to spare the copies that ONNX would make.
     `also` names further values to compute.
     """
-    reading = Reading(model)
+    reading = Reading(model, names or {}, held or {})
     reading.outputs += also
-    if held:
-        reading.initializers |= {e.name: held[e.name] for e in reading.inputs if e.name in held}
-        reading.inputs = [entry for entry in reading.inputs if entry.name not in held]
-    dtypes = [str(reading.dtype_of(name)).removeprefix("torch.") for name in reading.outputs]
     if names is None:
         _untie_equal_weights(reading)
-    else:
-        _rename(reading, names)
     fuse(reading, roles)
     caches = {name for name, role in (roles or {}).items() if role == "cache"}
     caching.multiply_caches_directly(reading, caches)
@@ -113,7 +91,7 @@ def import_onnx(
     caching.keep_caches_in_blocks(reading, caches)
     expand_learned_fills(reading)
     secrecy = Secrecy(reading, roles)
-    tensors = reading.initializers | reading.literals
+    tensors = reading.tensors
     weights = {name: t for name, t in tensors.items() if secrecy.is_weight(name, t)}
     results = [["tensor", name] for name in reading.outputs]
     program = Program(
@@ -124,7 +102,7 @@ def import_onnx(
         arguments={entry.name: ["tensor", entry.name] for entry in reading.inputs},
         result=results[0] if len(results) == 1 else ["tuple", results],
         opset=reading.opset,
-        dtypes=dict(zip(reading.outputs, dtypes, strict=True)),
+        dtypes={n: str(reading.dtype_of(n)).removeprefix("torch.") for n in reading.outputs},
     )
     if problems := [*reading.problems, *program.problems(weights), *secrecy.problems(weights)]:
         raise refusal(problems)

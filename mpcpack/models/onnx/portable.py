@@ -1,19 +1,17 @@
 """A torch model as standard ONNX bytes, which convert back to the same model."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import numpy
 import onnx
 from onnx import ModelProto
 
 from mpcpack.errors import ConversionError
-from mpcpack.models import signatures
+from mpcpack.models.blaming import blaming
 from mpcpack.models.graph import ConvertedModel
+from mpcpack.models.onnx.files import parts_with_nodes
 from mpcpack.models.onnx.importing import import_onnx
-from mpcpack.models.program import ALWAYS, Input
+from mpcpack.models.program import ALWAYS
 
 _NOTES = "mpcpack.notes.v1"
 
@@ -34,27 +32,17 @@ def finish(
     names = {old: new for new, old in {new: old for old, new in names.items()}.items()}
     for entry in [*graph.initializer, *graph.input, *graph.value_info]:
         entry.name = names.get(entry.name, entry.name)
-    program, graphs = converted.program, [graph]
     del graph.output[len(outputs) :]  # the conditions on sizes, which the notes name
-    always = {step.outputs[0] for step in program.steps if ALWAYS in step.inputs}
-    for inner in graphs:
-        for node in inner.node:
-            node.input[:] = [names.get(name, name) for name in node.input]
-            graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-            if node.op_type == "Dropout":
-                flag = ALWAYS if node.output[0] in always else mode
-                node.input[:] = [*[*node.input, ""][:2], flag]
+    always = {step.outputs[0] for step in converted.program.steps if ALWAYS in step.inputs}
+    nodes = [node for part in parts_with_nodes(exported) for node in part.node]
+    for node in nodes:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        if node.op_type == "Dropout":
+            node.input[:] = [*[*node.input, ""][:2], ALWAYS if node.output[0] in always else mode]
     for flag, is_on in [(mode, converted.training), (ALWAYS, True)]:
-        if any(flag in node.input for inner in graphs for node in inner.node):
+        if any(flag in node.input for node in nodes):
             graph.initializer.append(onnx.numpy_helper.from_array(numpy.array(is_on), flag))
-    notes = {
-        "inputs": [[entry.name, entry.shape, entry.pinned] for entry in program.inputs],
-        "arguments": program.arguments,
-        "result": program.result,
-        "training": converted.training,
-        "limits": program.limits,
-    }
-    exported.metadata_props.add(key=_NOTES, value=json.dumps(notes))
+    exported.metadata_props.add(key=_NOTES, value=json.dumps(converted.notes()))
     return exported.SerializeToString()
 
 
@@ -63,29 +51,10 @@ def import_with_notes(model: ModelProto) -> ConvertedModel:
     texts = [entry.value for entry in model.metadata_props if entry.key == _NOTES]
     if not texts:
         return import_onnx(model)
-    with _blaming_the_notes():
-        notes: dict[str, Any] = json.loads(texts[-1])
-        limits = [[kind, name, reason] for kind, name, reason in notes.get("limits", [])]
-    converted = import_onnx(model, also=[name for kind, name, _ in limits if kind == "size"])
-    with _blaming_the_notes():
-        inputs = [Input(*fields) for fields in notes["inputs"]]
-        signatures.assemble(notes["result"], dict.fromkeys(converted.output_names))
-        names = {entry.name for entry in inputs}
-        if not names >= set(converted.input_names):
-            raise LookupError("an input is missing")
-        for nesting in notes["arguments"].values():
-            signatures.assemble(nesting, dict.fromkeys(names))
-        converted.set_signature(inputs, notes["arguments"], notes["result"])
-        converted.program.limits = limits
-        return converted.train(bool(notes["training"]))
-
-
-@contextmanager
-def _blaming_the_notes() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ConversionError(
-            f"The model's {_NOTES} metadata is damaged, or its graph was edited since. "
-            "Remove that entry from its metadata_props."
-        ) from error
+    advice = "If the graph was edited since, remove that entry from its metadata_props."
+    with blaming(ConversionError, f"model's {_NOTES} metadata", advice):
+        notes = json.loads(texts[-1])
+        conditions = [name for kind, name, _ in notes.get("limits", []) if kind == "size"]
+    converted = import_onnx(model, also=conditions)
+    with blaming(ConversionError, f"model's {_NOTES} metadata", advice):
+        return converted.take_notes(notes)

@@ -53,7 +53,7 @@ def expand_learned_fills(reading: Reading) -> None:
     for step in reading.steps:
         fill = step.attributes.get("value") if step.op == "ConstantOfShape" else None
         if fill is not None and fill.is_floating_point() and not looks_typed(float(fill)):
-            reading.literals[name := f"{step.outputs[0]}:fill"] = fill.reshape(())
+            reading.tensors[name := f"{step.outputs[0]}:fill"] = fill.reshape(())
             step.op, step.inputs, step.attributes = "Expand", [name, *step.inputs], {}
 
 
@@ -99,29 +99,28 @@ class Secrecy:
             return False
         uses = set(self._uses(name))
         is_file = self._roles is None
-        stored = is_file and name in self._reading.initializers
+        stored = is_file and name in self._reading.stored
+        is_filler = not tensor.any() or bool(tensor.eq(1).all())
         if any(op in _LAYERS_WITH_WEIGHTS for op, _ in uses):
-            return is_file or not _is_filler(tensor)
+            return is_file or not is_filler
         if not tensor.is_floating_point():
             quantized = tensor.dtype in (torch.int8, torch.uint8, torch.int16)
-            return tensor.dim() > 0 and (quantized or (stored and self._becomes_float(name)))
+            casts = [step.outputs[0] for step, _ in self._readers[name] if step.op == "Cast"]
+            becomes_float = not all(map(self._reading.holds_integers, casts))
+            return tensor.dim() > 0 and (quantized or (stored and becomes_float))
         if is_mask(tensor) or (uses and uses <= _SETTINGS and _is_usual_setting(tensor)):
             return False
-        if stored or _is_filler(tensor):
+        if stored or is_filler:
             return stored
         if is_file:
             return tensor.dim() > 0 or not looks_typed(float(tensor))
         return tensor.numel() > 1
 
-    def _becomes_float(self, name: str) -> bool:
-        casts = [step for step, _ in self._readers[name] if step.op == "Cast"]
-        return any(not self._reading.holds_integers(step.outputs[0]) for step in casts)
-
     def is_trainable(self, name: str, tensor: torch.Tensor) -> bool:
         if self._roles is not None:
             return self._roles.get(name) == "parameter"
         statistic = any(op == "BatchNormalization" and slot >= 3 for op, slot in self._uses(name))
-        stored = name in self._reading.initializers
+        stored = name in self._reading.stored
         return stored and tensor.is_floating_point() and tensor.dim() > 0 and not statistic
 
     def problems(self, weights: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
@@ -146,7 +145,3 @@ class Secrecy:
 def _is_usual_setting(tensor: torch.Tensor) -> bool:
     sizes = tensor.abs()
     return bool((torch.isin(sizes, torch.tensor(_USUAL_SETTINGS)) | (sizes >= _UNBOUNDED)).all())
-
-
-def _is_filler(tensor: torch.Tensor) -> bool:
-    return not tensor.any() or bool(tensor.eq(1).all())

@@ -21,6 +21,20 @@ _ERRORS: dict[str, type[Exception]] = {
 }
 
 
+def own_rank(function: str, **ranks: int) -> int:
+    """For a function that every party calls, with the ranks that it was given."""
+    if not crypten.is_initialized():
+        raise MpcpackError(
+            f"{function}() runs inside a party, on every party. Call it from a function that you "
+            "pass to mpcpack.launch()."
+        )
+    world_size = crypten.communicator.get().get_world_size()
+    for role, rank in ranks.items():
+        if type(rank) is not int or not 0 <= rank < world_size:
+            raise ValueError(f"{role} must be a rank from 0 to {world_size - 1}, not {rank!r}.")
+    return int(crypten.communicator.get().get_rank())
+
+
 def on_every_party(step: Callable[[], Any], undo: Callable[[], None] | None = None) -> list[Any]:
     """Returns each party's result, which all of them learn. Results must be JSON values.
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import crypten
@@ -12,8 +11,8 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.compat.dtypes import Label, label_of
 from mpcpack.errors import PackError
+from mpcpack.models.slots import is_encrypted_model, state_of
 from mpcpack.models.storage import documents
-from mpcpack.secret.values import is_secret
 
 PRIMITIVES = {"arithmetic": ArithmeticSharedTensor, "binary": BinarySharedTensor}
 CONTAINERS = {"list": list, "tuple": tuple, "dict": dict, "ordereddict": OrderedDict}
@@ -21,20 +20,6 @@ LABELS: dict[str, Label] = {"int": int, "float": float} | {
     name: getattr(torch, name) for name in ("bool", "int32", "int64", "float32", "float64")
 }
 _LABEL_NAMES = {label: name for name, label in LABELS.items()}
-
-
-def slots(model: Any) -> Iterator[tuple[str, Any, str, Any]]:
-    """Each parameter and buffer as (full name, module, its name there, tensor)."""
-    for prefix, module in model.named_modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None or isinstance(module, crypten.nn.Module):
-                yield f"{prefix}.{name}" if prefix else name, module, name, tensor
-
-
-def is_encrypted_model(model: Any) -> bool:
-    if isinstance(model, torch.nn.Module):
-        return is_secret(*(tensor for *_, tensor in slots(model)))
-    return isinstance(model, crypten.nn.Module) and any(each.encrypted for each in model.modules())
 
 
 def describe(value: Any, shared: list[Any]) -> dict[str, Any]:
@@ -58,7 +43,7 @@ def describe(value: Any, shared: list[Any]) -> dict[str, Any]:
         modules = model.named_modules() if isinstance(model, crypten.nn.Module) else ()
         return {
             "encrypted": [name for name, module in modules if module.encrypted],
-            "state": {name: node(tensor) for name, _, _, tensor in slots(model)},
+            "state": {name: node(tensor) for name, tensor in state_of(model).items()},
             "structure": _structure(model),
         }
 
@@ -93,7 +78,7 @@ def _structure(model: Any) -> dict[str, Any] | None:
         structure, weights = documents.dismantle(model)
     except PackError:
         return None
-    saved = {id(tensor) for *_, tensor in slots(model)}
+    saved = set(map(id, state_of(model).values()))
     return structure if saved >= set(map(id, weights.values())) else None
 
 

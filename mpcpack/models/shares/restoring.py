@@ -1,9 +1,6 @@
 """Shared tensors and models from a save, whose checksum does not vouch for its structure."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import crypten
@@ -12,14 +9,10 @@ from crypten.mpc import MPCTensor
 
 from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.errors import PackError
-from mpcpack.models.shares.contents import (
-    CONTAINERS,
-    LABELS,
-    PRIMITIVES,
-    fingerprint,
-    is_encrypted_model,
-    slots,
-)
+from mpcpack.models.blaming import blaming
+from mpcpack.models.encrypting import encrypt_module
+from mpcpack.models.shares.contents import CONTAINERS, LABELS, PRIMITIVES, fingerprint
+from mpcpack.models.slots import Model, first_names, is_encrypted_model, slots, state_of
 from mpcpack.models.storage import documents
 from mpcpack.packing.container import element_count
 from mpcpack.secret.values import is_secret
@@ -30,96 +23,65 @@ _MOST_TIES = 64  # how many models of one save may hold the same weights
 
 
 class Restorer:
-    """`prepare` does all that can fail, so that no party's model changes unless all can."""
+    """All that can fail is done first, so that no party's model changes unless all can."""
 
-    def __init__(self, model: Any) -> None:
-        self._rebuilds = model is None
+    def __init__(self, document: dict[str, Any], model: Any) -> None:
+        self._document, self._rebuilds = document, model is None
         self._models = list(model) if isinstance(model, list | tuple) else [model]
-        self._shares: list[Any] = []
-        self._unused: set[tuple[str, int]] = set()
-        self._changes: list[tuple[Any, str, Any, Any]] = []  # module, name, old and new tensor
-        self._encrypted: list[set[str]] = []
-        self._result: Any = None
-
-    def prepare(self, document: dict[str, Any], path: Path) -> str:
-        """Returns the fingerprint of the save, which must be the same on every party."""
-        with _blaming(path):
+        self._used: set[tuple[str, int]] = set()
+        with blaming(PackError, "save"):
             records = document["models"]
             self._shares = [_shared_tensor(**record) for record in document["shares"]]
-            self._unused = {
-                (table, index)
-                for table in ("shares", "models")
-                for index in range(len(document[table]))
-            }
             self._value(document["value"], records)
-            states = [self._state(record) for record in records]
-            if self._unused:
+            states = [{n: self._value(x, []) for n, x in each["state"].items()} for each in records]
+            if len(self._used) < len(self._shares) + len(records):
                 raise ValueError("it holds a share or a model that its value does not use")
             structures = [record["structure"] for record in records]
-        if self._rebuilds and None in structures:
+            self._encrypted = [set(record["encrypted"]) for record in records]
+            self.fingerprint = fingerprint(document)  # which must be the same on every party
+        if not self._rebuilds:
+            _check_models(self._models, len(records))
+        elif None in structures:
             raise TypeError(
                 "The save holds a model that only your own code can build. Pass one of the same "
                 "structure to load it into: load_shares(directory, model)."
             )
-        if not self._rebuilds:
-            _check_models(self._models, len(records))
-        with _blaming(path):
-            if self._rebuilds:
-                self._models = _rebuilt(structures, states)
-            for model, record in zip(self._models, records, strict=True):
-                self._plan(model, record)
-            self._result = self._value(document["value"], self._models)
-            return fingerprint(document)
-
-    def modules_to_encrypt(self) -> list[torch.nn.Module]:
-        """A torch module takes shares in place, so it must hold secrets before the final plan."""
-        torchs = (model for model in self._models if isinstance(model, torch.nn.Module))
-        return [model for model in torchs if not is_encrypted_model(model)]
-
-    def _state(self, record: dict[str, Any]) -> dict[str, Any]:
-        return {name: self._value(node, []) for name, node in record["state"].items()}
-
-    def _plan(self, model: Any, record: dict[str, Any]) -> None:
-        _check_fit(model, self._state(record))
-        self._encrypted.append(set(record["encrypted"]))
-        reused = set()
-        for full_name, module, name, old in slots(model):
-            node = record["state"][full_name]
-            new = self._value(node, [])
-            if isinstance(old, MPCTensor) and isinstance(new, MPCTensor) and id(old) not in reused:
-                # In place, so that an optimizer keeps pointing at the model's parameters.
-                reused.add(id(old))
-                self._shares[node[1]] = old
-                self._changes.append((module, name, old, new))
-                continue
-            if isinstance(module, torch.nn.Module):  # a plain tensor, or a tied one once more
-                self._changes.append((module, name, old, old if is_secret(old) else new))
-                continue
-            if not self._rebuilds and id(new) not in reused and hasattr(old, "requires_grad"):
-                new.requires_grad = old.requires_grad
-            self._changes.append((module, name, None, new))
+        with blaming(PackError, "save"):
+            self._models = _rebuilt(structures, states) if self._rebuilds else self._models
+            for each, state in zip(self._models, states, strict=True):
+                _check_fit(each, state)
 
     def restore(self) -> Any:
-        for module, name, old, new in self._changes:
-            if is_secret(old):
-                old._tensor, old.ptype, old.grad = new._tensor, new.ptype, None
-                set_dtype(old, label_of(new))
-            elif old is not None:
-                old.detach().copy_(new)
-            if isinstance(module, crypten.nn.Module):
-                put = module.set_parameter if name in module._parameters else module.set_buffer
-                put(name, new if old is None else old)
-        for model, encrypted in zip(self._models, self._encrypted, strict=True):
-            for name, module in (
-                model.named_modules() if isinstance(model, crypten.nn.Module) else ()
-            ):
+        for model in [each for each in self._models if not is_encrypted_model(each)]:
+            if isinstance(model, torch.nn.Module):  # it takes shares in place
+                encrypt_module(model)
+        records = self._document["models"]
+        for model, record, encrypted in zip(self._models, records, self._encrypted, strict=True):
+            self._fill(model, record["state"])
+            for name, module in () if isinstance(model, torch.nn.Module) else model.named_modules():
                 module.encrypted = name in encrypted
                 # Batch normalization caches this function of its running variance.
                 if vars(module).get("inv_var") is not None:
                     module.inv_var = None
         for tensor in self._shares:
             mark_as_new(tensor)
-        return self._result
+        return self._value(self._document["value"], self._models)
+
+    def _fill(self, model: Model, nodes: dict[str, list[Any]]) -> None:
+        reused = set()
+        for path, module, name, old in slots(model):
+            new = self._value(nodes[path], [])
+            if isinstance(old, MPCTensor) and isinstance(new, MPCTensor) and id(old) not in reused:
+                # In place, so that an optimizer keeps pointing at the model's parameters.
+                reused.add(id(old))
+                old._tensor, old.ptype, old.grad = new._tensor, new.ptype, None
+                self._shares[nodes[path][1]] = set_dtype(old, label_of(new))
+            elif isinstance(module, crypten.nn.Module):
+                if not self._rebuilds and id(new) not in reused and _may_train(new):
+                    new.requires_grad = old.requires_grad
+                setattr(module, name, new)
+            elif not is_secret(old):  # otherwise it is a tied one once more
+                old.detach().copy_(new)
 
     def _value(self, node: list[Any], models: list[Any]) -> Any:
         tag, item, *extras = node
@@ -129,7 +91,7 @@ class Restorer:
             table = self._shares if tag == "shares" else models
             if type(item) is not int or not 0 <= item < len(table):
                 raise ValueError(f"it refers to item {item!r:.20} of {len(table)} {tag}")
-            self._unused.discard((tag, item))
+            self._used.add((tag, item))
             return table[item]
         inner = [self._value(each, models) for each in item]
         if tag in ("list", "tuple"):
@@ -143,18 +105,13 @@ class Restorer:
         return mapping
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        with documents.blaming_the_bytes("save"):
-            yield
-    except PackError as error:
-        raise PackError(f"Cannot load {path}. {error}") from error
+def _may_train(item: Any) -> bool:
+    return _is_dense(item) and (is_secret(item) or item.is_floating_point())
 
 
 def _check_models(models: list[Any], saved: int) -> None:
     for model in models:
-        if not isinstance(model, crypten.nn.Module | torch.nn.Module):
+        if not isinstance(model, Model):
             raise TypeError(f"model must be a CrypTen or torch module, not {type(model).__name__}.")
     if len(models) != saved:
         raise TypeError(
@@ -164,9 +121,7 @@ def _check_models(models: list[Any], saved: int) -> None:
 
 
 def _check_fit(model: Any, state: dict[str, Any]) -> None:
-    saved, own = (
-        _kinds(each, model) for each in (state, {name: x for name, _, _, x in slots(model)})
-    )
+    saved, own = _kinds(state, model), _kinds(state_of(model), model)
     differences = [
         f"{name} is {saved.get(name, 'absent')} in the save and {own.get(name, 'absent')} here"
         for name in saved | own
@@ -184,23 +139,18 @@ def _check_fit(model: Any, state: dict[str, Any]) -> None:
 
 def _kinds(state: dict[str, Any], model: Any) -> dict[str, str]:
     """What must agree. A torch module keeps its own tensors, and so its ties and its plain ones."""
-    kinds = {name: _shape(tensor) for name, tensor in state.items()}
-    first_names: dict[int, str] = {}
+    kinds = {name: str(list(x.shape)) if _is_dense(x) else "no tensor" for name, x in state.items()}
     will_be_secret = not is_encrypted_model(model) and not is_secret(*state.values())
-    for name, tensor in state.items() if isinstance(model, torch.nn.Module) else ():
-        if (first := first_names.setdefault(id(tensor), name)) != name:
+    for name, first in first_names(state).items() if isinstance(model, torch.nn.Module) else ():
+        if first != name:
             kinds[name] += f", tied to {first}"
-        if torch.is_tensor(tensor) and tensor.is_floating_point() and not will_be_secret:
+        if torch.is_tensor(state[name]) and state[name].is_floating_point() and not will_be_secret:
             kinds[name] += ", not encrypted"
     return kinds
 
 
 def _is_dense(item: Any) -> bool:
     return isinstance(item, MPCTensor) or (torch.is_tensor(item) and item.layout is torch.strided)
-
-
-def _shape(item: Any) -> str:
-    return str(list(item.size())) if isinstance(item, torch.Tensor | MPCTensor) else "no tensor"
 
 
 def _rebuilt(structures: list[dict[str, Any]], states: list[dict[str, Any]]) -> list[Any]:

@@ -24,9 +24,8 @@ from typing import Any
 
 import crypten
 
-from mpcpack.errors import MpcpackError, PackError
-from mpcpack.models.encrypting import encrypt_module
-from mpcpack.models.shares.agreement import on_every_party
+from mpcpack.errors import PackError
+from mpcpack.models.shares.agreement import on_every_party, own_rank
 from mpcpack.models.shares.contents import describe, fingerprint
 from mpcpack.models.shares.restoring import Restorer
 from mpcpack.packing import pack_document, unpack_document
@@ -94,15 +93,9 @@ class _Files:
 
 
 def _this_party(caller: str) -> dict[str, int]:
-    if not crypten.is_initialized():
-        raise MpcpackError(
-            f"{caller}() runs inside a party, on every party. Call it from a function that you "
-            "pass to mpcpack.launch()."
-        )
-    communicator = crypten.communicator.get()
     return {
-        "rank": communicator.get_rank(),
-        "world_size": communicator.get_world_size(),
+        "rank": own_rank(caller),
+        "world_size": crypten.communicator.get().get_world_size(),
         "precision_bits": crypten.cfg.encoder.precision_bits,
     }
 
@@ -172,7 +165,7 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
     """
     party = _this_party("load_shares")
     documents: dict[str, dict[str, Any]] = {}
-    restorer = Restorer(model)
+    restorers: list[Restorer] = []
 
     def survey() -> dict[str, Any]:
         files = _Files(directory, party["rank"])
@@ -195,7 +188,9 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
         _check_origin(document, party, path)
         if document["save"] != save:
             raise PackError(f"{path} holds another save than its name says.")
-        return restorer.prepare(document, path)
+        with _loading(path):
+            restorers.append(Restorer(document, model))
+        return restorers[0].fingerprint
 
     for rank, layout in enumerate(layouts := on_every_party(prepare)):
         if layout != layouts[0]:
@@ -203,19 +198,20 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
                 f"The files of ranks 0 and {rank} name the same save, but their shares differ in "
                 "number, key, shape or precision. One was altered; restore it."
             )
-    if plain_modules := restorer.modules_to_encrypt():
-        for module in plain_modules:
-            encrypt_module(module)
-        restorer = Restorer(model)
-        on_every_party(prepare)
-    return restorer.restore()
+    return restorers[0].restore()
+
+
+@contextmanager
+def _loading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PackError as error:
+        raise PackError(f"Cannot load {path}. {error}") from error
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
+    with _loading(path):
         document = unpack_document(path.read_bytes(), _KIND)
-    except PackError as error:
-        raise PackError(f"Cannot load {path}. {error}") from error
     fields = document if isinstance(document, dict) else {}
     if type(fields.get("version")) is not int or not 1 <= fields["version"] <= _VERSION:
         raise PackError(f"{path} is not in version 1 or {_VERSION} of the format. Upgrade mpcpack.")

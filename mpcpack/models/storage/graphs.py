@@ -7,7 +7,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from mpcpack.models import signatures
+from mpcpack.errors import PackError
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx.reading import operator_of, setting_of, to_torch
 from mpcpack.models.program import Input, Operation, Program, refusal
@@ -48,11 +48,7 @@ def describe(model: ConvertedModel) -> dict[str, Any]:
             [step.name, step.layer, step.integers, step.guards, model._modules[step.name].training]
             for step in program.steps
         ],
-        "inputs": [[entry.name, entry.shape, entry.pinned] for entry in program.inputs],
-        "arguments": program.arguments,
-        "result": program.result,
-        "training": model.training,
-        "limits": program.limits,
+        **model.notes(),
         "dtypes": program.dtypes,
     }
 
@@ -69,20 +65,16 @@ def rebuild(
         inputs, outputs = list(node.input), list(node.output)
         steps.append(Operation(name, layer, op, inputs, outputs, attributes, integers, guards))
     program = Program(
-        inputs=[Input(*entry) for entry in record["inputs"]],
+        inputs=[Input(name, None) for name, *_ in record["inputs"]],
         outputs=[entry.name for entry in stored.graph.output],
         steps=steps,
         constants={tensor.name: to_torch(tensor) for tensor in stored.graph.initializer},
-        arguments=dict(record["arguments"]),
-        result=record["result"],
         opset=stored.opset_import[0].version,
-        limits=[[kind, name, reason] for kind, name, reason in record.get("limits", [])],
         dtypes=dict(record.get("dtypes", {})),
     )
     if problems := list(program.problems(weights)):
-        raise refusal(problems)
-    signatures.assemble(program.result, dict.fromkeys(program.outputs))
-    model = ConvertedModel(program, weights, trainable).train(bool(record["training"]))
+        raise PackError(f"This packed model may need a newer mpcpack. {refusal(problems)}")
+    model = ConvertedModel(program, weights, trainable).take_notes(record)
     for name, training in modes.items():
         model._modules[name].training = bool(training)
     return model

@@ -16,6 +16,7 @@ from crypten.nn import module as layers
 from mpcpack.errors import PackError
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.storage import graphs
+from mpcpack.packing.nested import leaves
 from mpcpack.secret.values import Value, is_secret
 
 _CLASSES: dict[str, Any] = {
@@ -30,11 +31,8 @@ _NOT_SETTINGS = {*_TABLES, "encrypted", "pytorch_model", "inv_var"}  # inv_var t
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_is_plain, [*value, *value.values()]))
-    if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str | bytes | torch.dtype)
+    kinds = bool | int | float | str | bytes | torch.dtype | None
+    return all(isinstance(leaf, kinds) for leaf in leaves(value))
 
 
 def _could_be_weights(constant: torch.Tensor) -> bool:
@@ -48,18 +46,18 @@ class Inventory:
     def __init__(self, model: crypten.nn.Module) -> None:
         self.records: list[dict[str, Any]] = []
         self.weights: dict[str, Value] = {}
-        self.trainable: set[str] = set()
+        self.declared: dict[str, dict[str, Any]] = {}  # what is public about each weight
         self._places: dict[int, int] = {}
         self._names: dict[int, str] = {}
         self._add(model, "")
 
     def _weight(self, name: str, tensor: Value, trainable: bool) -> str:
-        if id(tensor) not in self._names:
-            self._names[id(tensor)] = name
+        if name == (first := self._names.setdefault(id(tensor), name)):
             self.weights[name] = tensor
-        if trainable:
-            self.trainable.add(self._names[id(tensor)])
-        return self._names[id(tensor)]
+            dtype = "float32" if is_secret(tensor) else str(tensor.dtype).removeprefix("torch.")
+            self.declared[name] = {"shape": list(tensor.shape), "dtype": dtype, "trainable": False}
+        self.declared[first]["trainable"] |= trainable
+        return first
 
     def _add(self, module: crypten.nn.Module, prefix: str) -> int:
         if id(module) not in self._places:
@@ -88,10 +86,7 @@ class Inventory:
         if kind == "Constant" and _could_be_weights(module.value):
             kind, buffers["data"] = "Parameter", settings.pop("value")
         for key, value in settings.items():
-            if not _is_plain(value) and (kind, key) not in [
-                ("Constant", "value"),
-                ("ConstantOfShape", "value"),
-            ]:
+            if not (_is_plain(value) or (key == "value" and kind.startswith("Constant"))):
                 raise PackError(
                     f"Cannot pack {where}: its attribute {key!r} is a {type(value).__name__}. "
                     "Register a tensor as a parameter or a buffer, and delete anything else."
