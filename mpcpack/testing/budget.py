@@ -1,10 +1,27 @@
 """A limit on the communication of a block of code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from mpcpack.wire.conditions import is_number
 from mpcpack.wire.cost import name_sites, spending_table, spent_since
+
+
+def checked_limits(prefix: str, rounds: int | None, size: int | None) -> dict[str, int]:
+    limits = {name: n for name, n in (("rounds", rounds), ("bytes", size)) if n is not None}
+    for name, most in limits.items():
+        if not (is_number(most) and most >= 0):
+            raise ValueError(f"{prefix}{name} must be a number, 0 or more, not {most!r}")
+    return limits
+
+
+def excess(spent: Mapping[str, int], limits: Mapping[str, int], phrase: str) -> str:
+    """Empty if all is within its limit."""
+    return ", and ".join(
+        f"{spent[name]:,} {name} where {phrase} {limits[name]:,}"
+        for name in ("rounds", "bytes")
+        if name in limits and spent[name] > limits[name]
+    )
 
 
 @contextmanager
@@ -16,26 +33,15 @@ def cost_budget(*, rounds: int | None = None, bytes: int | None = None) -> Itera
     __tracebackhide__ = True
     from mpcpack.wire.steps import current_steps
 
-    limits = {
-        name: most for name, most in (("rounds", rounds), ("bytes", bytes)) if most is not None
-    }
-    if not limits:
+    if not (limits := checked_limits("cost_budget's ", rounds, bytes)):
         raise TypeError("cost_budget needs a limit: cost_budget(rounds=10, bytes=4096)")
-    for name, most in limits.items():
-        if not (is_number(most) and most >= 0):
-            raise ValueError(f"cost_budget's {name} must be a number, 0 or more, not {most!r}")
     ledger = current_steps("cost_budget").ledger
     earlier = {key: entry.copy() for key, entry in ledger.entries.items()}
     yield
     spending = spent_since(ledger, earlier)
     totals = {name: sum(getattr(spent, name) for spent in spending.values()) for name in limits}
-    excess = [
-        f"{totals[name]:,} {name} where the budget is {most:,}"
-        for name, most in limits.items()
-        if totals[name] > most
-    ]
-    if excess:
+    if over := excess(totals, limits, "the budget is"):
         names = name_sites(spending)
         by_line = {names[site]: spent for site, spent in spending.items()}
         table = spending_table("line", by_line, {name: site for site, name in names.items()})
-        raise AssertionError(f"over budget: {', and '.join(excess)}\n{table}")
+        raise AssertionError(f"over budget: {over}\n{table}")

@@ -7,6 +7,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -23,24 +24,14 @@ __unittest = True  # hides this module's frames from unittest's tracebacks
 _as_defined: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
 
 
-class _ClassPool:
+@lru_cache(maxsize=1)
+def _pool_of(cls: type) -> Pool:
     """Ranks stay warm within one class, so what its setUp leaves in them reaches no other."""
+    return Pool()
 
-    pool = Pool()
-    owner: type | None = None
 
-    @classmethod
-    def of(cls, owner: type[unittest.TestCase]) -> Pool:
-        if cls.owner is not owner:
-            cls.dismiss()
-            cls.owner = owner
-            owner.addClassCleanup(cls.dismiss)
-        return cls.pool
-
-    @classmethod
-    def dismiss(cls) -> None:
-        cls.owner = None
-        cls.pool.close()
+def _dismiss(cls: type) -> None:
+    _pool_of(cls).close()
 
 
 class RankTest:
@@ -185,7 +176,8 @@ class MultiProcessTestCase(unittest.TestCase):
         self._mpc_run(RankTest(self), self._mpc_options | settled | in_the_config)
 
     def _run_under_unittest(self, test: RankTest, given: dict[str, Any]) -> None:
-        pool = _ClassPool.of(type(self))
+        pool = _pool_of(type(self))
+        self.addClassCleanup(_dismiss, type(self))  # the class travels, so it cannot hold the pool
         options = parse_options(given.pop("world_size"), {"timeout": TIMEOUT, **given})
         if options.seed is None:
             options = replace(options, seed=int.from_bytes(os.urandom(4), "little"))

@@ -1,5 +1,6 @@
 """What the pytest plugin, the unittest base class and the assertions agree on."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -34,20 +35,19 @@ def laid_over(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     """`given` wins, whether it names an engine or provider as an option or in its config."""
     from mpcpack.runtime.config import flat_overrides
 
-    named = flat_overrides(given.get("config") or {})
-    kept = {name: value for name, value in base.items() if f"mpc.{name}" not in named}
-    return {**kept, **given}
+    below, above, config = (flat_overrides(each.get("config") or {}) for each in (base, given, {}))
+    config.update({key: below[key] for key in below if key.removeprefix("mpc.") not in given})
+    config.update(above)
+    kept = {name: value for name, value in base.items() if f"mpc.{name}" not in above}
+    return {**kept, **given, "config": config}
 
 
 def with_test_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    from mpcpack.runtime.config import flat_overrides
+    return laid_over(_of_the_test, {name: one for name, one in given.items() if one is not None})
 
-    given = {name: value for name, value in given.items() if value is not None}
-    config = flat_overrides(_of_the_test.get("config") or {})
-    for name in given:
-        config.pop(f"mpc.{name}", None)
-    config.update(flat_overrides(given.get("config") or {}))
-    return laid_over(_of_the_test, given) | {"config": config}
+
+def derived_seed(seed: int, *names: object) -> int:
+    return int.from_bytes(hashlib.shake_128(repr((seed, *names)).encode()).digest(8), "little")
 
 
 def body_of(test: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,6 @@ import numpy.random  # noqa: F401
 import pytest
 
 # pytester forgets the modules that a session imported, and these do not load twice.
-import mpcpack.testing.plugin.controller.cases
 import mpcpack.testing.plugin.controller.running
 
 SUITE = """

@@ -38,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    if flags.wants_inline_rank(early_config):
+    if flags.value_of(early_config, "inline_rank") is not None:
         from mpcpack.runtime.processes import forking
 
         forking.away_from_debuggers = True
@@ -183,9 +183,9 @@ def pytest_runtest_makereport(
     if (trial := item.config.stash.get(_TRIAL, None)) is not None:
         trial.amend(report, call)
     elif call.excinfo is not None and "_mpc_verdict" in vars(call.excinfo.value):
-        from mpcpack.testing.plugin.controller.reports import Reports
+        from mpcpack.testing.plugin.controller.verdicts import amend
 
-        Reports(item, ExitStack()).amend(report, call)  # a shared fixture's teardown
+        amend(item, report, call, None)  # a shared fixture's teardown
     return report
 
 
@@ -196,7 +196,7 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
     finally:
         if (trial := item.config.stash.get(_TRIAL, None)) is not None:
             del item.config.stash[_TRIAL]
-            trial.finish()
+            trial.cleanup.close()
 
 
 @pytest.fixture
@@ -213,7 +213,7 @@ def _mpc_rank() -> None:
 def party(_mpc_rank: None) -> Any:
     """This rank's `mpcpack.Party`. A test or fixture that asks for it runs on every rank."""
     from mpcpack.runtime import current_party
-    from mpcpack.testing.plugin.messages import RankFixture
+    from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
     return RankFixture("party", current_party)
 

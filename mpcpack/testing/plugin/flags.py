@@ -25,7 +25,7 @@ class Flags(NamedTuple):
 SETTINGS = pytest.StashKey[Flags]()
 ITEM = pytest.StashKey[Any]()  # the test that is running, or that ran last
 
-_VALUES: dict[str, tuple[Any, str, str]] = {
+_FLAGS: dict[str, tuple[Any, str, str]] = {
     "world_size": (int, "N", "parties in a test whose marker does not say (default: 2)"),
     "provider": (str, "TTP|2PC|TFP", "provider in a test whose marker does not say"),
     "engine": (str, "native|crypten", "engine in a test whose marker does not say"),
@@ -36,95 +36,75 @@ _VALUES: dict[str, tuple[Any, str, str]] = {
     "inline_rank": (int, "R", "run rank R in the pytest process, for debuggers and profilers"),
     "cost_save": (str, "FILE", "write the rounds and bytes of the tests that pass to FILE"),
     "cost_compare": (str, "FILE", "fail tests that take more rounds or bytes than FILE records"),
+    "cost": (bool, "", "list the rounds and bytes of the costliest MPC tests; all of them with -v"),
+    "check_ranges": (bool, "", "fail tests in which a value leaves its operation's range"),
+    "no_check_overflow": (bool, "", "do not fail tests in which a result overflows the ring"),
 }
-_INI_TYPES: dict[type, Any] = {int: "int", float: "float", str: "string"}
-_SWITCHES = {
-    "cost": "list the rounds and bytes of the costliest MPC tests; all of them with -v",
-    "check_ranges": "fail tests in which a value leaves the range that its operation can handle",
-    "no_check_overflow": "do not fail tests in which a result overflows the ring",
-}
+_OPTIONS = "world_size", "provider", "engine", "transport", "timeout"
 
 
-def flag(name: str) -> str:
+def _flag(name: str) -> str:
     return f"--mpc-{name.replace('_', '-')}"
 
 
 def add_to(parser: pytest.Parser) -> None:
     group = parser.getgroup("mpc", "secure multi-party computation (mpcpack)")
-    for name, (kind, metavar, text) in _VALUES.items():
-        group.addoption(flag(name), type=kind, metavar=metavar, help=text)
-        parser.addini(f"mpc_{name}", text, type=_INI_TYPES[kind], default=None)
-    for name, text in _SWITCHES.items():
-        group.addoption(flag(name), action="store_true", help=text)
-        parser.addini(f"mpc_{name}", text, type="bool", default=False)
+    for name, (kind, metavar, text) in _FLAGS.items():
+        form = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": metavar}
+        group.addoption(_flag(name), default=None, help=text, **form)
+        parser.addini(f"mpc_{name}", text, None if kind is str else kind.__name__, default=None)
 
 
-def _ini(config: pytest.Config, name: str) -> Any:
+def value_of(config: pytest.Config, name: str) -> Any:
+    """The flag's, or else the ini file's. It also answers before the options are parsed in full."""
+    for parsed in (config.option, config.known_args_namespace):
+        if (given := getattr(parsed, f"mpc_{name}", None)) is not None:
+            return given
     try:
         return config.getini(f"mpc_{name}")
     except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"The setting mpc_{name} is not valid: {error}") from None
 
 
-def _value(config: pytest.Config, name: str) -> Any:
-    given = config.getoption(f"mpc_{name}")
-    return _ini(config, name) if given is None else given
-
-
-def _is_on(config: pytest.Config, name: str) -> bool:
-    return bool(config.getoption(f"mpc_{name}") or _ini(config, name))
-
-
-def wants_inline_rank(config: pytest.Config) -> bool:
-    """Also answers before the options have been parsed in full."""
-    given = getattr(config.known_args_namespace, "mpc_inline_rank", None)
-    return given is not None or _ini(config, "inline_rank") is not None
-
-
 def _path(config: pytest.Config, name: str) -> Path | None:
-    if not (text := _value(config, name)):
-        return None
-    from_flag = config.getoption(f"mpc_{name}") is not None
-    return (config.invocation_params.dir if from_flag else config.rootpath) / text
+    folder = config.invocation_params.dir if config.getoption(f"mpc_{name}") else config.rootpath
+    return folder / text if (text := value_of(config, name)) else None
 
 
-def _defaults(config: pytest.Config) -> dict[str, Any]:
-    names = ("world_size", "provider", "engine", "transport", "timeout")
-    given = {name: value for name in names if (value := _value(config, name)) is not None}
-    if given.get("timeout") == 0:
-        given["timeout"] = None
-    if "engine" in given:
-        given["engine"] = given["engine"].lower()
-    if _is_on(config, "no_check_overflow"):
-        given["check_overflow"] = False
-    for name, value in given.items():
+def _defaults(given: dict[str, Any]) -> dict[str, Any]:
+    options = {name: given[name] for name in _OPTIONS if name in given}
+    if options.get("timeout") == 0:
+        options["timeout"] = None
+    if "engine" in options:
+        options["engine"] = options["engine"].lower()
+    if given.get("no_check_overflow"):
+        options["check_overflow"] = False
+    for name, value in options.items():
         from mpcpack.runtime.options import parse_options
 
         try:
             parse_options(*((value, {}) if name == "world_size" else (2, {name: value})))
         except ValueError as error:
-            raise pytest.UsageError(f"{flag(name)}: {error}") from None
-    return {"timeout": TIMEOUT, **given}
+            raise pytest.UsageError(f"{_flag(name)}: {error}") from None
+    return {"timeout": TIMEOUT, **options}
 
 
 def read(config: pytest.Config) -> Flags:
-    seed = getattr(config, "workerinput", {}).get("mpc_seed", _value(config, "seed"))
-    max_idle = _value(config, "max_idle")
-    if max_idle is not None and max_idle < 0:
-        raise pytest.UsageError(f"--mpc-max-idle must be 0 or more, not {max_idle}")
-    inline_rank = _value(config, "inline_rank")
-    if inline_rank is not None and inline_rank < 0:
-        raise pytest.UsageError(f"--mpc-inline-rank must be 0 or more, not {inline_rank}")
+    given = {name: value for name in _FLAGS if (value := value_of(config, name)) is not None}
+    for name in ("max_idle", "inline_rank"):
+        if given.get(name, 0) < 0:
+            raise pytest.UsageError(f"{_flag(name)} must be 0 or more, not {given[name]}")
     save, compare = _path(config, "cost_save"), _path(config, "cost_compare")
     if save and compare and save.resolve() == compare.resolve():
         compare = None  # saving over the record is how a higher cost is accepted
+    seed = given.get("seed", int.from_bytes(os.urandom(4), "little"))
     return Flags(
-        defaults=_defaults(config),
-        seed=int.from_bytes(os.urandom(4), "little") if seed is None else seed,
-        max_idle=_MAX_IDLE if max_idle is None else max_idle,
-        inline_rank=inline_rank,
-        check_ranges=_is_on(config, "check_ranges"),
-        show_cost=_is_on(config, "cost"),
+        defaults=_defaults(given),
+        seed=getattr(config, "workerinput", {}).get("mpc_seed", seed),
+        max_idle=given.get("max_idle", _MAX_IDLE),
+        inline_rank=given.get("inline_rank"),
+        check_ranges=given.get("check_ranges", False),
+        show_cost=given.get("cost", False),
         cost_save=save,
         cost_compare=compare,
     )

@@ -11,11 +11,13 @@ import pytest
 
 from mpcpack.compat.settings import flatten
 from mpcpack.runtime.options import OPTION_NAMES, Options, parse_options, refuse_unknown
+from mpcpack.testing.budget import checked_limits
+from mpcpack.testing.case import MultiProcessTestCase
 from mpcpack.testing.defaults import body_of, laid_over
 from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.wire.conditions import is_number
 
-_LIMITS = {"max_rounds": "rounds", "max_bytes": "bytes"}
+_LIMITS = "max_rounds", "max_bytes"
 _NAMES = (*OPTION_NAMES, "fresh", *_LIMITS)
 _PARAMETER = "_mpc_{}"
 
@@ -24,22 +26,17 @@ class Plan(NamedTuple):
     options: Options
     fresh: bool
     limits: dict[str, int]  # "rounds" or "bytes" -> the most that the test may take
-    inline_rank: int | None
+    inline_rank: int | None = None
 
 
-def _merged(marks: list[pytest.Mark]) -> dict[str, Any]:
-    """Later marks win. A positional argument is the world size."""
+def _merged(node: pytest.Function) -> dict[str, Any]:
+    """A node lists the marks of its base classes first, and those of its parameters last."""
     given: dict[str, Any] = {}
-    for mark in marks:
+    for mark in (one for each in node.listchain() for one in each.own_markers if one.name == "mpc"):
         if len(mark.args) > 1 or (mark.args and "world_size" in mark.kwargs):
             raise TypeError("Name the options: @pytest.mark.mpc(world_size=3, provider='TTP').")
         given.update(zip(["world_size"], mark.args, strict=False), **mark.kwargs)
     return given
-
-
-def _marks(node: pytest.Function) -> list[pytest.Mark]:
-    # A node lists the marks of its base classes first, and those of its parameters last.
-    return [mark for each in node.listchain() for mark in each.own_markers if mark.name == "mpc"]
 
 
 def _is_list_of_choices(name: str, value: Any) -> bool:
@@ -58,17 +55,15 @@ def _label(name: str, value: Any, place: int) -> str:
         return "-".join(changes) or "default"
     if isinstance(value, str | os.PathLike):
         return os.path.basename(value)
-    if isinstance(value, bool):
+    if value is None or isinstance(value, bool):
         return name if value else f"no_{name}"
-    if value is None:
-        return f"no_{name}"
     return f"{name}{value if is_number(value) else place}"
 
 
 def expand_lists(metafunc: pytest.Metafunc) -> None:
     """Makes one test for each value. `complaint_about` reports whatever is wrong with them."""
     try:
-        given = _merged(_marks(metafunc.definition))
+        given = _merged(metafunc.definition)
     except TypeError:
         return
     for name in _NAMES:
@@ -80,7 +75,7 @@ def expand_lists(metafunc: pytest.Metafunc) -> None:
 
 
 def marked_options(item: pytest.Function) -> dict[str, Any]:
-    given = _merged(_marks(item))
+    given = _merged(item)
     refuse_unknown(given, _NAMES)
     chosen = item.callspec.params if hasattr(item, "callspec") else {}
     for name, value in given.items():
@@ -97,22 +92,14 @@ def marked_options(item: pytest.Function) -> dict[str, Any]:
     return given
 
 
-def plan_for(item: pytest.Function, given: dict[str, Any]) -> Plan:
-    settings = item.config.stash[SETTINGS]
-    values = laid_over(settings.defaults, given)
+def plan_for(given: dict[str, Any]) -> Plan:
+    values = dict(given)
     if is_number(values["timeout"]) and values["timeout"] == 0:
         values["timeout"] = None
     if not isinstance(fresh := values.pop("fresh", False), bool):
         raise TypeError(f"fresh must be True or False, not {fresh!r}")
-    limits = {}
-    for option, quantity in _LIMITS.items():
-        if (most := values.pop(option, None)) is not None:
-            if not (is_number(most) and most >= 0):
-                raise ValueError(f"{option} must be a number, 0 or more, not {most!r}")
-            limits[quantity] = most
-    options, inline = parse_options(values.pop("world_size", 2), values), settings.inline_rank
-    is_unfit = inline is None or why_not_inline(inline, options)
-    return Plan(options, fresh, limits, None if is_unfit else inline)
+    limits = checked_limits("max_", *(values.pop(name, None) for name in _LIMITS))
+    return Plan(parse_options(values.pop("world_size", 2), values), fresh, limits)
 
 
 def why_not_inline(rank: int, options: Options) -> str | None:
@@ -127,24 +114,20 @@ def why_not_inline(rank: int, options: Options) -> str | None:
 
 
 def _refuse_unfit(item: pytest.Function) -> None:
-    if item.cls is not None and issubclass(item.cls, unittest.TestCase):
-        from mpcpack.testing.case import MultiProcessTestCase
-
-        if not issubclass(item.cls, MultiProcessTestCase):
-            raise TypeError(
-                "A plain unittest.TestCase would run in the test process alone. "
-                "Derive the class from mpcpack.testing.MultiProcessTestCase."
-            )
-    if "parties" in item.fixturenames:
-        return
-    if inspect.iscoroutinefunction(body_of(item.obj)):
+    cls = item.cls or object
+    if issubclass(cls, unittest.TestCase) and not issubclass(cls, MultiProcessTestCase):
+        raise TypeError(
+            "A plain unittest.TestCase would run in the test process alone. "
+            "Derive the class from mpcpack.testing.MultiProcessTestCase."
+        )
+    if "parties" not in item.fixturenames and inspect.iscoroutinefunction(body_of(item.obj)):
         raise TypeError("An async test cannot run on ranks. Call asyncio.run() in a plain test.")
 
 
 def complaint_about(item: pytest.Function) -> str | None:
     try:
         _refuse_unfit(item)
-        plan_for(item, marked_options(item))
+        plan_for(laid_over(item.config.stash[SETTINGS].defaults, marked_options(item)))
     except (TypeError, ValueError, OSError) as error:
         test = re.sub(r"\[.*", "", item.nodeid)
         return f"In @pytest.mark.mpc on {test}: {error}"

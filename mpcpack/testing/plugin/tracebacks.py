@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from types import TracebackType
-from typing import Any, NamedTuple
+from types import FrameType, TracebackType
+from typing import Any
 
 import pytest
 
@@ -15,40 +15,16 @@ Raised = pytest.ExceptionInfo[BaseException]
 SourceLine = tuple[str, int]
 
 
-class Style(NamedTuple):
-    """What --tb, --full-trace and --showlocals ask for."""
-
-    name: Any
-    full: bool
-    showlocals: bool
-    truncate_locals: bool
-    abspath: bool
-
-
-def style_of(config: pytest.Config) -> Style:
-    return Style(
-        name=config.getoption("tbstyle", "auto"),
-        full=config.getoption("fulltrace", False),
-        showlocals=config.getoption("showlocals", False),
-        truncate_locals=config.get_verbosity() <= 1,
-        abspath=os.path.realpath(".") != os.path.realpath(config.invocation_params.dir),
-    )
-
-
 def start_of(item: pytest.Item) -> SourceLine:
     return str(item.path), (item.location[1] or 0) + 1
 
 
-def _is_harness(trace: TracebackType) -> bool:
-    frame = trace.tb_frame
-    return "__unittest" in frame.f_globals or frame.f_code.co_filename.startswith(_HARNESS)
+def _is_users(frame: FrameType) -> bool:
+    return not ("__unittest" in frame.f_globals or frame.f_code.co_filename.startswith(_HARNESS))
 
 
 def _users_entries(raised: Raised) -> Any:
-    def is_users(entry: Any) -> bool:
-        return not ("__unittest" in entry.frame.f_globals or str(entry.path).startswith(_HARNESS))
-
-    return raised.traceback.filter(is_users).filter(raised)
+    return raised.traceback.filter(lambda entry: _is_users(entry.frame.raw)).filter(raised)
 
 
 def place_of(raised: Raised, fallback: SourceLine) -> SourceLine:
@@ -56,49 +32,42 @@ def place_of(raised: Raised, fallback: SourceLine) -> SourceLine:
     return (str(entries[-1].path), entries[-1].lineno + 1) if entries else fallback
 
 
-def message_only(raised: Raised, place: SourceLine) -> Any:
-    """For a crash, a timeout or a limit: the message has the user's lines, the frames do not."""
-    longrepr: Any = raised.getrepr(style="value", tbfilter=False, chain=False)
-    message = f"{raised.typename}: {raised.value}"
-    longrepr.reprtraceback.reprentries[-1].lines = [f"E   {line}" for line in message.splitlines()]
-    if longrepr.reprcrash is not None:
-        longrepr.reprcrash.path, longrepr.reprcrash.lineno = place
-        longrepr.reprcrash.message = message
-    return longrepr
+def users_traceback(trace: TracebackType | None) -> TracebackType | None:
+    """A copy with the user's frames alone, for a debugger to open at their line."""
+    kept, copy = [], None
+    while trace is not None:
+        if _is_users(trace.tb_frame) and not trace.tb_frame.f_locals.get("__tracebackhide__"):
+            kept.append(trace)
+        trace = trace.tb_next
+    for each in reversed(kept):
+        copy = TracebackType(copy, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return copy
 
 
-def draw(raised: Raised, style: Style, place: SourceLine) -> Any:
-    """Call this in the rank: only there do the frames still have their variables."""
+def draw(raised: Raised, place: SourceLine, style: Any = "value", **options: Any) -> Any:
+    """Only in the rank do the frames still have their variables.
+
+    The default style is for a crash, a timeout or a limit, whose message has the user's lines.
+    """
 
     def shown(each: Raised) -> Any:
         entries = _users_entries(each)
-        if style.name == "auto":
+        if style == "auto":
             entries[1:-1] = [entry.with_repr_style("short") for entry in entries[1:-1]]
         return entries
 
+    longrepr: Any
     untraced = isinstance(raised.value, pytest.fail.Exception) and not raised.value.pytrace
-    if not style.full and (untraced or not _users_entries(raised)):
-        return message_only(raised, place)
-    longrepr = raised.getrepr(
-        style="long" if style.full or style.name == "auto" else style.name,
-        tbfilter=False if style.full else shown,
-        funcargs=True,
-        showlocals=style.showlocals,
-        truncate_locals=style.truncate_locals,
-        abspath=style.abspath,
-    )
+    if style == "value" or (style != "full" and (untraced or not _users_entries(raised))):
+        longrepr = raised.getrepr(style="value", tbfilter=False, chain=False)
+        message = f"{raised.typename}: {raised.value}"
+        longrepr.reprtraceback.reprentries[-1].lines = [f"E   {x}" for x in message.splitlines()]
+        if longrepr.reprcrash is not None:
+            longrepr.reprcrash.message = message
+    else:
+        layout: Any = "long" if style in ("auto", "full") else style
+        tbfilter = False if style == "full" else shown
+        longrepr = raised.getrepr(style=layout, tbfilter=tbfilter, funcargs=True, **options)
     if longrepr.reprcrash is not None:
         longrepr.reprcrash.path, longrepr.reprcrash.lineno = place
     return longrepr
-
-
-def users_traceback(trace: TracebackType | None) -> TracebackType | None:
-    """A copy from the user's first frame to their last, for a debugger to open at their line."""
-    chain = []
-    while trace is not None:
-        chain.append(trace)
-        trace = trace.tb_next
-    for each in reversed(chain):
-        if not (_is_harness(each) or each.tb_frame.f_locals.get("__tracebackhide__")):
-            trace = TracebackType(trace, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    return trace

@@ -8,7 +8,6 @@ import hypothesis.strategies  # noqa: F401
 import numpy.random  # noqa: F401
 import pytest
 
-import mpcpack.testing.plugin.controller.cases
 import mpcpack.testing.plugin.controller.running  # noqa: F401
 
 HEADER = "import logging, os, sys, time, warnings\nimport pytest\n"

@@ -193,7 +193,7 @@ def test_200_tests_pass_20_times_in_a_row_on_four_workers(pytester, write):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("inline", [[], ["--mpc-inline-rank=0"]], ids=["apart", "inline"])
-def test_under_xdist_examples_shared_fixtures_and_hints_come_home(pytester, write, inline):
+def test_under_xdist_examples_shared_fixtures_and_subtests_come_home(pytester, write, inline):
     pytester.makepyfile(library="LIMIT = 1")
     write("""
         from unittest import mock
@@ -224,11 +224,11 @@ def test_under_xdist_examples_shared_fixtures_and_hints_come_home(pytester, writ
 
         def test_parts(kept, subtests):
             with subtests.test("half"):
-                assert abs((kept / 2 / kept).get_plain_text().item()) < 1
+                assert (kept / 2 / kept).get_plain_text().item() > 1
     """)
     result = pytester.runpytest_subprocess("-n2", "--mpc-seed=1", *inline, timeout=600)
     result.assert_outcomes(passed=4, failed=3)
-    for text in ("or 5 < 5", "x=5,", "failed on rank 1", "[half]", "suspicious value"):
+    for text in ("or 5 < 5", "x=5,", "failed on rank 1", "[half]"):
         assert text in result.stdout.str()
     logs = [path.read_text() for path in pytester.path.glob("log-*")]
     assert len(logs) == 4 and all(re.fullmatch(r"(\+-)+", log) for log in logs)

@@ -3,15 +3,15 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
+from mpcpack.packing.files import atomic_write
+from mpcpack.runtime.options import Options
+from mpcpack.testing.budget import excess
 from mpcpack.testing.plugin.flags import SETTINGS
-
-if TYPE_CHECKING:
-    from mpcpack.runtime.options import Options
-    from mpcpack.wire.cost import Cost
+from mpcpack.wire.cost import Cost
 
 Record = dict[str, Any]
 _KIND, _VERSION = "mpcpack test costs", 1
@@ -50,8 +50,6 @@ def load(path: Path) -> dict[str, Record]:
 
 def save(path: Path, tests: Mapping[str, Record]) -> None:
     """Keeps what the file says of tests that did not run. One line a test keeps diffs short."""
-    from mpcpack.packing.files import atomic_write
-
     merged = load(path) if path.exists() else {}
     merged.update((_key(test, record), record) for test, record in tests.items())
     lines = [f"    {json.dumps(test)}: {json.dumps(merged[test])}" for test in sorted(merged)]
@@ -80,19 +78,6 @@ def earlier(config: pytest.Config, test: str, record: Record) -> Record | None:
     return next((records[key] for key in keys if key in records), None)
 
 
-def _excess(record: Record, limits: Mapping[str, int], phrase: str) -> str:
-    return ", and ".join(
-        f"{record[name]:,} {name} where {phrase} {limits[name]:,}"
-        for name in ("rounds", "bytes")
-        if name in limits and record[name] > limits[name]
-    )
-
-
-def name_without_group(item: pytest.Item) -> str:
-    head, name, _ = item.nodeid.rpartition(item.name)  # xdist may have appended a group
-    return head + name or item.nodeid
-
-
 class Tab:
     """What the jobs of one test have cost."""
 
@@ -100,9 +85,10 @@ class Tab:
         self._config = item.config
         self._jobs: list[Cost] = []
         self._parties: Record = {}
-        self.name = name_without_group(item)
+        head, name, _ = item.nodeid.rpartition(item.name)  # xdist may have appended a group
+        self.name = head + name or item.nodeid
 
-    def add(self, cost: "Cost", options: "Options") -> None:
+    def add(self, cost: Cost, options: Options) -> None:
         self._jobs.append(cost)
         provider = options.crypten_config()["mpc"]["provider"]
         self._parties = {"world_size": options.world_size, "provider": provider}
@@ -120,7 +106,7 @@ class Tab:
         if (record := self.record()) is None:
             return None
         costliest = max(self._jobs, key=lambda job: (job.bytes, job.rounds))
-        if over := _excess(record, limits, "the marker allows"):
+        if over := excess(record, limits, "the marker allows"):
             return f"over budget: {over}\n\n{costliest}"
         if (before := earlier(self._config, self.name, record)) is None:
             return None
@@ -131,7 +117,7 @@ class Tab:
                 f"test ran with {_set_up(record)}\n"
                 f"To record it anew, run with --mpc-cost-save={path}"
             )
-        if over := _excess(record, before, "it took"):
+        if over := excess(record, before, "it took"):
             advice = f"To accept that, run with --mpc-cost-save={path}"
             return f"the cost grew: {over}\n{advice}\n\n{costliest}"
         return None

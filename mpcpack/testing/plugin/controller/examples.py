@@ -6,6 +6,7 @@ database key of a test that is already decorated.
 
 import inspect
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,10 +18,11 @@ import cloudpickle
 import pytest
 
 from mpcpack.testing.defaults import body_of, is_property_test
-from mpcpack.testing.plugin.messages import Draw, Example, Noted, Observed, RankFixture
 from mpcpack.testing.plugin.rank.examples import Data
+from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
 _SETTINGS = "_hypothesis_internal_use_settings"
+_DATA_IN_RANKS = RankFixture("data", Data)
 
 
 class ExampleRun:
@@ -30,17 +32,15 @@ class ExampleRun:
         from hypothesis.control import current_build_context
 
         self._context, self._deadline = current_build_context(), deadline
-        self.orders = Example(timed=deadline is not None)
         self.is_final: bool = self._context.is_final
         self._call = call
         self._interruption: BaseException | None = None  # Hypothesis has given up on a draw
         self._data: Any = None
-        self._data_in_ranks = RankFixture("data", Data)
         self._drawn: list[bytes] = []
         self._notes: dict[int, list[str]] = {}
-        self._observed: dict[int, list[Observed]] = {}
+        self._seconds = Counter[int]()  # by rank
 
-    def arguments(self, *, is_method: bool) -> dict[str, Any]:
+    def arguments(self, is_method: bool) -> dict[str, Any]:
         """The example's, by name, as the ranks are to get them."""
         from hypothesis.strategies import DataObject
 
@@ -51,30 +51,33 @@ class ExampleRun:
             named.update(value if is_rest else {name: value})
         for name, value in named.items():
             if isinstance(value, DataObject):
-                self._data, named[name] = value, self._data_in_ranks
+                self._data, named[name] = value, _DATA_IN_RANKS
             elif type(value).__name__ == "ArtificialRandom":  # st.randoms(): it draws when used
                 named[name] = random.Random(value.getrandbits(64))
         return named
 
-    def hear(self, rank: int, value: Noted | Observed) -> None:
-        if isinstance(value, Noted):
-            self._notes.setdefault(rank, []).append(value.text)
-        else:
-            self._observed.setdefault(rank, []).append(value)
+    def note(self, rank: int, text: str) -> None:
+        self._notes.setdefault(rank, []).append(text)
 
-    def draw(self, question: Draw) -> bytes:
-        """The pickled value, or nothing if the example ends here."""
+    def observe(self, rank: int, seconds: float, events: Any, targets: Any) -> None:
+        """Rank 0 speaks for all where they differ."""
+        self._seconds.update({rank: seconds})
+        data = self._context.data
+        for seen, own in ((data.events, events), (data.target_observations, targets)):
+            seen.update(own if rank == 0 else own | seen)
+
+    def draw(self, rank: int, number: int, strategy: Any, label: Any) -> bytes:
+        """The example's nth value from `st.data()`, pickled, or nothing if it ends here."""
         from hypothesis.control import _current_build_context as context
 
-        if question.number == len(self._drawn):
+        if number == len(self._drawn):
             try:
                 with context.with_value(self._context):  # an inline rank has the main thread
-                    value = self._data.draw(question.strategy, label=question.label)
-                self._drawn.append(cloudpickle.dumps(value))
+                    self._drawn.append(cloudpickle.dumps(self._data.draw(strategy, label=label)))
             except BaseException as error:
                 self._interruption = error
                 self._drawn.append(b"")
-        return self._drawn[question.number]
+        return self._drawn[number]
 
     def pass_on(self) -> None:
         import hypothesis
@@ -87,26 +90,16 @@ class ExampleRun:
                     hypothesis.note(f"[rank {rank}] {text}")
                 elif rank == min(self._notes):
                     hypothesis.note(text)
-        targets: dict[str, float] = {}
-        for rank in sorted(self._observed, reverse=True):
-            for observed in self._observed[rank]:
-                targets.update(observed.targets)
-                for event, payload in observed.events.items():
-                    hypothesis.event(event, payload)
-        for label, score in targets.items():
-            if label not in self._context.data.target_observations:
-                hypothesis.target(score, label=label)
 
     def check_deadline(self) -> None:
         """Counts the time in the ranks, and not what it took to start them."""
         __tracebackhide__ = True
         from hypothesis.errors import DeadlineExceeded
 
-        if self._deadline is not None and self._observed:
-            seconds = max(sum(job.seconds for job in own) for own in self._observed.values())
-            # As in Hypothesis: an example that is barely late would not fail again on replay.
-            if timedelta(seconds=seconds) > self._deadline * (1 if self.is_final else 1.25):
-                raise DeadlineExceeded(timedelta(seconds=seconds), self._deadline)
+        taken = timedelta(seconds=max(self._seconds.values(), default=0))
+        # As in Hypothesis: an example that is barely late would not fail again on replay.
+        if self._deadline is not None and taken > self._deadline * (1 if self.is_final else 1.25):
+            raise DeadlineExceeded(taken, self._deadline)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Decides, in the test process, how each fixture gets to the ranks."""
 
 import copyreg
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
@@ -10,22 +11,16 @@ from typing import Any
 
 import pytest
 
-from mpcpack.errors import PartyError
 from mpcpack.runtime.options import Options
-from mpcpack.runtime.processes.failures import Failure
 from mpcpack.runtime.processes.pool import Pool
 from mpcpack.runtime.shipping.calls import ship_call
 from mpcpack.testing.defaults import is_property_test
-from mpcpack.testing.plugin import tracebacks
 from mpcpack.testing.plugin.controller.examples import bare
 from mpcpack.testing.plugin.controller.patches import PatchRecord
-from mpcpack.testing.plugin.messages import Patch, RankFixture, attributes_of
 from mpcpack.testing.plugin.rank import builtin_fixtures, endings
+from mpcpack.testing.plugin.rank.fixtures import RankFixture, attributes_of
 
-_BUILTIN_FIXTURES: dict[type, Callable[..., Any]] = {
-    pytest.MonkeyPatch: builtin_fixtures.monkeypatch,
-    pytest.WarningsRecorder: builtin_fixtures.recwarn,
-}
+_IN_EACH_RANK = "a `party` argument, and it runs in each rank"
 
 
 class FixtureTransfer:
@@ -76,101 +71,64 @@ class FixtureTransfer:
     def _prepared(self, name: str, value: Any) -> Any:
         if isinstance(value, RankFixture):
             return value
-        if id(value) not in self._rank_fixtures:
-            if (fixture := self._rank_fixture(name, value)) is None:
-                self._by_value[name] = value
-                return value
-            self._rank_fixtures[id(value)] = fixture
-        return self._rank_fixtures[id(value)]
+        if (recipe := self._recipe(name, value)) is None:
+            self._by_value[name if name.startswith("self.") else f"The fixture {name!r}"] = value
+            return value
+        return self._rank_fixtures.setdefault(id(value), RankFixture(name, recipe))
 
-    def _rank_fixture(self, name: str, value: Any) -> RankFixture | None:
-        if type(value) in _BUILTIN_FIXTURES:
-            return RankFixture(name, _BUILTIN_FIXTURES[type(value)])
-        if isinstance(value, pytest.CaptureFixture):
-            return RankFixture(name, builtin_fixtures.capture, {"kind": value.captureclass})
-        if isinstance(value, pytest.LogCaptureFixture):
-            return RankFixture(name, builtin_fixtures.caplog, {"kind": type(value.handler)})
-        if isinstance(value, pytest.FixtureRequest):
-            node = builtin_fixtures.Node(name=value.node.name, nodeid=value.node.nodeid)
-            facts = {"node": node, "path": self._item.path, "fixturename": value.fixturename}
-            if hasattr(value, "param"):
-                facts["param"] = self._by_value[f"{value.fixturename}'s parameter"] = value.param
-            return RankFixture(name, builtin_fixtures.request, facts)
+    def _recipe(self, name: str, value: Any) -> Callable[..., Any] | None:
+        """How a rank makes its own of one of pytest's fixtures."""
+        match value:
+            case pytest.MonkeyPatch():
+                return builtin_fixtures.monkeypatch
+            case pytest.WarningsRecorder():
+                return builtin_fixtures.recwarn
+            case pytest.CaptureFixture():
+                return partial(builtin_fixtures.capture, value.captureclass)
+            case pytest.LogCaptureFixture():
+                return partial(builtin_fixtures.caplog, type(value.handler))
+            case pytest.FixtureRequest():
+                node = builtin_fixtures.Node(name=value.node.name, nodeid=value.node.nodeid)
+                facts = {"node": node, "path": self._item.path, "fixturename": value.fixturename}
+                if hasattr(value, "param"):
+                    facts["param"] = value.param
+                    self._by_value[f"The parameter of {value.fixturename!r}"] = value.param
+                return partial(builtin_fixtures.request, **facts)
         if name == "record_property" and getattr(value, "__module__", "") == "_pytest.junitxml":
-            return RankFixture(name, builtin_fixtures.record_property)
+            return builtin_fixtures.record_property
         if name == "subtests" and type(value).__name__.lower() == "subtests":
-            self.subtests, item = value, self._item
-            style, place = tracebacks.style_of(item.config), tracebacks.start_of(item)
-            return RankFixture(name, endings.Subtests, {"style": style, "place": place})
+            self.subtests = value
+            return partial(copy, endings.Reporter(self._item))
         return None
 
-    def why_not_sent(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], world_size: int
-    ) -> str | None:
-        """Names the fixture, patch or part of the call that cannot be pickled."""
+    def why_not_sent(self, pool: Pool, options: Options, *call: Any) -> str | None:
+        """Names what does not reach the ranks, by sending each thing alone."""
+        size = options.world_size
 
-        def trouble(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BaseException | None:
+        def trouble(send: Callable[..., Any], *arguments: Any) -> Exception | None:
             try:
                 with self.pickling():
-                    ship_call(fn, args, kwargs, range(world_size), world_size)
+                    send(*arguments)
             except Exception as error:
                 return error
             return None
 
-        for value, refusal in self._travellers():
-            if error := trouble(id, value):
-                return refusal(error.__cause__ or error)
+        for what, value, advice in self._travellers():
+            if error := trouble(pool.run, id, [value], {}, replace(options, faults=())):
+                cause = str(error.__cause__ or error).rstrip(".")
+                return f"{what} cannot travel to the ranks: {cause}.\n{advice}."
         for fixture in self.fixtures:
-            if error := trouble(fixture.function):
+            if error := trouble(ship_call, fixture.function, (), {}, range(size), size):
                 return f"In the fixture {fixture.name!r}: {error}"
-        error = trouble(fn, *args, **kwargs)
+        error = trouble(ship_call, *call, range(size), size)
         return str(error) if error else None
 
-    def why_not_loaded(
-        self, failures: Sequence[Failure], pool: Pool, options: Options
-    ) -> str | None:
-        """Names the fixture or patch that was pickled, but that the ranks could not unpickle."""
-
-        def trouble(value: Any) -> BaseException | None:
-            try:
-                with self.pickling():
-                    pool.run(id, [value], {}, replace(options, faults=()))
-            except PartyError as error:
-                return error.__cause__ or error
-            return None
-
-        if any(failure.report.summary.startswith("could not load") for failure in failures):
-            for value, refusal in self._travellers():
-                if error := trouble(value):
-                    return refusal(error)
-        return None
-
-    def _travellers(self) -> list[tuple[Any, Callable[[BaseException], str]]]:
-        return [
-            *((value, partial(_refusal, name)) for name, value in self._by_value.items()),
-            *((patch, partial(_patch_refusal, patch)) for patch in self.patches()),
-            *((value, partial(_drawn_refusal, name)) for name, value in self.drawn.items()),
-        ]
-
-
-def _drawn_refusal(name: str, cause: BaseException) -> str:
-    return (
-        f"What Hypothesis drew for {name!r} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
-        "Draw plain values, and make this one from them in the test."
-    )
-
-
-def _patch_refusal(patch: Patch, cause: BaseException) -> str:
-    return (
-        f"What {patch.tool} put in {patch} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
-        "Give the fixture that patches it a `party` argument, and it runs in each rank."
-    )
-
-
-def _refusal(name: str, cause: BaseException) -> str:
-    what = name if name.startswith("self.") else f"The fixture {name!r}"
-    return (
-        f"{what} cannot travel to the ranks: {str(cause).rstrip('.')}.\n"
-        "Ask for plain values, or make this one in a fixture that has a `party` argument, "
-        "which runs in each rank."
-    )
+    def _travellers(self) -> Iterator[tuple[str, Any, str]]:
+        for what, value in self._by_value.items():
+            yield what, value, f"Ask for plain values, or give its fixture {_IN_EACH_RANK}"
+        for patch in self.patches():
+            advice = f"Give the fixture that patches it {_IN_EACH_RANK}"
+            yield f"What {patch.tool} put in {patch}", patch, advice
+        for name, value in self.drawn.items():
+            advice = "Draw plain values, and make this one from them in the test"
+            yield f"What Hypothesis drew for {name!r}", value, advice

@@ -4,9 +4,10 @@ import logging
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import pytest
@@ -15,20 +16,9 @@ from _pytest.assertion import util as assertions  # see relaying.py
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.processes.console import Console, Stream
 from mpcpack.testing.plugin.controller.examples import ExampleRun
-from mpcpack.testing.plugin.messages import (
-    Comparison,
-    Draw,
-    Ending,
-    Logged,
-    Noted,
-    Observed,
-    Property,
-    Subtest,
-    Warned,
-)
+from mpcpack.testing.plugin.rank.endings import Ending, Subtest
 
 _QUIT = ("q", "quit", "exit")
-
 _CAPTURES = frozenset({"capsys", "capfd", "capsysbinary", "capfdbinary", "capteesys"})
 
 
@@ -40,9 +30,8 @@ class Listener(Console):
         item: pytest.Function,
         world_size: int,
         example: ExampleRun | None,
-        *,
-        when: str = "call",
-        in_test_process: bool = False,
+        when: str,
+        in_test_process: bool,
     ) -> None:
         super().__init__()
         self._example, self._when = example, when
@@ -51,14 +40,12 @@ class Listener(Console):
         self._passes_output, self._passes_logs = bool(asked & _CAPTURES), "caplog" in asked
         self._capture = self._config.getoption("capture", "no")
         self._sections: dict[tuple[int, str], list[str]] = defaultdict(list)
-        self._warned: dict[Warned, int] = {}  # by the first rank to say so
-        self._warnings: list[Warned] = []
+        self._warnings: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
         self._handlers = list(logging.root.handlers)  # without those that an inline rank adds
         self._failed_inline = False
         self._debugging = False
         self._post_mortem: Ending | None = None
-        self.endings: dict[int, list[Ending]] = {}
-        self.subtests: dict[Subtest, dict[int, list[Ending]]] = {}
+        self.endings: dict[Subtest | None, list[Ending]] = defaultdict(list)
         self.opened_debugger = False
         self.quit_debugger = False
 
@@ -85,18 +72,28 @@ class Listener(Console):
             if manager is not None:
                 manager.resume()
 
+    def answer(self, rank: int, question: Callable[["Listener"], Any]) -> Any:
+        """Makes the call that a rank gave to `relaying.tell`."""
+        return question(self)
+
     def notice(self, rank: int, value: Any) -> None:
-        if isinstance(value, Logged):
-            self._log(rank, logging.makeLogRecord(value.record))
-        elif isinstance(value, Warned):
-            if self._warned.setdefault(value, rank) == rank:
-                self._warnings.append(value)
-        elif isinstance(value, Property) and tuple(value) not in self._item.user_properties:
-            self._item.user_properties.append((value.name, value.value))
-        elif isinstance(value, Subtest):
-            self.subtests.setdefault(value, {})
-        elif isinstance(value, Noted | Observed) and self._example is not None:
-            self._example.hear(rank, value)
+        value(self)
+
+    def warn(self, rank: int, *warning: Any) -> None:
+        if not any(warning in own for other, own in self._warnings.items() if other != rank):
+            self._warnings[rank].append(warning)
+
+    def record_property(self, rank: int, name: str, value: Any) -> None:
+        if (name, value) not in self._item.user_properties:
+            self._item.user_properties.append((name, value))
+
+    def explain(self, rank: int, op: str, left: Any, right: Any) -> str | None:
+        """How pytest explains that this comparison in an assertion is false."""
+        explain = getattr(assertions, "_reprcompare", None)
+        return explain(op, left, right) if explain else None
+
+    def for_example(self, rank: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._example, method)(rank, *arguments)
 
     @cached_property
     def _formatter(self) -> logging.Formatter:
@@ -106,7 +103,8 @@ class Listener(Console):
         names = ("log_format", "log_date_format")
         return logging.Formatter(*(config.getoption(name) or config.getini(name) for name in names))
 
-    def _log(self, rank: int, record: logging.LogRecord) -> None:
+    def log(self, rank: int, fields: dict[str, Any]) -> None:
+        record = logging.makeLogRecord(fields)
         if not self._passes_logs:
             self._sections[rank, "log"].append(f"{self._formatter.format(record)}\n")
             record.msg = f"[{party_name(rank, self._world_size)}] {record.msg}"
@@ -115,20 +113,15 @@ class Listener(Console):
             if record.levelno >= handler.level and (self._passes_logs or not captures):
                 handler.handle(record)
 
-    def answer(self, rank: int, question: Any) -> Any:
-        if isinstance(question, Comparison):
-            explain = getattr(assertions, "_reprcompare", None)
-            return explain(*question) if explain else None
-        if isinstance(question, Draw):
-            return self._example and self._example.draw(question)
-        part = question.subtest
-        endings = self.endings if part is None else self.subtests.setdefault(part, {})
-        endings.setdefault(rank, []).append(question)
-        self._failed_inline |= question.live is not None  # pytest's own debugger opens on that
-        if question.kind != "failed" or self._failed_inline or not self._wants_post_mortem():
-            return False
-        self._post_mortem, self.opened_debugger = question, True
-        return True
+    def end(self, rank: int, subtest: Subtest | None, *endings: Ending) -> bool:
+        """Returns whether the rank's debugger should open. A subtest that passed has no ending."""
+        self.endings[subtest] += endings
+        for ending in endings:
+            self._failed_inline |= ending.live is not None  # pytest's own debugger opens on that
+            if ending.kind == "failed" and not self._failed_inline and self._wants_post_mortem():
+                self._post_mortem, self.opened_debugger = ending, True
+                return True
+        return False
 
     def _wants_post_mortem(self) -> bool:
         expected = self._item.get_closest_marker("xfail") is not None
@@ -159,21 +152,16 @@ class Listener(Console):
         return line
 
     def show_warnings(self) -> None:
-        for warned in self._warnings:
-            _warn(warned)
+        """They are not filtered again, since the ranks had the same filters."""
+        for text, category, file, line in chain.from_iterable(self._warnings.values()):
+            try:
+                message = category(text)
+            except TypeError:  # its constructor takes more than a text
+                message = text
+            warnings.showwarning(message, category, file, line)
 
     def add_sections(self) -> None:
         order = ("stdout", "stderr", "log")
         for rank, kind in sorted(self._sections, key=lambda key: (key[0], order.index(key[1]))):
             title = f"{kind} {party_name(rank, self._world_size)}"
             self._item.add_report_section(self._when, title, "".join(self._sections[rank, kind]))
-
-
-def _warn(warned: Warned) -> None:
-    """Shows a warning without filtering it again; the rank had the same filters."""
-    message: Warning | str
-    try:
-        message = warned.category(warned.text)
-    except TypeError:
-        message = warned.text
-    warnings.showwarning(message, warned.category, warned.file, warned.line)

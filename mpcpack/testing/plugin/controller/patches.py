@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
-from itertools import islice
+from itertools import islice, starmap
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 from mpcpack.runtime.shipping.importable import import_path, travels_by_value
-from mpcpack.testing.plugin.messages import Patch
+from mpcpack.testing.plugin.rank.patches import Patch, Step
 from mpcpack.wire.sites import is_library_file
 
 _DEPTH, _MOST_PARTS = 5, 1000
@@ -28,34 +28,33 @@ _ENTRIES: dict[Any, tuple[str, ...]] = {
 
 class _Change(NamedTuple):
     target: Any
-    is_item: bool
-    key: Any
+    step: Step
     original: Any = None  # of an attribute
 
 
 def _changes(patcher: Any) -> list[_Change]:
     """Those that are in force."""
     if isinstance(patcher, pytest.MonkeyPatch):
-        attributes = [_Change(target, False, *rest) for target, *rest in patcher._setattr]
-        return attributes + [_Change(target, True, key) for target, key, _ in patcher._setitem]
+        items = [_Change(target, (key,)) for target, key, _ in patcher._setitem]
+        return [*starmap(_Change, patcher._setattr), *items]
     if hasattr(patcher, "is_local"):
-        return [_Change(patcher.target, False, patcher.attribute, patcher.temp_original)]
+        return [_Change(patcher.target, patcher.attribute, patcher.temp_original)]
     if (before := getattr(patcher, "_original", None)) is None:
         return []
     target, keys = patcher.in_dict, {**patcher.values, **(before if patcher.clear else {})}
     return [
-        _Change(target, True, key)
-        for key in keys
-        if [*map(id, _present(target, True, key))] != [*map(id, _present(before, True, key))]
+        _Change(target, step)
+        for step in zip(keys)
+        if [*map(id, _present(target, step))] != [*map(id, _present(before, step))]
     ]
 
 
-def _present(target: Any, is_item: bool, key: Any) -> tuple[Any, ...]:
-    if is_item:
-        return (target[key],) if key in target else ()
-    if inspect.isclass(target):  # getattr would unwrap a staticmethod
-        return (vars(target)[key],) if key in vars(target) else ()
-    return (getattr(target, key),) if hasattr(target, key) else ()
+def _present(target: Any, step: Step) -> tuple[Any, ...]:
+    if inspect.isclass(target) and isinstance(step, str):  # getattr would unwrap a staticmethod
+        target, step = vars(target), (step,)
+    if isinstance(step, str):
+        return (getattr(target, step),) if hasattr(target, step) else ()
+    return (target[step[0]],) if step[0] in target else ()
 
 
 def _parts(holder: Any) -> Iterator[tuple[Any, Any]]:
@@ -144,10 +143,9 @@ class PatchRecord:
 
     def in_force(self) -> list[Patch]:
         found = []
-        for patcher, (target, is_item, key, _), (module, *path) in self._travelling():
+        for patcher, (target, step, _), (module, *path) in self._travelling():
             tool = "monkeypatch" if isinstance(patcher, pytest.MonkeyPatch) else "mock.patch"
-            value = _present(target, is_item, key)
-            found.append(Patch(tool, sys.modules[module], tuple(path), is_item, key, value))
+            found.append(Patch(tool, sys.modules[module], (*path, step), _present(target, step)))
         return found
 
     @contextmanager
@@ -155,9 +153,9 @@ class PatchRecord:
         """For pickling: a wrapper with a function's name and place would travel as that name."""
         __tracebackhide__ = True
         with pytest.MonkeyPatch.context() as patches:
-            for _, (target, is_item, key, original), _ in reversed(list(self._travelling())):
-                if not is_item and isinstance(target, ModuleType | type):
-                    present = _present(target, is_item, key)
-                    if present and getattr(present[0], "__name__", None) == key:
-                        patches.setattr(target, key, original)
+            for _, (target, name, original), _ in reversed(list(self._travelling())):
+                if isinstance(name, str) and isinstance(target, ModuleType | type):
+                    present = _present(target, name)
+                    if present and getattr(present[0], "__name__", None) == name:
+                        patches.setattr(target, name, original)
             yield

@@ -4,25 +4,28 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, reduce
 from types import MethodType
 from typing import Any
 
 import pytest
 import torch
 
+from mpcpack.numerics.random_state import drawing_from
 from mpcpack.runtime import Parties
 from mpcpack.runtime.processes.pool import Outcome
-from mpcpack.testing.defaults import is_property_test, laid_over, running_with
+from mpcpack.testing.case import MultiProcessTestCase
+from mpcpack.testing.defaults import derived_seed, is_property_test, laid_over, running_with
 from mpcpack.testing.plugin import marker, tracebacks
-from mpcpack.testing.plugin.controller import examples, seeds
+from mpcpack.testing.plugin.controller import examples
 from mpcpack.testing.plugin.controller.fixture_transfer import FixtureTransfer
 from mpcpack.testing.plugin.controller.jobs import Jobs
 from mpcpack.testing.plugin.controller.patches import PatchRecord
-from mpcpack.testing.plugin.controller.reports import Reports
 from mpcpack.testing.plugin.controller.shared_fixtures import SharedFixture
+from mpcpack.testing.plugin.controller.verdicts import amend, fail
+from mpcpack.testing.plugin.controller.warm_parties import pool_of
 from mpcpack.testing.plugin.flags import SETTINGS
-from mpcpack.testing.plugin.messages import RankFixture
+from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
 _STATELESS = ("_pytest.python", "mpcpack.testing.plugin")  # parameters, and `parties`
 
@@ -37,35 +40,46 @@ class _TrialParties(Parties):
 
     def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome:
         __tracebackhide__ = True
-        return self._jobs.run_call(fn, args, kwargs, self._plan)
+        return self._jobs.run(fn, args, kwargs, self._plan, is_body=False)
 
 
 class Trial:
     def __init__(self, item: pytest.Function, patches: PatchRecord) -> None:
-        self._item, self._patches = item, patches
-        self._run_seed = item.config.stash[SETTINGS].seed
-        self._seed = seeds.derive(self._run_seed, seeds.name_of(item))
-        self._cleanup = ExitStack()
-        self._cleanup.enter_context(seeds.seeding_this_process(self._seed))
+        self._item, self._patches, self._settings = item, patches, item.config.stash[SETTINGS]
+        # Unlike the node id, this name is the same from any root folder and under any scheduler.
+        self._seed = derived_seed(self._settings.seed, f"{item.path.name}::{item.getmodpath()}")
+        self.cleanup = ExitStack()
+        self.cleanup.enter_context(drawing_from(self._seed))  # so that fixtures' data replays too
+        self.cleanup.callback((pool := pool_of(item.config)).end_test)
         self._transfer = FixtureTransfer(item, patches, is_shared=False)
-        self._reports = Reports(item, self._cleanup)
-        self._jobs = Jobs(item, self._transfer, self._reports, self._seed)
-        self._cleanup.callback(self._jobs.finish)
+        self._jobs = Jobs(item, self._transfer, pool, self._seed)
         self._has_parties = False
         self._made_for_this_test: list[str] = []
         # What `run_if_for_ranks` or unittest has found to run on the ranks, with its fixtures.
         self._body: tuple[Callable[..., Any], dict[str, Any]] | None = None
 
     @cached_property
-    def _marked(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
+        """The marker's, over those of a MultiProcessTestCase, over the flags."""
         __tracebackhide__ = True
         if complaint := marker.complaint_about(self._item):  # a hook added it after collection
-            self._reports.fail(complaint)
-        return marker.marked_options(self._item)
+            fail(complaint)
+        own = getattr(self._item.instance, "_mpc_options", {})
+        return reduce(laid_over, [self._settings.defaults, own, marker.marked_options(self._item)])
 
     @cached_property
     def _plan(self) -> marker.Plan:
-        return marker.plan_for(self._item, self._marked)
+        return self._plan_for(self._options)
+
+    def _plan_for(self, options: dict[str, Any]) -> marker.Plan:
+        plan, rank = marker.plan_for(options), self._settings.inline_rank
+        if rank is not None and (reason := marker.why_not_inline(rank, plan.options)):
+            self._warn(pytest.PytestWarning(f"Rank {rank} of this test is not inline: {reason}."))
+            return plan
+        return plan._replace(inline_rank=rank)
+
+    def _warn(self, warning: Warning) -> None:
+        warnings.warn_explicit(warning, None, *tracebacks.start_of(self._item))
 
     def parties(self) -> Parties:
         self._has_parties = True
@@ -81,7 +95,7 @@ class Trial:
         if inspect.ismethod(function) and isinstance(request.instance, type(function.__self__)):
             function = MethodType(function.__func__, request.instance)
         # The value of a wider fixture must not depend on which test came first.
-        seed = seeds.derive(self._run_seed, name, getattr(request, "param_index", 0))
+        seed = derived_seed(self._settings.seed, name, getattr(request, "param_index", 0))
 
         def put_off(**named: Any) -> RankFixture:
             if definition.scope == "function":
@@ -95,7 +109,7 @@ class Trial:
                 patches = around.enter_context(pytest.MonkeyPatch.context())
                 patches.setattr(definition, "func", put_off)
             elif definition.scope != "function":
-                around.enter_context(seeds.seeding_this_process(seed))
+                around.enter_context(drawing_from(seed))
             elif getattr(function, "__module__", "") not in _STATELESS:
                 self._made_for_this_test.append(name)
             yield
@@ -104,14 +118,10 @@ class Trial:
     def calling(self) -> Iterator[None]:
         __tracebackhide__ = True
         item = self._item
-        if item.cls is not None:
-            from mpcpack.testing.plugin.controller.cases import take_over
-
-            take_over(item, lambda: self._marked, self._run_case)
+        if isinstance(case := item.instance, MultiProcessTestCase):
+            case._mpc_options, case._mpc_run = self._options, self._run_case
         with ExitStack() as around:
-            around.callback(self._jobs.replace_failed_ranks)
-            given = laid_over(item.config.stash[SETTINGS].defaults, self._marked)
-            around.enter_context(running_with(given))
+            around.enter_context(running_with(self._options))
             if is_property_test(item.obj):
                 asked = inspect.signature(item.obj).parameters if self._has_parties else ()
                 stale = [name for name in self._made_for_this_test if name in asked]
@@ -124,7 +134,7 @@ class Trial:
 
     def _run_case(self, test: Callable[..., Any], given: dict[str, Any]) -> None:
         __tracebackhide__ = True
-        self._plan = marker.plan_for(self._item, given)
+        self._plan = self._plan_for(given)
         self._jobs.owner = self._item.getparent(pytest.Class)
         if is_property_test(self._item.obj):
             self._body = test, {}
@@ -144,7 +154,7 @@ class Trial:
         }
         for_ranks = [name for name, value in named.items() if isinstance(value, RankFixture)]
         if for_ranks and any(isinstance(value, _TrialParties) for value in named.values()):
-            self._reports.fail(
+            fail(
                 f"The fixture {for_ranks[0]!r} exists only in the ranks, and `parties` only in the "
                 "test process. Ask for one or the other."
             )
@@ -160,42 +170,33 @@ class Trial:
 
     def _example(self, example: examples.ExampleRun, run_here: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        result = None
-        try:
-            with self._jobs.within(example):
-                if self._body is None:
-                    torch.default_generator.manual_seed(self._seed)  # Hypothesis seeds the others
-                    result = run_here()
-                    self._check_cost()
-                else:
-                    fn, named = self._body
-                    drawn = example.arguments(is_method=isinstance(self._item.obj, MethodType))
-                    self._transfer.drawn = drawn
-                    self._run_body(fn, {**drawn, **named})
-        finally:
-            example.pass_on()
-        example.check_deadline()
-        return result
+        with self._jobs.within(example):
+            if self._body is None:
+                torch.default_generator.manual_seed(self._seed)  # Hypothesis seeds the others
+                result = run_here()
+                self._check_cost()
+                return result
+            fn, named = self._body
+            self._transfer.drawn = example.arguments(isinstance(self._item.obj, MethodType))
+            return self._run_body(fn, self._transfer.drawn | named)
 
     def _run_body(self, fn: Callable[..., Any], named: dict[str, Any]) -> None:
         __tracebackhide__ = True
-        results = self._jobs.run_body(fn, named, self._plan).results
-        for result in [each for each in results if each is not None][:1]:
+        with self._transfer.with_rank_fixtures_on_self(fn):
+            results = self._jobs.run(fn, (), named, self._plan, is_body=True).results
+        if result := next(filter(None, results), None):
             message = f"{self._item.nodeid} returned {result}. Did you mean to assert?"
-            place = tracebacks.start_of(self._item)
-            warnings.warn_explicit(pytest.PytestReturnNotNoneWarning(message), None, *place)
+            self._warn(pytest.PytestReturnNotNoneWarning(message))
         self._check_cost()
 
     def _check_cost(self) -> None:
         __tracebackhide__ = True
         if complaint := self._jobs.tab.complaint(self._plan.limits):
-            self._reports.fail(complaint)
+            fail(complaint)
 
     def amend(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        self._reports.amend(report, call)
+        plan = vars(self).get("_plan")
+        amend(self._item, report, call, plan and plan.options.seed)
         tab = self._jobs.tab
         record = tab.record() if call.when == "call" else None
         report.mpc = {"test": tab.name, "cost": record}  # type: ignore[attr-defined]
-
-    def finish(self) -> None:
-        self._cleanup.close()

@@ -17,8 +17,8 @@ import pytest
 
 from mpcpack.testing.plugin.controller.fixture_transfer import FixtureTransfer
 from mpcpack.testing.plugin.controller.warm_parties import Ranks
-from mpcpack.testing.plugin.messages import RankFixture
-from mpcpack.testing.plugin.rank import builtin_fixtures, fixtures
+from mpcpack.testing.plugin.rank import fixtures
+from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
 _keys = itertools.count()
 
@@ -66,7 +66,7 @@ def _class_in_reach(recipe: RankFixture, request: pytest.FixtureRequest) -> type
     code = getattr(inspect.unwrap(recipe.function), "__code__", None)
     if request.scope == "class" and code is not None and "cls" in code.co_names:
         for argument in recipe.arguments.values():
-            if isinstance(argument, RankFixture) and argument.function is builtin_fixtures.request:
+            if isinstance(argument, RankFixture) and argument.name == "request":
                 argument.arguments["cls"] = request.cls
                 return request.cls
     owner = getattr(recipe.function, "__self__", None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import pytest
 
@@ -13,33 +13,24 @@ from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.testing.plugin.rank.fixtures import forget_shared
 from mpcpack.testing.plugin.rank.harness import LEAVING
 
+Owner = pytest.Item | pytest.Class | None  # of processes that serve it alone, and end with it
+
 
 class Ranks(InlinePool):
     """One set of processes at a time, and the shared fixtures that it holds."""
 
-    _last_inline: ClassVar["Ranks | None"] = None
-
-    def __init__(self) -> None:
+    def __init__(self, inline_rank: int | None, owner: Owner) -> None:
         super().__init__(LEAVING)
+        self.inline_rank, self.owner = inline_rank, owner
         self.held: dict[Any, Callable[[], None]] = {}  # each with its teardown, in order of set-up
         self.setting: object = None  # the config and engine that they were set up under
+        self.has_failed = False
+        if owner is not None:
+            owner.addfinalizer(self.close)
 
     @property
     def size(self) -> int:
         return self.shape.world_size + self.shape.has_dealer if self.shape else 0
-
-    def run_inline(self, rank: int | None) -> None:
-        """This process is a rank of one set at a time, since shared fixtures change it."""
-        if rank != self.inline_rank:
-            self.close()
-        self.inline_rank = rank
-        if rank is not None and Ranks._last_inline is not self:
-            if Ranks._last_inline is not None and Ranks._last_inline.inline:
-                Ranks._last_inline.close()
-            Ranks._last_inline = self
-
-    def suits(self, setting: object) -> bool:
-        return setting is None or not self.held or self.setting == setting
 
     def tear_down(self, fixture: Any) -> None:
         """Other fixtures stay, and so do the processes."""
@@ -69,29 +60,46 @@ class WarmParties:
         self._idle: list[Ranks] = []  # the longest idle first
 
     @contextmanager
-    def lend(self, shape: Shape, setting: object) -> Iterator[Ranks]:
+    def lend(
+        self, shape: Shape, inline_rank: int | None, owner: Owner, setting: object
+    ) -> Iterator[Ranks]:
         """`setting` is that of the shared fixtures that the job needs, if it needs any."""
         __tracebackhide__ = True
-        fit = [ranks for ranks in self._idle if ranks.shape == shape and ranks.suits(setting)]
-        ranks = max(reversed(fit), key=lambda ranks: bool(ranks.held), default=None) or Ranks()
+        fit = [
+            ranks
+            for ranks in reversed(self._idle)
+            if (ranks.shape, ranks.inline_rank, ranks.owner) == (shape, inline_rank, owner)
+            if setting is None or not ranks.held or ranks.setting == setting
+        ]
+        ranks = max(fit, key=lambda each: bool(each.held)) if fit else Ranks(inline_rank, owner)
         self._idle = [other for other in self._idle if other is not ranks and other.shape]
+        if inline_rank is not None:  # this process is a rank of one set at a time
+            self.close(lambda other: other.inline)
         try:
             yield ranks
         finally:
-            if ranks.shape is not None:
-                self._idle.append(ranks)
+            ranks.has_failed |= bool(ranks.failures)
+            self._idle.append(ranks)
             # The next test most likely wants the same ranks, so they stay even if they are many.
             room = max(self._max_idle, ranks.size) if self._max_idle else 0
-            while sum(idle.size for idle in self._idle) > room:
-                self._idle.pop(0).close()
+            for_anyone = [idle for idle in self._idle if idle.owner is None]
+            while sum(idle.size for idle in for_anyone) > room:
+                for_anyone.pop(0).close()
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+    def end_test(self) -> None:
+        """Failed ranks were kept to tear down their fixtures, or for Hypothesis to shrink on.
+
+        An inline rank's threads and sockets stay only for a class or a shared fixture.
+        """
+        self.close(lambda each: each.has_failed or (each.inline and not (each.held or each.owner)))
+
+    def close(self, is_unwanted: Callable[[Ranks], object] | None = None) -> None:
+        for ranks in filter(is_unwanted, self._idle[::-1]):
+            self._idle.remove(ranks)
+            ranks.close()
 
 
 _POOL = pytest.StashKey[WarmParties]()
-_OWN = pytest.StashKey[Ranks]()
 
 
 def pool_of(config: pytest.Config) -> WarmParties:
@@ -99,12 +107,3 @@ def pool_of(config: pytest.Config) -> WarmParties:
         config.stash[_POOL] = WarmParties(config.stash[SETTINGS].max_idle)
         config.add_cleanup(config.stash[_POOL].close)
     return config.stash[_POOL]
-
-
-def ranks_of(node: pytest.Item | pytest.Class) -> Ranks:
-    """Processes that serve one test or class alone, and end with it."""
-    if _OWN not in node.stash:
-        node.stash[_OWN] = Ranks()
-    if node.stash[_OWN].shape is None:
-        node.addfinalizer(node.stash[_OWN].close)
-    return node.stash[_OWN]

@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from mpcpack.testing.plugin.messages import Property
 from mpcpack.testing.plugin.rank.relaying import tell
 
 _LOG_FORMAT = "%(levelname)-8s %(name)s:%(filename)s:%(lineno)d %(message)s"
@@ -27,7 +26,7 @@ def recwarn() -> Iterator[pytest.WarningsRecorder]:
 
 
 def record_property() -> Any:
-    return lambda name, value: tell(Property(name, value))
+    return lambda name, value: tell("record_property", name, value)
 
 
 class Request(SimpleNamespace):

@@ -1,62 +1,86 @@
 """Tells the test process how a test, or one of its subtests, ended on this rank."""
 
+import os
 import sys
 import unittest
 from bdb import BdbQuit
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import TracebackType
+from typing import Any, NamedTuple
 
 import pytest
 
+from mpcpack.runtime import current_party
 from mpcpack.runtime.rank import uplink
 from mpcpack.testing.plugin import tracebacks
-from mpcpack.testing.plugin.messages import Ending, Subtest
-from mpcpack.testing.plugin.rank import relaying
-from mpcpack.testing.plugin.tracebacks import SourceLine, Style
+from mpcpack.testing.plugin.rank.relaying import tell
 from mpcpack.wire.transports.interface import LinkLost
 
-_OUTCOMES: dict[Any, Any] = {
-    pytest.skip.Exception: "skipped",
-    unittest.SkipTest: "skipped",
-    pytest.xfail.Exception: "xfailed",
-    pytest.exit.Exception: "exit",
-}
+
+class Subtest(NamedTuple):
+    """One `with subtests.test(...)`."""
+
+    message: str | None
+    parameters: tuple[tuple[str, str], ...]  # each name with its value's repr
+    occurrence: int  # among those that are described alike
 
 
-def _kind_of(error: BaseException) -> Any:
-    rejection = getattr(sys.modules.get("hypothesis.errors"), "UnsatisfiedAssumption", None)
-    kinds = {**_OUTCOMES, rejection: "rejected"}
-    return next((kinds[cls] for cls in type(error).__mro__ if cls in kinds), "failed")
+class Ending(NamedTuple):
+    """The test, or a subtest, did not come to its end on this rank."""
+
+    rank: int
+    kind: str  # "failed", or one of `ways_out`
+    raised: str  # the exception's type
+    text: str
+    place: tracebacks.SourceLine
+    detail: Any  # the traceback as pytest formats it, or the exit code
+    live: TracebackType | None  # from the inline rank, whose frames pytest can debug
 
 
-def report(
-    error: BaseException, style: Style, fallback: SourceLine, subtest: Subtest | None = None
-) -> bool:
-    """Returns whether the error is a failure, and not a skip or the like."""
-    if isinstance(error, BdbQuit):
-        sys.settrace(None)
-    raised = pytest.ExceptionInfo.from_exception(error)
-    place, kind = tracebacks.place_of(raised, fallback), _kind_of(error)
-    if kind != "failed":
-        code = getattr(error, "returncode", None)
-        relaying.ask(Ending(kind, raised.typename, str(error), place, code, subtest))
-        return False
-    longrepr = tracebacks.draw(raised, style, place)
-    live = error.__traceback__ if uplink.is_inline() else None
-    ending = Ending(kind, raised.typename, raised.exconly(True), place, longrepr, subtest, live)
-    if relaying.ask(ending) and (trace := error.__traceback__):
-        uplink.post_mortem(tracebacks.users_traceback(trace) or trace)
-    return True
+def ways_out() -> dict[str, Any]:
+    """The exceptions that end a test without failing it. Each outranks those after it."""
+    return {
+        "exit": pytest.exit.Exception,
+        "rejected": getattr(sys.modules.get("hypothesis.errors"), "UnsatisfiedAssumption", ()),
+        "xfailed": pytest.xfail.Exception,
+        "skipped": pytest.skip.Exception,
+    }
 
 
-class Subtests:
-    """pytest's `subtests` fixture."""
+def _kind_of(error: BaseException) -> str:
+    kinds = [*ways_out().items(), ("skipped", unittest.SkipTest)]
+    return next((kind for kind, cls in kinds if isinstance(error, cls)), "failed")
 
-    def __init__(self, style: Style, place: SourceLine) -> None:
-        self._style, self._place = style, place
-        self._seen: Counter[Any] = Counter()
+
+class Reporter:
+    """Made in the test process, with --tb, --full-trace and --showlocals. It is `subtests` too."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        config = item.config
+        self._start, self._seen = tracebacks.start_of(item), Counter[Any]()
+        self._style = "full" if config.getoption("fulltrace") else config.getoption("tbstyle")
+        self._options = {
+            "showlocals": config.getoption("showlocals"),
+            "truncate_locals": config.get_verbosity() <= 1,
+            "abspath": os.path.realpath(".") != os.path.realpath(config.invocation_params.dir),
+        }
+
+    def report(self, error: BaseException, subtest: Subtest | None = None) -> bool:
+        """Returns whether the error is a failure, and not a skip or the like."""
+        if isinstance(error, BdbQuit):
+            sys.settrace(None)
+        raised, trace = pytest.ExceptionInfo.from_exception(error), error.__traceback__
+        place, live = tracebacks.place_of(raised, self._start), None
+        text, detail = str(error), getattr(error, "returncode", None)
+        if (kind := _kind_of(error)) == "failed":
+            text, live = raised.exconly(True), trace if uplink.is_inline() else None
+            detail = tracebacks.draw(raised, place, self._style, **self._options)
+        ending = Ending(current_party().rank, kind, raised.typename, text, place, detail, live)
+        if tell("end", subtest, ending, waits=True) and trace:
+            uplink.post_mortem(tracebacks.users_traceback(trace) or trace)
+        return kind == "failed"
 
     @contextmanager
     def test(self, msg: str | None = None, **kwargs: Any) -> Iterator[None]:
@@ -65,11 +89,9 @@ class Subtests:
         subtest = Subtest(*described, self._seen[described])
         try:
             yield
-        except (pytest.exit.Exception, BdbQuit, LinkLost):
-            raise
         except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
-            if _kind_of(error) == "rejected":
+            if isinstance(error, BdbQuit | LinkLost) or _kind_of(error) in ("exit", "rejected"):
                 raise
-            report(error, self._style, self._place, subtest)
+            self.report(error, subtest)
         else:
-            relaying.tell(subtest)
+            tell("end", subtest)

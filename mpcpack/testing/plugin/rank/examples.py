@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from mpcpack.testing.plugin.messages import Draw, Example, Noted, Observed
-from mpcpack.testing.plugin.rank import relaying
+from mpcpack.testing.plugin.rank.relaying import tell
 
 
 @contextmanager
-def running(example: Example, *, imports_hypothesis: bool) -> Iterator[None]:
+def running(imports_hypothesis: bool) -> Iterator[None]:
     """Makes `assume`, `note`, `event` and `target` work."""
     events, targets = {}, {}
     with ExitStack() as stack:
@@ -27,13 +26,12 @@ def running(example: Example, *, imports_hypothesis: bool) -> Iterator[None]:
             data = ConjectureData.for_choices([])
             events, targets = data.events, data.target_observations
             stack.enter_context(BuildContext(data, is_final=True, wrapped_test=running))
-            stack.enter_context(with_reporter(lambda text: relaying.tell(Noted(str(text)))))
+            stack.enter_context(with_reporter(lambda text: tell("for_example", "note", str(text))))
         started = time.perf_counter()
         try:
             yield
         finally:
-            if example.timed or events or targets:
-                relaying.tell(Observed(time.perf_counter() - started, dict(events), targets))
+            tell("for_example", "observe", time.perf_counter() - started, dict(events), targets)
 
 
 class Data:
@@ -48,7 +46,7 @@ class Data:
     def draw(self, strategy: Any, label: Any = None) -> Any:
         from hypothesis import reject
 
-        pickled = relaying.ask(Draw(next(self._numbers), strategy, label))
+        pickled = tell("for_example", "draw", next(self._numbers), strategy, label, waits=True)
         if pickled is None:
             raise TypeError(f"{strategy!r} cannot travel to the test process, which draws.")
         return pickle.loads(pickled) if pickled else reject()

@@ -1,44 +1,60 @@
 """Sets up fixtures in a rank: those of one test, and the shared ones that outlive its job."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any
 
 import pytest
 
-from mpcpack.testing.plugin.messages import RankFixture
 from mpcpack.testing.plugin.rank.side_effects import SideEffects
 from mpcpack.wire.steps import off_the_record
 
 
-class Fixtures:
-    """Sets up each fixture once, and tears them down in reverse."""
+@dataclass(eq=False)
+class RankFixture:
+    """Stands in the test process for a fixture that each rank sets up for itself."""
 
-    def __init__(self, cleanup: ExitStack, *, has_own_job: bool = False) -> None:
-        self._cleanup = cleanup
-        self._apart_from_test = nullcontext if has_own_job else off_the_record
-        self._values: dict[RankFixture, Any] = {}
+    name: str
+    function: Callable[..., Any]
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<fixture {self.name!r}, which has a value only in the ranks>"
+
+
+def attributes_of(test: Callable[..., Any]) -> dict[str, Any]:
+    """What travels on the instance of a test that is a method."""
+    if isinstance(test, MethodType):
+        return {} if isinstance(test.__self__, type) else getattr(test.__self__, "__dict__", {})
+    return vars(test)["given"] if hasattr(test, "test_method") else {}  # a RankTest
+
+
+class Fixtures(ExitStack):
+    """Sets up each fixture once, and at its exit tears them down in reverse."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[RankFixture, Any] = {}
 
     def resolve(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: self.value(value) if isinstance(value, RankFixture) else value
-            for name, value in arguments.items()
-        }
+        return {name: self.value(value) for name, value in arguments.items()}
 
-    def value(self, fixture: RankFixture) -> Any:
-        if fixture not in self._values:
-            arguments = self.resolve(fixture.arguments)
-            with self._apart_from_test():
-                value = fixture.function(**arguments)
-                if inspect.isgeneratorfunction(fixture.function):
-                    value = self._first_of(value, fixture.name)
-            self._values[fixture] = value
-        return self._values[fixture]
+    def value(self, fixture: Any) -> Any:
+        """What is not a rank's fixture is its own value."""
+        if not isinstance(fixture, RankFixture):
+            return fixture
+        if fixture not in self.values:
+            value = fixture.function(**self.resolve(fixture.arguments))
+            is_generator = inspect.isgeneratorfunction(fixture.function)
+            self.values[fixture] = self._first_of(value, fixture.name) if is_generator else value
+        return self.values[fixture]
 
     def _first_of(self, generator: Iterator[Any], name: str) -> Any:
         for value in generator:
-            self._cleanup.callback(_run_to_end, generator, name)
+            self.callback(_run_to_end, generator, name)
             return value
         raise ValueError(f"The fixture {name!r} did not yield a value.")
 
@@ -49,39 +65,28 @@ def _run_to_end(generator: Iterator[Any], name: str) -> None:
             raise ValueError(f"The fixture {name!r} has more than one yield.")
 
 
-class _Shared(NamedTuple):
-    value: Any
-    cleanup: ExitStack
-    effects: SideEffects
+_shared: dict[int, tuple[Any, SideEffects, ExitStack]] = {}
 
 
-_shared: dict[int, _Shared] = {}
-
-
-class SetUp:
+def set_up(key: int, fixture: RankFixture, cls: type | None) -> None:
     """The job that sets up a shared fixture, which this rank then keeps under `key`."""
-
-    def __init__(self, key: int, fixture: RankFixture, cls: type | None) -> None:
-        self._key, self._fixture, self._class = key, fixture, cls
-        self.__wrapped__ = fixture.function
-
-    def __call__(self) -> None:
-        with ExitStack() as cleanup:
-            fixtures = Fixtures(cleanup, has_own_job=True)
-            fixtures.resolve(self._fixture.arguments)
-            with SideEffects(self._fixture.function, self._class) as effects:
-                value = fixtures.value(self._fixture)
-            _shared[self._key] = _Shared(value, cleanup.pop_all(), effects)
+    with Fixtures() as fixtures:
+        fixtures.resolve(fixture.arguments)
+        with SideEffects(fixture.function, cls) as effects:
+            value = fixtures.value(fixture)
+        _shared[key] = value, effects, fixtures.pop_all()
 
 
 def shared_value(key: int) -> Any:
-    _shared[key].effects.repeat()
-    return _shared[key].value
+    value, effects, _ = _shared[key]
+    effects.repeat()
+    return value
 
 
 def tear_down(key: int) -> None:
-    _shared[key].effects.repeat()
-    _shared.pop(key).cleanup.close()
+    _, effects, cleanup = _shared.pop(key)
+    effects.repeat()
+    cleanup.close()
 
 
 def forget_shared() -> None:

@@ -1,115 +1,96 @@
 """The harness around a test's body, inside a rank."""
 
-import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
 from mpcpack.runtime import current_party
 from mpcpack.runtime.rank import uplink
-from mpcpack.testing.defaults import running_with
-from mpcpack.testing.plugin.messages import Orders, Patch, attributes_of
-from mpcpack.testing.plugin.namespaces import Namespace
-from mpcpack.testing.plugin.rank import endings, examples, relaying
-from mpcpack.testing.plugin.rank.fixtures import Fixtures
-from mpcpack.testing.plugin.rank.unraisable import warning_of_uncaught_exceptions
-from mpcpack.wire.steps import OutOfStep
+from mpcpack.testing.plugin.rank import examples
+from mpcpack.testing.plugin.rank.endings import Reporter
+from mpcpack.testing.plugin.rank.fixtures import Fixtures, RankFixture, attributes_of
+from mpcpack.testing.plugin.rank.namespaces import Namespace
+from mpcpack.testing.plugin.rank.patches import Patch
+from mpcpack.testing.plugin.rank.relaying import Relay, is_the_rank
+from mpcpack.wire.steps import OutOfStep, off_the_record
 from mpcpack.wire.transports.interface import LinkLost
 
 LEAVING = (KeyboardInterrupt, pytest.exit.Exception)
-
-
-def _apply(patch: Patch, monkeypatch: pytest.MonkeyPatch) -> None:
-    target: Any = patch.module
-    try:
-        for step in patch.path:
-            target = getattr(target, step) if isinstance(step, str) else target[step[0]]
-    except (AttributeError, LookupError):
-        raise LookupError(
-            f"A fixture patched {patch}, but a new import of {patch.module.__name__} has no such "
-            "object. Give that fixture a `party` argument, and it runs in each rank."
-        ) from None
-    if patch.is_item and patch.value:
-        monkeypatch.setitem(target, patch.key, *patch.value)
-    elif patch.is_item:
-        monkeypatch.delitem(target, patch.key, raising=False)
-    elif patch.value:
-        monkeypatch.setattr(target, patch.key, patch.value[0], raising=False)
-    else:
-        monkeypatch.delattr(target, patch.key, raising=False)
 
 
 def _pass_breakpoint(*args: Any, **kwargs: Any) -> None:
     print("Passed a breakpoint: with --mpc-inline-rank, only that rank stops.", file=sys.stderr)
 
 
+@dataclass
 class Harness:
-    """Called on every rank in place of `fn`. `named` are its arguments that are fixtures."""
+    """Called on every rank in place of `fn`."""
 
-    def __init__(self, fn: Callable[..., Any], named: dict[str, Any], orders: Orders) -> None:
-        self._fn, self._named, self._orders = fn, named, orders
-        self._namespace = Namespace(getattr(fn, "test_method", fn), orders.world_size)
-        self._of_fixtures = [Namespace(one.function, orders.world_size) for one in orders.fixtures]
-        self._failure: BaseException | None = None
+    fn: Callable[..., Any]
+    world_size: int
+    inline_rank: int | None
+    relay: Relay
+    reporter: Reporter | None  # None leaves a failure to PartyError
+    patches: Sequence[Patch]
+    fixtures: Sequence[RankFixture]  # in the order of their set-up
+    checks: list[Callable[[], AbstractContextManager[None]]]  # around `fn` alone
+    is_example: bool = False
+    trace: bool = False
+    _namespaces: list[Namespace] = field(default_factory=list)
+    _failure: BaseException | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only while the job is pickled does it show which of a module's globals can travel."""
+        functions = [getattr(self.fn, "test_method", self.fn), *(x.function for x in self.fixtures)]
+        return vars(self) | {"_namespaces": [Namespace(fn, self.world_size) for fn in functions]}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        orders, result = self._orders, None
-        with relaying.relaying(orders), pytest.MonkeyPatch.context() as monkeypatch:
-            self._namespace.publish(monkeypatch)
-            if orders.inline_rank is None:
-                monkeypatch.setattr(pytest, "set_trace", uplink.set_trace)
-            elif not uplink.is_inline():
+        result = None
+        with self.relay.relaying() as monkeypatch:
+            self._namespaces[0].publish(monkeypatch)
+            if self.inline_rank is not None and not uplink.is_inline():
                 for name in ("sys.breakpointhook", "pdb.set_trace", "pytest.set_trace"):
                     monkeypatch.setattr(name, _pass_breakpoint)
             # The body's failure is reported first, since a teardown may wait for other ranks.
-            with self._reporting(), ExitStack() as cleanup, self._reporting():
-                for patch in orders.patches:
-                    _apply(patch, monkeypatch)
-                fixtures = Fixtures(cleanup)
-                for fixture in orders.shared:
-                    fixtures.value(fixture)
-                if orders.style is not None:
-                    attributes = attributes_of(self._fn)
+            with self._reporting(), Fixtures() as fixtures, self._reporting():
+                for patch in self.patches:
+                    patch.apply(monkeypatch)
+                with off_the_record():
+                    attributes = attributes_of(self.fn) if self.reporter else {}
                     attributes.update(fixtures.resolve(attributes))
-                for fixture in orders.fixtures:
-                    fixtures.value(fixture)
-                result = self._call(args, {**kwargs, **fixtures.resolve(self._named)})
+                    for fixture in self.fixtures:
+                        fixtures.value(fixture)
+                    kwargs = fixtures.resolve(kwargs) if self.reporter else kwargs
+                result = self._call(args, kwargs)
         # What a test returns is a mistake to report, and may be a share that cannot be sent.
-        return repr(type(result)) if orders.style and result is not None else result
+        return repr(type(result)) if self.reporter and result is not None else result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        orders = self._orders
-        with ExitStack() as checks:
-            checks.enter_context(running_with(orders.options))
-            checks.enter_context(warning_of_uncaught_exceptions(orders.place))
-            if orders.check_ranges:
-                from mpcpack.numerics import checking_ranges
-
-                checks.enter_context(checking_ranges())
-            if orders.example is not None:
-                imports = self._namespace.imports_hypothesis
-                checks.enter_context(examples.running(orders.example, imports_hypothesis=imports))
-            if orders.trace and current_party().rank == (orders.inline_rank or 0):
-                return uplink.step_through(self._fn, *args, **kwargs)
-            return self._fn(*args, **kwargs)
+        with ExitStack() as stack:
+            for check in self.checks:
+                stack.enter_context(check())
+            if self.is_example:
+                stack.enter_context(examples.running(self._namespaces[0].imports_hypothesis))
+            if self.trace and current_party().rank == (self.inline_rank or 0):
+                return uplink.step_through(self.fn, *args, **kwargs)
+            return self.fn(*args, **kwargs)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        pid = os.getpid()
         try:
             yield
         except (OutOfStep, LinkLost):
             raise
         except BaseException as error:
-            style = self._orders.style
             if uplink.is_inline() and isinstance(error, LEAVING):
                 raise
-            if style is None or error is self._failure or os.getpid() != pid:
+            if self.reporter is None or error is self._failure or not is_the_rank():
                 raise
             # After a skip, returning and not raising lets the other ranks go on, and perhaps fail.
-            if endings.report(error, style, self._orders.place):
+            if self.reporter.report(error):
                 self._failure = error
                 raise

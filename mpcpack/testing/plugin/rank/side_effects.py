@@ -13,6 +13,7 @@ from crypten.config import cfg
 
 from mpcpack.compat.parties import config_snapshot
 from mpcpack.compat.settings import flatten
+from mpcpack.testing.plugin.rank.namespaces import globals_of
 
 _MODES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "folder": (os.getcwd, os.chdir),
@@ -50,7 +51,7 @@ class SideEffects:
     """Notes the changes of its block to settings, to the fixture's globals and to `cls`."""
 
     def __init__(self, function: Callable[..., Any], cls: type | None) -> None:
-        self._namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        self._namespace = globals_of(function)
         self._class = cls
         self._class_names = partial(vars, cls) if cls else dict
 

@@ -48,7 +48,7 @@ class _ModuleView:
         self.__dict__ = namespace
 
 
-def _globals_of(fn: Callable[..., Any]) -> dict[str, Any]:
+def globals_of(fn: Callable[..., Any]) -> dict[str, Any]:
     return getattr(inspect.unwrap(fn), "__globals__", {})
 
 
@@ -59,7 +59,7 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 def _mentioned(fn: Callable[..., Any]) -> set[str]:
     """The names in a function, and in the functions and classes of its module that it leads to."""
-    namespace = _globals_of(fn)
+    namespace = globals_of(fn)
     names: set[str] = set()
     pending: list[Any] = [fn, type(getattr(fn, "__self__", None))]
     while pending:
@@ -109,7 +109,7 @@ class Namespace:
 
     def __init__(self, fn: Callable[..., Any], world_size: int) -> None:
         self._fn = fn
-        names, mentioned = self._names, _mentioned(fn)
+        names, mentioned = globals_of(fn), _mentioned(fn)
         self.imports_hypothesis = "hypothesis" in mentioned
         looks_up = mentioned & _LOOK_UPS or mentioned >= {"modules", "__name__"}
         module = sys.modules.get(names.get("__name__", ""))
@@ -123,26 +123,21 @@ class Namespace:
             )
             if _has_identity(value := names.get(alias, 0))
             and getattr(sys.modules.get(module), name, 0) is value
-            and module in sys.modules
             and not travels_by_value(sys.modules[module])
         ]
-
-    @property
-    def _names(self) -> dict[str, Any]:
-        return _globals_of(self._fn)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Imports as the job is loaded: later, an import could use up the test's random numbers."""
         vars(self).update(state)
-        self._names.update(self._others)
+        (names := globals_of(self._fn)).update(self._others)
         for module, name, alias in self._borrowed:
-            if alias in self._names:
-                self._names[alias] = getattr(import_module(module), name, self._names[alias])
+            if alias in names:
+                names[alias] = getattr(import_module(module), name, names[alias])
 
     def publish(self, monkeypatch: pytest.MonkeyPatch) -> None:
         """In a rank: lets pickle and monkeypatch find the test's module by its name."""
         modules: dict[str, Any] = sys.modules
-        names, name = self._names, self._names.get("__name__")
+        name = (names := globals_of(self._fn)).get("__name__")
         if not name or getattr(modules.get(name), "__dict__", None) is names:
             return
         for alias, module in self._modules.items():  # for whoever types at a debugger's prompt

@@ -3,10 +3,9 @@
 Each rank writes a data file beside the session's, and pytest-cov combines them at the end.
 """
 
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,40 +21,24 @@ def coverage_settings(folder: Path) -> dict[str, Any] | None:
     module = sys.modules.get("coverage")
     if module is None or (current := module.Coverage.current()) is None:
         return None
-    settings = {name: current.get_option(f"run:{name}") for name in _COPIED}
     return {
-        **{name: value for name, value in settings.items() if value},
+        **{name: value for name in _COPIED if (value := current.get_option(f"run:{name}"))},
         "data_file": str(folder / current.get_option("run:data_file")),
         "config_file": current.config.config_file or False,
-        "folder": str(folder),
     }
 
 
 @contextmanager
-def _working_in(folder: str) -> Iterator[None]:
-    before = os.open(".", os.O_PATH)
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.fchdir(before)
-        os.close(before)
-
-
-@contextmanager
-def measuring_coverage(settings: dict[str, Any]) -> Iterator[None]:
+def measuring_coverage(settings: dict[str, Any], folder: Path) -> Iterator[None]:
     from coverage import Coverage
 
-    key, arguments = repr(settings), dict(settings)
-    folder = arguments.pop("folder")
-    with _working_in(folder):
-        if key not in _in_this_rank:
-            _in_this_rank[key] = Coverage(data_suffix=True, **arguments)
+    with chdir(folder):
+        if (key := repr(settings)) not in _in_this_rank:
+            _in_this_rank[key] = Coverage(data_suffix=True, **settings)
             _in_this_rank[key].set_option("run:disable_warnings", _QUIET)
         (measurement := _in_this_rank[key]).start()
     try:
         yield
     finally:
         measurement.stop()
-        with _working_in(folder):
-            measurement.save()
+        measurement.save()
