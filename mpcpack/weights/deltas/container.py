@@ -23,13 +23,8 @@ _TRIAL_BYTES = 32 << 10
 _FEWEST_BYTES_TO_SPLIT = 512
 
 
-def xor(block: bytes, other: bytes) -> bytes:
-    return (np.frombuffer(block, np.uint8) ^ np.frombuffer(other, np.uint8)).tobytes()
-
-
 class Writer:
     def __init__(self, stream: BinaryIO) -> None:
-        self.size = 0
         self._stream = stream
         self._checksum = xxhash.xxh3_128()
         # The planes are noise with skewed byte counts: a harder search for repeats finds nothing.
@@ -39,7 +34,6 @@ class Writer:
     def _write(self, data: bytes) -> None:
         self._stream.write(data)
         self._checksum.update(data)
-        self.size += len(data)
 
     def _planes(self, block: bytes, count: int) -> list[bytes]:
         values = np.frombuffer(block, np.uint8)

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import xxhash
 
 from mpcpack.packing.files import atomic_write, refuse_replacing_inputs
-from mpcpack.weights.deltas.container import Writer, xor
-from mpcpack.weights.deltas.manifest import Entry, Manifest, to_json
+from mpcpack.weights.deltas.container import Writer
+from mpcpack.weights.deltas.manifest import to_json
 from mpcpack.weights.deltas.planning import Span, plan_spans
-from mpcpack.weights.deltas.trees import BLOCK_BYTES, File, Meter, Progress, list_tree
+from mpcpack.weights.deltas.trees import File, Meter, Progress, blocks, list_tree
 
 
 @dataclass(frozen=True)
@@ -76,37 +77,42 @@ def create_delta(
     refuse_replacing_inputs(Path(out), (f.path for f in base_tree.files + tuned_tree.files))
     with atomic_write(out, overwrite=overwrite) as stream:
         plan = plan_spans(base_tree, tuned_tree)
-        used = {s.counterpart.file for spans in plan.values() for s in spans if s.counterpart}
+        used = {span.base for spans in plan.values() for span in spans}
         needed = [file for file in base_tree.files if file in used or not base_tree.is_folder]
-        tuned_bytes = sum(file.size for file in plan)
-        meter = Meter(progress, tuned_bytes + sum(file.size for file in needed))
-        digests = {file: file.digest(meter) for file in needed}
-        writer = Writer(stream)
-        entries = [_write_file(writer, file, spans, meter) for file, spans in plan.items()]
-        writer.finish(to_json(Manifest(digests, tuned_tree.is_folder, tuned_tree.folders, entries)))
-    return DeltaReport(tuned_bytes, writer.size, tuple(_unmatched(plan)), (*tuned_tree.left_out,))
+        meter = Meter(progress, sum(file.size for file in (*plan, *needed)))
+        bases = [{"name": f.name, "size": f.size, "digest": f.digest(meter)} for f in needed]
+        writer, numbers = Writer(stream), {file: number for number, file in enumerate(needed)}
+        files = [
+            {
+                "name": file.name,
+                "executable": file.executable,
+                "digest": _write_file(writer, file, spans, meter),
+                "spans": [to_json(span, numbers) for span in spans],
+            }
+            for file, spans in plan.items()
+        ]
+        layout = {"is_folder": tuned_tree.is_folder, "folders": tuned_tree.folders}
+        writer.finish({"base": bases, **layout, "files": files})
+        sizes = sum(file.size for file in plan), stream.tell()
+    return DeltaReport(*sizes, tuple(_unmatched(plan)), tuple(tuned_tree.left_out))
 
 
-def _write_file(writer: Writer, file: File, spans: list[Span], meter: Meter) -> Entry:
-    digest = xxhash.xxh3_128()
-    start = 0
+def _write_file(writer: Writer, file: File, spans: list[Span], meter: Meter) -> str:
+    """Writes the blocks of one tuned file, and returns its digest."""
+    digest, start = xxhash.xxh3_128(), 0
     for span in spans:
-        for offset in range(0, span.size, BLOCK_BYTES):
-            block = file.read(start + offset, min(BLOCK_BYTES, span.size - offset))
+        for offset, size in blocks(span.size):
+            block = file.read(start + offset, size)
             digest.update(block)
-            if span.counterpart:
-                block = xor(block, span.counterpart.read(offset, len(block)))
-            writer.write_block(block, span.tensor.width if span.tensor else None)
-            meter.advance(len(block))
+            writer.write_block(span.xor(offset, block), span.tensor.width if span.tensor else None)
+            meter.advance(size)
         start += span.size
-    return Entry(file.name, file.executable, digest.hexdigest(), spans)
+    return digest.hexdigest()
 
 
 def _unmatched(plan: dict[File, list[Span]]) -> Iterator[Unmatched]:
     for file, spans in plan.items():
-        start = 0
-        for span in spans:
-            if span.counterpart is None:
-                tensor = span.tensor.name if span.tensor else None
-                yield Unmatched(file.name, start, span.size, tensor)
-            start += span.size
+        starts = accumulate((span.size for span in spans), initial=0)
+        for span, start in zip(spans, starts, strict=False):
+            if span.base is None:
+                yield Unmatched(file.name, start, span.size, getattr(span.tensor, "name", None))

@@ -1,113 +1,63 @@
-"""The table of contents of a delta, to and from JSON values."""
+"""The table of contents of a delta, which is JSON, and the checks of one from outside."""
 
-from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any
 
-from mpcpack.weights.deltas.planning import Counterpart, Span
+from mpcpack.weights.deltas.planning import Span
 from mpcpack.weights.deltas.tensors import FLOAT_WIDTHS
 from mpcpack.weights.deltas.trees import File
 
-_T = TypeVar("_T")
+_SCHEMA = {
+    "base": [{"name": str, "size": int, "digest": str}],
+    "is_folder": bool,
+    "folders": [str],
+    "files": [{"name": str, "executable": bool, "digest": str, "spans": [list]}],
+}
 
 
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    executable: bool
-    digest: str
-    spans: list[Span]
+def _conforms(value: Any, schema: Any) -> bool:
+    if isinstance(schema, dict):
+        return type(value) is dict and all(_conforms(value.get(key), schema[key]) for key in schema)
+    if isinstance(schema, list):
+        return type(value) is list and all(_conforms(item, *schema) for item in value)
+    return type(value) is schema and (schema is not int or value >= 0)
 
 
-@dataclass(frozen=True)
-class Manifest:
-    base_digests: dict[File, str]
-    is_folder: bool
-    folders: list[str]
-    entries: list[Entry]
+def to_json(span: Span, numbers: dict[File, int]) -> list[int | str]:
+    counterpart = [numbers[span.base], span.start, *span.dtypes] if span.base else []
+    return [span.size, *counterpart]
 
 
-def to_json(manifest: Manifest) -> dict[str, Any]:
-    numbers = {file: number for number, file in enumerate(manifest.base_digests)}
-
-    def span_to_json(span: Span) -> list[Any]:
-        if (other := span.counterpart) is None:
-            return [span.size]
-        return [span.size, numbers[other.file], other.start, *(other.dtypes or ())]
-
-    return {
-        "base": [
-            {"name": file.name, "size": file.size, "digest": digest}
-            for file, digest in manifest.base_digests.items()
-        ],
-        "is_folder": manifest.is_folder,
-        "folders": manifest.folders,
-        "files": [
-            {
-                "name": entry.name,
-                "executable": entry.executable,
-                "digest": entry.digest,
-                "spans": [span_to_json(span) for span in entry.spans],
-            }
-            for entry in manifest.entries
-        ],
-    }
-
-
-def from_json(values: Any, base: Path) -> Manifest:
-    """Places the base's files under `base`. A ValueError says what is out of order."""
-    base_files = [
-        File(name, base / name if base.is_dir() else base, _count(each["size"]))
-        for each in values["base"]
-        for name in [_inner_path(each["name"])]
-    ]
-    digests = [_typed(each["digest"], str) for each in values["base"]]
-    entries = [
-        Entry(
-            _inner_path(each["name"]),
-            _typed(each["executable"], bool),
-            _typed(each["digest"], str),
-            [_span(span, base_files) for span in each["spans"]],
-        )
-        for each in values["files"]
-    ]
-    folders = [_inner_path(name) for name in _typed(values["folders"], list)]
-    names, parents = [*folders, *(entry.name for entry in entries)], {"", *folders}
+def base_and_spans(manifest: Any, base: Path) -> tuple[list[File], list[list[Span]]]:
+    """The files needed under `base`, and each tuned file's spans. A ValueError names a fault."""
+    if not _conforms(manifest, _SCHEMA):
+        raise ValueError("its manifest is malformed")
+    folders, files = manifest["folders"], manifest["files"]
+    names, parents = [*folders, *(entry["name"] for entry in files)], {"", *folders}
+    for name in [*names, *(entry["name"] for entry in manifest["base"])]:
+        for part in name.split("/"):
+            if part in ("", "..") or "\0" in part or PurePath(part).name != part:
+                raise ValueError(f"the entry {name!r} points outside its folder")
     if len(set(names)) < len(names) or any(n.rpartition("/")[0] not in parents for n in names):
         raise ValueError("its entries do not form a tree")
-    if not _typed(values["is_folder"], bool) and (folders or len(entries) != 1):
+    if not manifest["is_folder"] and (folders or len(files) != 1):
         raise ValueError("it should hold exactly one file")
-    base_digests = dict(zip(base_files, digests, strict=True))
-    return Manifest(base_digests, values["is_folder"], folders, entries)
+    needed = [
+        File(entry["name"], base / entry["name"] if base.is_dir() else base, entry["size"])
+        for entry in manifest["base"]
+    ]
+    return needed, [[_span(fields, needed) for fields in entry["spans"]] for entry in files]
 
 
-def _span(values: Any, base_files: list[File]) -> Span:
-    size = _count(values[0])
-    if len(values) == 1:
-        return Span(size)
-    dtypes = (values[3], values[4]) if len(values) > 3 else None
-    other = Counterpart(base_files[_count(values[1])], _count(values[2]), dtypes)
-    if other.start + other.stored_size(size) > other.file.size:
+def _span(fields: list[Any], needed: list[File]) -> Span:
+    if len(fields) not in (1, 3, 5) or not _conforms(fields[:3], [int]):
+        raise ValueError("a span is malformed")
+    if len(fields) == 1:
+        return Span(*fields)
+    size, number, start, *dtypes = fields
+    span = Span(size, needed[number], start, tuple(dtypes))
+    if start + span.in_base(size) > needed[number].size:
         raise ValueError("an entry reads past the end of the base")
     if dtypes and size % FLOAT_WIDTHS[dtypes[1]]:
         raise ValueError("an entry ends inside a number")
-    return Span(size, other)
-
-
-def _inner_path(name: Any) -> str:
-    for part in _typed(name, str).split("/"):
-        if part in ("", "..") or "\0" in part or PurePath(part).name != part:
-            raise ValueError(f"the entry {name!r} points outside its folder")
-    return name
-
-
-def _typed(value: Any, kind: type[_T]) -> _T:
-    if type(value) is not kind:
-        raise TypeError(value)
-    return value
-
-
-def _count(value: Any) -> int:
-    if _typed(value, int) < 0:
-        raise TypeError(value)
-    return value
+    return span

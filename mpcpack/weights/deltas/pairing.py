@@ -69,10 +69,8 @@ def _changed_prefixes(
     votes: Counter[tuple[str, str]] = Counter()
     for tensor in tuned:
         ending = next((each for each in _endings(tensor.name) if each in owners), "")
-        if not ending:
-            continue
-        names = [ending] if ending in base else owners[ending]
-        if len(names) > 1 or names[0] in taken:
+        names = [ending] if ending in base else owners.get(ending, [])
+        if not ending or len(names) > 1 or names[0] in taken:
             continue
         if any(other.shape[1:] == tensor.shape[1:] for other in base[names[0]]):
             votes[tensor.name.removesuffix(ending), names[0].removesuffix(ending)] += 1
@@ -81,17 +79,12 @@ def _changed_prefixes(
 
 def _pair_by_values(base: list[Tensor], tuned: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Catches what names miss: `gamma` that became `weight`, or a tied matrix stored twice."""
-    base_by_shape, tuned_by_shape = defaultdict(list), defaultdict(list)
-    for tensor in base:
-        base_by_shape[tensor.shape].append(tensor)
-    for tensor in tuned:
-        tuned_by_shape[tensor.shape].append(tensor)
-    for shape in base_by_shape.keys() & tuned_by_shape.keys():
-        candidates = base_by_shape[shape]
+    for shape in {tensor.shape for tensor in base} & {tensor.shape for tensor in tuned}:
+        candidates = [tensor for tensor in base if tensor.shape == shape]
         samples = [_sample(each) for each in candidates]
         copies = dict(zip(samples, candidates, strict=True))
         directions = np.stack(list(map(_direction, candidates, samples)))
-        for tensor in tuned_by_shape[shape]:
+        for tensor in (each for each in tuned if each.shape == shape):
             sample = _sample(tensor)
             correlations = directions @ _direction(tensor, sample)
             # Zeros match any other zeros, and an XOR with zeros hides nothing.

@@ -6,37 +6,40 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
+
 from mpcpack.weights.deltas.pairing import pair_tensors
 from mpcpack.weights.deltas.tensors import FLOAT_WIDTHS, Tensor, cast, list_tensors
-from mpcpack.weights.deltas.trees import File, Tree
+from mpcpack.weights.deltas.trees import File, Meter, Tree
 
 _SHARD_NUMBER = re.compile(r"[-_.]?\d+(-of-\d+)?")
 
 
 @dataclass(frozen=True)
-class Counterpart:
-    """Bytes of the base from `start` on, converted between two float types if `dtypes` is set."""
-
-    file: File
-    start: int
-    dtypes: tuple[str, str] | None = None
-
-    def stored_size(self, size: int) -> int:
-        """How many bytes of the file it takes to cover `size` tuned bytes."""
-        if self.dtypes is None:
-            return size
-        return size // FLOAT_WIDTHS[self.dtypes[1]] * FLOAT_WIDTHS[self.dtypes[0]]
-
-    def read(self, offset: int, size: int) -> bytes:
-        data = self.file.read(self.start + self.stored_size(offset), self.stored_size(size))
-        return data if self.dtypes is None else cast(data, *self.dtypes)
-
-
-@dataclass(frozen=True)
 class Span:
+    """Tuned bytes. Their counterpart lies in `base` from `start` on, if they have one.
+
+    It is converted from one of two float `dtypes` to the other, if those are given.
+    """
+
     size: int
-    counterpart: Counterpart | None = None
+    base: File | None = None
+    start: int = 0
+    dtypes: tuple[str, ...] = ()
     tensor: Tensor | None = None
+
+    def in_base(self, size: int) -> int:
+        """How many bytes of the base it takes to cover `size` tuned bytes."""
+        source, target = map(FLOAT_WIDTHS.__getitem__, self.dtypes) if self.dtypes else (1, 1)
+        return size // target * source
+
+    def xor(self, offset: int, block: bytes) -> bytes:
+        """Turns a tuned block into what the delta stores, and back."""
+        if self.base is None:
+            return block
+        other = self.base.read(self.start + self.in_base(offset), self.in_base(len(block)))
+        other = cast(other, *self.dtypes) if self.dtypes else other
+        return (np.frombuffer(block, np.uint8) ^ np.frombuffer(other, np.uint8)).tobytes()
 
 
 def plan_spans(base: Tree, tuned: Tree) -> dict[File, list[Span]]:
@@ -58,22 +61,18 @@ def plan_spans(base: Tree, tuned: Tree) -> dict[File, list[Span]]:
 def _tensor_spans(
     file: File, tensors: list[Tensor], pairs: dict[Tensor, Tensor], header_sizes: dict[File, int]
 ) -> Iterator[Span]:
-    end = header_sizes[file]
+    size = header_sizes[file]
     origin = next((pairs[tensor].file for tensor in tensors if tensor in pairs), None)
-    yield Span(end, Counterpart(origin, 0) if origin and header_sizes[origin] == end else None)
+    yield Span(size, origin if origin and header_sizes[origin] == size else None)
     for tensor in tensors:
-        yield Span(tensor.start - end)
         covered = 0
         if other := pairs.get(tensor):
-            dtypes, available = None, other.size
-            if other.dtype != tensor.dtype and {other.dtype, tensor.dtype} <= FLOAT_WIDTHS.keys():
-                dtypes = (other.dtype, tensor.dtype)
-                available = other.size // other.width * tensor.width
+            dtypes = (other.dtype, tensor.dtype)
+            converts = len(FLOAT_WIDTHS.keys() & dtypes) == 2
+            available = other.size // other.width * tensor.width if converts else other.size
             covered = min(tensor.size, available)
-            yield Span(covered, Counterpart(other.file, other.start, dtypes), tensor)
-        yield Span(tensor.size - covered, None, tensor)
-        end = tensor.start + tensor.size
-    yield Span(file.size - end)
+            yield Span(covered, other.file, other.start, dtypes if converts else (), tensor)
+        yield Span(tensor.size - covered, tensor=tensor)
 
 
 class _WholeFiles:
@@ -81,7 +80,7 @@ class _WholeFiles:
 
     def __init__(self, base: Tree, tuned: Tree) -> None:
         self._base, self._tuned = base, tuned
-        self._digest = cache(File.digest)
+        self._digest = cache(lambda file: file.digest(Meter()))
         self._base_shards, self._tuned_shards = _shard_sets(base), _shard_sets(tuned)
         self._by_name = {file.name: file for file in base.files}
         self._by_last_name = {file.path.name: file for file in base.files}
@@ -95,7 +94,7 @@ class _WholeFiles:
         for other in others:
             start = min(skipped, other.size)
             size = min(left, other.size - start)
-            yield Span(size, Counterpart(other, start))
+            yield Span(size, other, start)
             skipped -= start
             left -= size
         yield Span(left)

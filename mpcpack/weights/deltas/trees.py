@@ -1,7 +1,7 @@
 """Lists and reads the files on either side of a delta."""
 
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,16 +14,23 @@ BLOCK_BYTES = 4 << 20
 Progress = Callable[[int, int], object]
 
 
+def blocks(size: int) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each block of that many bytes."""
+    return ((start, min(BLOCK_BYTES, size - start)) for start in range(0, size, BLOCK_BYTES))
+
+
+@dataclass
 class Meter:
     """Tells a caller's `progress(done, total)` how many bytes have been handled."""
 
-    def __init__(self, progress: Progress | None, total: int) -> None:
-        self._progress, self._total, self._done = progress, total, 0
+    progress: Progress | None = None
+    total: int = 0
+    done: int = 0
 
     def advance(self, size: int) -> None:
-        self._done += size
-        if self._progress is not None:
-            self._progress(self._done, self._total)
+        self.done += size
+        if self.progress is not None:
+            self.progress(self.done, self.total)
 
 
 @dataclass(frozen=True)
@@ -41,13 +48,11 @@ class File:
             raise PackError(f"{self.path} shrank while it was being read. Run the command again.")
         return data
 
-    def digest(self, meter: Meter | None = None) -> str:
+    def digest(self, meter: Meter) -> str:
         digest = xxhash.xxh3_128()
-        for start in range(0, self.size, BLOCK_BYTES):
-            block = self.read(start, min(BLOCK_BYTES, self.size - start))
-            digest.update(block)
-            if meter is not None:
-                meter.advance(len(block))
+        for start, size in blocks(self.size):
+            digest.update(self.read(start, size))
+            meter.advance(size)
         return digest.hexdigest()
 
 
