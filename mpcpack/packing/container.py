@@ -87,7 +87,7 @@ def blaming_the_bytes(problem: str, advice: str = "") -> Iterator[None]:
     """What was read comes from outside, so whatever goes wrong in using it is a PackError."""
     try:
         yield
-    except (MpcpackError, ImportError, MemoryError):
+    except (MpcpackError, ImportError, MemoryError, OSError):
         raise
     except RecursionError:
         raise too_deep() from None

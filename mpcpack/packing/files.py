@@ -2,19 +2,11 @@
 
 import errno
 import os
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
-
-
-def refuse_existing(path: Path) -> None:
-    if os.path.lexists(path):
-        raise FileExistsError(
-            f"{path} already exists. Pass --force (overwrite=True in Python) to replace it."
-        )
 
 
 def refuse_replacing_inputs(out: Path, inputs: Iterable[Path]) -> None:
@@ -31,7 +23,7 @@ def refuse_replacing_inputs(out: Path, inputs: Iterable[Path]) -> None:
             )
 
 
-def check_output(path: Path, *, is_folder: bool, overwrite: bool) -> None:
+def _check_output(path: Path, *, is_folder: bool, overwrite: bool) -> None:
     if path.is_dir() and not is_folder:
         raise IsADirectoryError(f"{path} is a folder; give the name of a file to write.")
     if not path.parent.is_dir():
@@ -43,8 +35,10 @@ def check_output(path: Path, *, is_folder: bool, overwrite: bool) -> None:
     if path.exists() and not (path.is_file() or path.is_dir()):  # such as /dev/null
         raise FileExistsError(f"{path} is a device, pipe or socket. Choose another output.")
     is_empty_folder = path.is_dir() and not path.is_symlink() and not any(path.iterdir())
-    if not (overwrite or is_empty_folder):
-        refuse_existing(path)
+    if os.path.lexists(path) and not (overwrite or is_empty_folder):
+        raise FileExistsError(
+            f"{path} already exists. Pass --force (overwrite=True in Python) to replace it."
+        )
 
 
 def sync(path: Path) -> None:
@@ -68,18 +62,15 @@ def create_file(path: Path, mode: int = 0o666) -> BinaryIO:
 @contextmanager
 def scratch_folder(beside: Path) -> Iterator[Path]:
     """A hidden folder on the same file system as `beside`, so that a rename can leave it."""
-    folder = beside.absolute().with_name(f".{secrets.token_hex(8)}.partial")
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    parent = beside.absolute().parent
+    with TemporaryDirectory(".partial", ".", parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @contextmanager
 def atomic_output(path: Path, *, is_folder: bool, overwrite: bool) -> Iterator[Path]:
     """Where to build a file, or an empty folder to fill. It becomes `path` if all goes well."""
-    check_output(path, is_folder=is_folder, overwrite=overwrite)
+    _check_output(path, is_folder=is_folder, overwrite=overwrite)
     with scratch_folder(path) as scratch:
         new, old = scratch / "new", scratch / "old"
         if is_folder:
@@ -87,7 +78,7 @@ def atomic_output(path: Path, *, is_folder: bool, overwrite: bool) -> Iterator[P
         yield new
         for written in (*new.rglob("*"), new):
             sync(written)
-        check_output(path, is_folder=is_folder, overwrite=overwrite)
+        _check_output(path, is_folder=is_folder, overwrite=overwrite)
         try:
             if is_folder and os.path.lexists(path):  # no rename replaces a full folder
                 path.rename(old)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from mpcpack.errors import PackError
-from mpcpack.packing.files import refuse_existing, refuse_replacing_inputs
+from mpcpack.packing.files import atomic_write, refuse_replacing_inputs
 from mpcpack.weights.declassifying.onnx_models import declassify_onnx
-from mpcpack.weights.declassifying.packed_models import declassify_packed, is_packed
+from mpcpack.weights.declassifying.packed_models import declassify_packed
 from mpcpack.weights.declassifying.scrubbing import DeclassifyReport, Scrubber
 from mpcpack.weights.declassifying.tensor_data import Layout
 
@@ -41,12 +41,16 @@ def declassify(
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     refuse_replacing_inputs(out, [path])
-    if not overwrite:
-        refuse_existing(out)
-    if not is_packed(path):
-        declassify_onnx(path, out, scrubber, external_data, overwrite)
-    elif external_data in (None, "inline"):
-        declassify_packed(path, out, scrubber, key, overwrite)
-    else:
-        raise PackError(f"{path} is not an ONNX model, and only those can have external data.")
+    with atomic_write(out, overwrite=overwrite) as stream:
+        if not _is_packed(path):
+            stream.write(declassify_onnx(path, out, scrubber, external_data, overwrite))
+        elif external_data in (None, "inline"):
+            stream.write(declassify_packed(path, scrubber, key))
+        else:
+            raise PackError(f"{path} is not an ONNX model, and only those can have external data.")
     return scrubber.report()
+
+
+def _is_packed(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(9)[4:] == b"\0\0\0\0{"  # safetensors: a 64-bit length, then JSON

@@ -1,6 +1,7 @@
 """Declassifies an ONNX model."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,7 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, helper
 
 from mpcpack.errors import PackError
-from mpcpack.packing.files import (
-    atomic_write,
-    refuse_existing,
-    refuse_replacing_inputs,
-    scratch_folder,
-    sync,
-)
+from mpcpack.packing.files import atomic_output, refuse_replacing_inputs, scratch_folder
 from mpcpack.weights.declassifying.flow import Flow, Stored
 from mpcpack.weights.declassifying.randomising import is_integer
 from mpcpack.weights.declassifying.scrubbing import Scrubber
@@ -29,12 +24,7 @@ from mpcpack.weights.declassifying.tensor_data import (
 from mpcpack.weights.declassifying.uses import find_uses
 
 _PROVENANCE = ("training_info", "producer_name", "producer_version", "domain", "model_version")
-_ATTRIBUTE_FIELDS = {
-    AttributeProto.FLOAT: ("f", np.float32),
-    AttributeProto.FLOATS: ("floats", np.float32),
-    AttributeProto.INT: ("i", np.int64),
-    AttributeProto.INTS: ("ints", np.int64),
-}
+_ATTRIBUTE_TYPES = {"FLOAT": np.float32, "FLOATS": np.float32, "INT": np.int64, "INTS": np.int64}
 
 
 def parse_model(data: bytes, name: object) -> ModelProto:
@@ -95,7 +85,7 @@ def scrub_model(
             if message.type == AttributeProto.STRING:
                 message.s = scrubber.text(stored.name, message.s)
             elif (new := scrub(stored, _read_attribute(message))) is not None:
-                _set_attribute(message, new)
+                message.CopyFrom(helper.make_attribute(message.name, new.tolist()))
             continue
         if sparse := isinstance(message, SparseTensorProto):
             indices = read_tensor(message.indices, folder)
@@ -109,43 +99,34 @@ def scrub_model(
 
 
 def _read_attribute(attribute: AttributeProto) -> np.ndarray:
-    if attribute.type in _ATTRIBUTE_FIELDS:
-        return np.array(helper.get_attribute_value(attribute), _ATTRIBUTE_FIELDS[attribute.type][1])
+    if dtype := _ATTRIBUTE_TYPES.get(AttributeProto.AttributeType.Name(attribute.type)):
+        return np.array(helper.get_attribute_value(attribute), dtype)
     return np.empty(len(attribute.strings) or (), object)
-
-
-def _set_attribute(attribute: AttributeProto, values: np.ndarray) -> None:
-    field = _ATTRIBUTE_FIELDS[attribute.type][0]
-    if values.ndim:
-        getattr(attribute, field)[:] = values.tolist()
-    else:
-        setattr(attribute, field, values.item())
 
 
 def declassify_onnx(
     path: Path, out: Path, scrubber: Scrubber, layout: Layout | None, overwrite: bool
-) -> None:
+) -> bytes:
+    """Writes the copy's external data beside `out`, and returns its model."""
     model = parse_model(path.read_bytes(), path)
     tensors = (each for each in _messages(model) if isinstance(each, TensorProto))
     data_files = {data_file(tensor, path.parent) for tensor in tensors if is_external(tensor)}
     refuse_replacing_inputs(out, data_files)
     like_input: Layout = "per-tensor" if len(data_files) > 1 else "one-file"
 
-    with atomic_write(out, overwrite=overwrite) as stream, scratch_folder(out) as scratch:
+    with scratch_folder(out) as scratch, ExitStack() as outputs:
         writer = TensorWriter(scratch, out.name, layout or like_input, moves_out=bool(layout))
         scrub_model(model, Flow(model), scrubber, path.parent, writer)
         try:
-            stream.write(model.SerializeToString())
+            serialized = model.SerializeToString()
         except (EncodeError, ValueError) as error:
             raise PackError(
                 "The model is too large for one ONNX file. Pass --external-data one-file."
             ) from error
         for name in writer.files:
             refuse_replacing_inputs(out.with_name(name), [path, *data_files])
-            if not overwrite or out.with_name(name).is_dir():
-                refuse_existing(out.with_name(name))
-            sync(scratch / name)
+            output = atomic_output(out.with_name(name), is_folder=False, overwrite=overwrite)
+            (scratch / name).rename(outputs.enter_context(output))
         if writer.files and overwrite:
             out.unlink(missing_ok=True)  # an old model must never be found beside new data
-        for name in writer.files:
-            (scratch / name).replace(out.with_name(name))
+    return serialized

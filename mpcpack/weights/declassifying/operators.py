@@ -22,7 +22,7 @@ class Role(Enum):
 def _table(**entries: str) -> dict[tuple[str, int], str]:
     """From `what="Op:1,2 Other:0"` to `{("Op", 1): "what", ...}`."""
     return {
-        (operator, int(slot)): what.replace("_", " ")
+        (operator, int(slot)): what
         for what, words in entries.items()
         for operator, slots in (word.split(":") for word in words.split())
         for slot in slots.split(",")
@@ -99,7 +99,7 @@ LEARNED_ATTRIBUTES = """base_values class_weights coefficients imputed_value_flo
 def role_of(operator: str, slot: int) -> tuple[Role, str]:
     """The role of a standard operator's input, and words for it."""
     if what := _STRUCTURE.get((operator, slot)):
-        return Role.STRUCTURE, f"{what} of {operator}"
+        return Role.STRUCTURE, f"{what.replace('_', ' ')} of {operator}"
     if name := _OTHER_ROLES.get((operator, slot)):
-        return Role[name.replace(" ", "_")], operator
+        return Role[name], operator
     return _ROLE_OF_OTHER_INPUTS.get(operator, Role.OPERAND), operator

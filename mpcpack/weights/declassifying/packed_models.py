@@ -9,8 +9,7 @@ import numpy as np
 
 from mpcpack.errors import PackError
 from mpcpack.packing import document_kind, pack_document, unpack_document
-from mpcpack.packing.container import check_version
-from mpcpack.packing.files import atomic_write
+from mpcpack.packing.container import blaming_the_bytes, check_version
 from mpcpack.weights.declassifying.flow import Flow
 from mpcpack.weights.declassifying.onnx_models import parse_model, scrub_model
 from mpcpack.weights.declassifying.operators import Role
@@ -25,22 +24,15 @@ _BUFFER_ROLES = {"running_mean": Role.WEIGHT, "running_var": Role.VARIANCE}
 _Record = dict[str, Any]
 
 
-def is_packed(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return stream.read(9)[4:] == b"\0\0\0\0{"  # safetensors: a 64-bit length, then JSON
-
-
-def declassify_packed(path: Path, out: Path, scrubber: Scrubber, key: Any, overwrite: bool) -> None:
+def declassify_packed(path: Path, scrubber: Scrubber, key: Any) -> bytes:
     try:
-        structure, weights = _read(path.read_bytes(), key)
-        _scrub(structure, weights, scrubber)
+        with blaming_the_bytes("Its packed model is malformed"):
+            structure, weights = _read(path.read_bytes(), key)
+            _scrub(structure, weights, scrubber)
     except PackError as error:
         raise PackError(f"Cannot declassify {path}. {error}") from error
-    except (LookupError, TypeError, AttributeError) as error:
-        raise PackError(f"Cannot declassify {path}. Its packed model is malformed.") from error
     document = {"version": _VERSION, "structure": structure, "weights": weights, "encoded": False}
-    with atomic_write(out, overwrite=overwrite) as stream:
-        stream.write(pack_document(_KIND, document))
+    return pack_document(_KIND, document)
 
 
 def _read(packed: bytes, key: Any) -> tuple[_Record, dict[str, Any]]:

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from mpcpack.errors import PackError
+from mpcpack.packing.container import blaming_the_bytes
 
 Layout = Literal["inline", "one-file", "per-tensor"]
 
@@ -38,7 +39,7 @@ def data_file(tensor: TensorProto, folder: Path) -> Path:
 
 
 def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
-    try:
+    with blaming_the_bytes(f"The tensor {tensor.name!r} is damaged", "Export the model again."):
         if is_external(tensor):
             data = read_external(tensor, folder)
             # A message of its own, because protobuf frees nothing that was once in the model.
@@ -48,13 +49,6 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
         if tensor.data_type == TensorProto.STRING:
             return np.empty(len(tensor.string_data), object)
         return numpy_helper.to_array(tensor)
-    except PackError:
-        raise
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
-        raise PackError(
-            f"The tensor {tensor.name!r} is truncated or damaged: its data does not fit its type "
-            "and shape. Export the model again."
-        ) from error
 
 
 def _byte_count(tensor: TensorProto) -> int:
