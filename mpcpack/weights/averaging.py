@@ -12,10 +12,10 @@ from mpcpack.packing import document_kind, pack_document, unpack_document
 from mpcpack.packing.container import blaming_the_bytes
 from mpcpack.weights import chain, ckks
 from mpcpack.weights.lossless import Zstd
-from mpcpack.weights.tree import Position, Tree, dtype_name, is_dense, tensor_view
+from mpcpack.weights.tree import Position, Tree, dtype_name, is_dense, map_values, tensor_view
 
 # Stages that an average may pass through while the values are encrypted.
-_LINEAR = ("noise", "bfloat16")
+_LINEAR = {"noise", "bfloat16", "ckks"}
 
 
 def average(
@@ -37,7 +37,13 @@ def average(
         )
     documents = [unpack_document(one, kind) for one in packed]
     with blaming_the_bytes("Cannot decode the parties' weights"):
-        return pack_document(kind, _Averager(fractions, key).merge(documents, Position()))
+        if kind == chain.KIND:
+            return pack_document(kind, _merge_encoded(documents, fractions, key))
+        encoded = [each.pop("weights") for each in documents if kind == "model" and each["encoded"]]
+        merged = _merge(documents, fractions)
+        if encoded:
+            merged["weights"] = _merge_encoded(encoded, fractions, key)
+        return pack_document(kind, merged)
 
 
 def _fractions(weights: Iterable[float] | None, count: int) -> list[float]:
@@ -59,86 +65,64 @@ def _differ(place: Position, difference: str) -> PackError:
     )
 
 
-class _Averager:
-    def __init__(self, fractions: list[float], key: Any) -> None:
-        self._fractions = fractions
-        self._key = key
+def _merge(parties: list[Any], fractions: list[float]) -> Any:
+    """Averages tensors, and requires everything else to be the same for all parties."""
+    first, *others = ({at.path: value for value, at in Tree(data).leaves()} for data in parties)
+    if paths := [path for other in others for path in other.keys() ^ first.keys()]:
+        raise _differ(Position(paths[0]), "structure")
+    return map_values(
+        lambda value, at: _mean([value, *(other[at.path] for other in others)], fractions, at),
+        parties[0],
+    )
 
-    def merge(self, values: list[Any], place: Position) -> Any:
-        """Averages tensors, and requires everything else to be the same for all parties."""
-        first = values[0]
-        if any(type(value) is not type(first) for value in values):
-            raise _differ(place, "structure")
-        if isinstance(first, dict):
-            if any(value.keys() != first.keys() for value in values):
-                raise _differ(place, "names")
-            if chain.VERSION_KEY in first:
-                return self._merge_encoded(values)
-            merged = first.copy()
-            for name in first:
-                parts = [value[name] for value in values]
-                merged[name] = self.merge(parts, Position((*place.path, name)))
-            if hasattr(first, "_metadata"):
-                vars(merged).update(vars(first))
-            return merged
-        if type(first) in (list, tuple):
-            if any(len(value) != len(first) for value in values):
-                raise _differ(place, "length")
-            columns = enumerate(zip(*values, strict=True))
-            return type(first)(
-                self.merge(list(parts), Position((*place.path, i))) for i, parts in columns
-            )
-        if is_dense(first):
-            return self._mean(values, place)
-        if isinstance(first, np.ndarray) and tensor_view(first) is not None:
-            return self._mean(list(map(tensor_view, values)), place).numpy()
+
+def _mean(values: list[Any], fractions: list[float], place: Position) -> Any:
+    first = values[0]
+    if any(type(value) is not type(first) for value in values):
+        raise _differ(place, "structure")
+    if isinstance(first, np.ndarray) and tensor_view(first) is not None:
+        return _mean(list(map(tensor_view, values)), fractions, place).numpy()
+    if not is_dense(first):
         if len({pack_document("value", value) for value in values}) > 1:
             raise _differ(place, "a value that is not a weight")
         return first
+    forms = dict.fromkeys(f"{dtype_name(tensor)}{list(tensor.shape)}" for tensor in values)
+    if len(forms) > 1:
+        raise _differ(place, f"shape or dtype ({' and '.join(forms)})")
+    if all(torch.equal(tensor, first) for tensor in values[1:]):
+        return first
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    mean = torch.zeros(first.shape, dtype=wide)
+    for tensor, fraction in zip(values, fractions, strict=True):
+        if fraction:
+            mean.add_(tensor.detach().to(wide), alpha=fraction)
+    if not (first.is_floating_point() or first.is_complex()):
+        mean.round_()
+    return mean.to(first.dtype).requires_grad_(first.requires_grad)
 
-    def _mean(self, tensors: list[Any], place: Position) -> torch.Tensor:
-        first = tensors[0]
-        forms = dict.fromkeys(f"{dtype_name(tensor)}{list(tensor.shape)}" for tensor in tensors)
-        if len(forms) > 1:
-            raise _differ(place, f"shape or dtype ({' and '.join(forms)})")
-        if all(torch.equal(tensor, first) for tensor in tensors[1:]):
-            return first
-        wide = torch.complex128 if first.is_complex() else torch.float64
-        mean = torch.zeros(first.shape, dtype=wide)
-        for tensor, fraction in zip(tensors, self._fractions, strict=True):
-            if fraction:
-                mean.add_(tensor.detach().to(wide), alpha=fraction)
-        if not (first.is_floating_point() or first.is_complex()):
-            mean.round_()
-        return mean.to(first.dtype).requires_grad_(first.requires_grad)
 
-    def _merge_encoded(self, chains: list[Any]) -> Any:
-        """Undoes every stage after Ckks, or every stage if there is no Ckks, then averages."""
-        sealed, opened = [], []
-        for encoded in chains:
-            chain.check_chain(encoded)
-            receiver = chain.receiver_for(encoded, self._key)
-            names = [name for name, _ in encoded["stages"]]
-            cut = names.index("ckks") + 1 if "ckks" in names else 0
-            if any(name not in (*_LINEAR, "ckks") for name in names[:cut]):
-                raise PackError(
-                    "Cannot average through a codec of your own that comes before Ckks, since it "
-                    "may not be linear. Put it after Ckks."
-                )
-            sealed.append([stage for stage in encoded["stages"][:cut] if stage[0] != "noise"])
-            opened.append(
-                chain.undo(Tree(encoded["data"]), encoded["stages"][cut:], receiver).build()
+def _merge_encoded(chains: list[Any], fractions: list[float], key: Any) -> Any:
+    """Undoes every stage after Ckks, or every stage if there is no Ckks, then averages."""
+    sealed, opened = [], []
+    for encoded in chains:
+        receiver = chain.Receiver(encoded, key)
+        cut = receiver.names.index("ckks") + 1 if "ckks" in receiver.names else 0
+        if not set(receiver.names[:cut]) <= _LINEAR:
+            raise PackError(
+                "Cannot average through a codec of your own that comes before Ckks, since it "
+                "may not be linear. Put it after Ckks."
             )
+        sealed.append([stage for stage in receiver.stages[:cut] if stage[0] != "noise"])
+        opened.append(receiver.undo(cut).build())
 
-        stages = sealed[0]
-        if any(bool(other) != bool(stages) or other[:-1] != stages[:-1] for other in sealed):
-            raise _differ(Position(), "their codecs")
-        if stages:
-            notes = [other[-1][1] for other in sealed]
-            stages = [*stages[:-1], ("ckks", ckks.average_notes(notes, self._fractions, receiver))]
-        tree = Tree(self.merge(opened, Position()))
-        # Only the lossless stage is applied again: rounding the average would add to its error.
-        if "zstd" in names:
-            tree, records = chain.apply(tree, [Zstd()])
-            stages = [*stages, *records]
-        return {**chains[0], "stages": stages, "data": tree.build()}
+    stages = sealed[0]
+    if any(bool(other) != bool(stages) or other[:-1] != stages[:-1] for other in sealed):
+        raise _differ(Position(), "their codecs")
+    if stages:
+        notes = [other[-1][1] for other in sealed]
+        stages[-1] = "ckks", ckks.average_notes(notes, fractions, receiver)
+    tree = Tree(_merge(opened, fractions))
+    # Only the lossless stage is applied again: rounding the average would add to its error.
+    if "zstd" in receiver.names:
+        stages.append(("zstd", Zstd()._encode(tree)))
+    return {**chains[0], "stages": stages, "data": tree.build()}

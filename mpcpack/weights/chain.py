@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -33,19 +32,44 @@ _DECODERS = {
 }
 
 
-@dataclass(frozen=True)
 class Receiver:
-    """What the decoding side brings."""
+    """The decoding side of one chain: its checked record, the keys, and the limit on size."""
 
-    keys: list[Any]
-    max_bytes: int
+    def __init__(self, values: Any, key: Any) -> None:
+        with blaming_the_bytes("Cannot decode the chain of codecs"):
+            check_version("The chain of codecs", values[VERSION_KEY], VERSION)
+            self.stages, self.forms, self._data = values["stages"], values["forms"], values["data"]
+            if type(self.stages) is not list or len(self.stages) > MAX_STAGES:
+                raise ValueError("it is too long")
+            self.names = [name for name, _ in self.stages]
+            if unknown := set(self.names) - _DECODERS.keys():
+                name = unknown.pop()
+                raise PackError(f"These bytes use the unknown codec {name!r:.40}. Upgrade mpcpack.")
+        self.keys = list(_flat_keys(key))
+        limits = [key.max_bytes for key in self.keys if getattr(key, "_stage", "") == "zstd"]
+        default = max(_MIN_DECODE_LIMIT, _MAX_EXPANSION * size_of(values, repeats=False))
+        self._max_bytes = next((limit for limit in limits if limit is not None), default)
 
     def admit(self, size: int) -> None:
-        if size > self.max_bytes:
+        if size > self._max_bytes:
             raise PackError(
                 f"These bytes would decode to {size:,} bytes or more, over the limit of "
-                f"{self.max_bytes:,}. If that is expected, raise it: pass key=Zstd(max_bytes=...)."
+                f"{self._max_bytes:,}. If that is expected, raise it: pass key=Zstd(max_bytes=...)."
             )
+
+    def undo(self, first: int = 0) -> Tree:
+        """The data as it was before the stage with this number."""
+        tree = Tree(self._data)
+        size = tree.size()
+        for name, notes in reversed(self.stages[first:]):
+            self.admit(size)
+            module, cls = _DECODERS[name]
+            decoder = getattr(import_module(f"mpcpack.weights.{module}"), cls)
+            with blaming_the_bytes(f"Cannot decode the {name} stage"):
+                decoder._decode(tree, notes, self)
+            before, size = size, tree.size()
+            log.debug("undoing %s: %d -> %d bytes", name, before + size_of(notes), size)
+        return tree
 
 
 def decode(encoded: bytes, *, key: Any = None) -> Any:
@@ -57,58 +81,19 @@ def decode(encoded: bytes, *, key: Any = None) -> Any:
 
 
 def decode_from_values(values: Any, *, key: Any = None) -> Any:
-    check_chain(values)
-    tree = undo(Tree(values["data"]), values["stages"], receiver_for(values, key))
+    receiver = Receiver(values, key)
     with blaming_the_bytes("Cannot decode the list of tensors"):
-        return from_plain_tensors(tree, values["forms"])
+        return from_plain_tensors(receiver.undo(), receiver.forms)
 
 
 def encode_stages(stages: list[Any], data: Any) -> dict[str, Any]:
     tree, forms = to_plain_tensors(data)
-    tree, records = apply(tree, stages)
-    return {VERSION_KEY: VERSION, "stages": records, "forms": forms, "data": tree.build()}
-
-
-def apply(tree: Tree, stages: list[Any]) -> tuple[Tree, list[tuple[str, Any]]]:
-    records: list[tuple[str, Any]] = []
-    size = tree.size()
+    records, size = [], tree.size()
     for stage in stages:
-        tree, notes = stage._encode(tree)
-        records.append((stage._stage, notes))
+        records.append((stage._stage, stage._encode(tree)))
         before, size = size, tree.size() + size_of(records)
         log.info("%r: %d -> %d bytes (%.2fx)", stage, before, size, before / max(size, 1))
-    return tree, records
-
-
-def undo(tree: Tree, records: list[tuple[str, Any]], receiver: Receiver) -> Tree:
-    size = tree.size()
-    for name, notes in reversed(records):
-        receiver.admit(size)
-        module, cls = _DECODERS[name]
-        decoder = getattr(import_module(f"mpcpack.weights.{module}"), cls)
-        with blaming_the_bytes(f"Cannot decode the {name} stage"):
-            tree = decoder._decode(tree, notes, receiver)
-        before, size = size, tree.size()
-        log.debug("undoing %s: %d -> %d bytes", name, before + size_of(notes), size)
-    return tree
-
-
-def check_chain(values: Any) -> None:
-    with blaming_the_bytes("Cannot decode the chain of codecs"):
-        check_version("The chain of codecs", values[VERSION_KEY], VERSION)
-        stages = values["stages"]
-        if type(stages) is not list or len(stages) > MAX_STAGES or {"data", "forms"} - set(values):
-            raise ValueError("it is incomplete or too long")
-        for name, _ in stages:
-            if name not in _DECODERS:
-                raise PackError(f"These bytes use the unknown codec {name!r:.40}. Upgrade mpcpack.")
-
-
-def receiver_for(values: Any, key: Any) -> Receiver:
-    keys = list(_flat_keys(key))
-    limits = [key.max_bytes for key in keys if getattr(key, "_stage", "") == "zstd"]
-    default = max(_MIN_DECODE_LIMIT, _MAX_EXPANSION * size_of(values, repeats=False))
-    return Receiver(keys, next((limit for limit in limits if limit is not None), default))
+    return {VERSION_KEY: VERSION, "stages": records, "forms": forms, "data": tree.build()}
 
 
 def _flat_keys(key: Any) -> Iterator[Any]:

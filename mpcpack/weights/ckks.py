@@ -67,7 +67,7 @@ class Ckks(Codec):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ckks":
         return type(self)(self, copy.deepcopy(self.mask, memo), self.public)
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         if self._key.context.global_scale < (least := _LEAST_SCALE_PER_SLOT * self._key.slots):
             raise ValueError(
                 "This context's global_scale is so small that CKKS's own noise would drown the "
@@ -92,7 +92,7 @@ class Ckks(Codec):
             for part in torch.cat(secrets).split(self._key.slots)
             if len(part)
         ]
-        return tree, {"key": self._key.fingerprint, "layouts": layouts, "ciphertexts": ciphertexts}
+        return {"key": self._key.fingerprint, "layouts": layouts, "ciphertexts": ciphertexts}
 
     def _masks(self, tree: Tree) -> dict[int, torch.Tensor]:
         mask = as_tensors(self.mask)
@@ -123,7 +123,7 @@ class Ckks(Codec):
         return {index: hidden[memory[index]] for index in weights if memory[index] in hidden}
 
     @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
+    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
         key = find_key(receiver, notes["key"], secret=True)
         parts = [
             torch.tensor(key.vector(c).decrypt(), dtype=torch.float64) for c in notes["ciphertexts"]
@@ -152,7 +152,6 @@ class Ckks(Codec):
         for index, role in statistics(tree).items():
             if role == "var":  # CKKS's error may exceed it
                 tree.tensors[index] = tree.tensors[index].clamp(min=0)
-        return tree
 
 
 def _find(positions: dict[str, int], name: str) -> int:

@@ -49,13 +49,13 @@ class Codec:
     def _stages(self) -> list["Codec"]:
         return [self if self._stage else OwnStage(self, whole=False)]
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
-        """Replaces tensors in `tree`, without writing to them, and adds notes for `_decode`."""
+    def _encode(self, tree: Tree) -> Any:
+        """Replaces tensors in `tree`, without writing to them. Returns notes for `_decode`."""
         raise NotImplementedError
 
     @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
-        raise NotImplementedError
+    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
+        """Puts back what `_encode` replaced, as far as that can be done."""
 
 
 def stages_of(codec: Any) -> list[Codec]:
@@ -83,7 +83,7 @@ class OwnStage(Codec):
     def __repr__(self) -> str:
         return type(self.codec).__name__
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         notes: dict[str, Any] = {
             "class": _full_name(type(self.codec)),
             "settings": self.codec.settings() if isinstance(self.codec, Codec) else None,
@@ -92,9 +92,9 @@ class OwnStage(Codec):
         # Copies keep the caller's tensors safe from a codec that works in place.
         if self._whole:
             tree.tensors = [tensor.clone() for tensor in tree.tensors]
-            tree = Tree(self.codec.encode(tree.build()))
+            tree.take(self.codec.encode(tree.build()))
             tree.tensors = [tensor.detach() for tensor in tree.tensors]
-            return tree, notes
+            return notes
         notes["dtypes"] = {index: dtype_name(tree.tensors[index]) for index in tree.weights()}
         for index in notes["dtypes"]:
             encoded = self.codec.encode_tensor(tree.tensors[index].clone())
@@ -104,19 +104,18 @@ class OwnStage(Codec):
                     "To return something else, define encode and decode instead."
                 )
             tree.tensors[index] = encoded.detach()
-        return tree, notes
+        return notes
 
     @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
+    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
         codec = _find_own(notes["class"], notes["settings"], receiver)
         if type(codec).__module__.startswith("mpcpack."):
             # Its `decode` would start afresh, past the limits on stages and size.
             raise ValueError("a built-in codec is recorded as one of the user's own")
         if notes["dtypes"] is None:
-            return Tree(codec.decode(tree.build()))
-        for index, dtype in notes["dtypes"].items():
+            tree.take(codec.decode(tree.build()))
+        for index, dtype in (notes["dtypes"] or {}).items():
             tree.tensors[index] = codec.decode_tensor(tree.tensors[index]).to(FLOATS[dtype])
-        return tree
 
 
 def _full_name(cls: type) -> str:

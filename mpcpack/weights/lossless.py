@@ -38,7 +38,7 @@ class Zstd(Codec):
     def __repr__(self) -> str:
         return f"Zstd(level={self.level})"
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         compressor = _compressor(self.level)
         notes = {}
         for index, tensor in enumerate(tree.tensors):
@@ -52,10 +52,10 @@ class Zstd(Codec):
             if sum(map(len, frames)) < tensor.nbytes:
                 notes[index] = (dtype_name(tensor), list(tensor.shape), list(map(len, frames)))
                 tree.tensors[index] = torch.frombuffer(bytearray().join(frames), dtype=torch.uint8)
-        return tree, notes
+        return notes
 
     @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
+    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
         receiver.admit(
             sum(_dtype(dtype).itemsize * element_count(shape) for dtype, shape, _ in notes.values())
         )
@@ -74,7 +74,6 @@ class Zstd(Codec):
                     words = _words(block)
                     words[:] = _rotate_left(words, 8 * words.itemsize - 1)
             tree.tensors[index] = tensor
-        return tree
 
 
 def _compressor(level: int) -> zstandard.ZstdCompressor:

@@ -34,7 +34,7 @@ class BFloat16(Codec):
 
     _stage = "bfloat16"
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         notes = {}
         for index in tree.weights():
             tensor = tree.tensors[index]
@@ -50,13 +50,12 @@ class BFloat16(Codec):
                     )
                 rounded[overflowed] = saturate(tensor[overflowed], torch.bfloat16)
             tree.tensors[index], notes[index] = rounded, dtype_name(tensor)
-        return tree, notes
+        return notes
 
     @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
+    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
         for index, dtype in notes.items():
             tree.tensors[index] = tree.tensors[index].to(FLOATS[dtype])
-        return tree
 
 
 class Int8(Codec):
@@ -77,7 +76,7 @@ class Int8(Codec):
     def __repr__(self) -> str:
         return "Int8()" if self.scale is None else f"Int8({self.scale}, {self.zero_point})"
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         notes = {}
         for index in to_quantize(tree):
             tensor = tree.finite(index, "Int8")
@@ -85,14 +84,13 @@ class Int8(Codec):
             steps = (tensor.double() / scale).round_().add_(zero).clamp_(-128, 127)
             tree.tensors[index] = steps.to(torch.int8)
             notes[index] = (dtype_name(tensor), scale, zero)
-        return tree, notes
+        return notes
 
     @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
+    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
         for index, (dtype, scale, zero) in notes.items():
             values = (tree.tensors[index].double() - int(zero)).mul_(float(scale))
             tree.tensors[index] = saturate(values, FLOATS[dtype])
-        return tree
 
 
 def _calibrate(tensor: torch.Tensor) -> tuple[float, int]:
@@ -120,7 +118,7 @@ class Qsgd(Codec):
             self.bucket_size = whole_number("bucket_size", self.bucket_size, 1)
         self._entropy = Entropy(self.seed)
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         notes = {}
         for index in to_quantize(tree):
             tensor = tree.finite(index, "Qsgd")
@@ -143,10 +141,10 @@ class Qsgd(Codec):
             outliers = (large, levels[large].short()) if len(large) else None
             tree.tensors[index] = levels.clamp(-127, 127).to(torch.int8).view(tensor.shape)
             notes[index] = (dtype_name(tensor), bucket_size, steps, outliers)
-        return tree, notes
+        return notes
 
     @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
+    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
         for index, (dtype, bucket_size, steps, outliers) in notes.items():
             levels = tree.tensors[index]
             if not 0 < bucket_size <= levels.numel() or steps.shape[1:] != (1,):
@@ -157,7 +155,6 @@ class Qsgd(Codec):
                 rows.view(-1)[outliers[0]] = outliers[1].to(working)
             values = rows.mul_(steps.to(working)).view(-1)[: levels.numel()]
             tree.tensors[index] = values.view(levels.shape).to(FLOATS[dtype])
-        return tree
 
 
 def _buckets(tensor: torch.Tensor, size: int) -> torch.Tensor:

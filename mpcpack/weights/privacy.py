@@ -10,7 +10,6 @@ import torch
 from scipy.special import log_ndtr
 
 from mpcpack.weights.batches import as_tensors
-from mpcpack.weights.chain import Receiver
 from mpcpack.weights.codec import Codec, positive_number, whole_number
 from mpcpack.weights.lossy import saturate, stable_norm
 from mpcpack.weights.randomness import Entropy
@@ -33,10 +32,6 @@ class Noise(Codec):
         self.epsilon, self.public = positive_number("epsilon", self.epsilon), names_of(self.public)
         self._entropy = Entropy(self.seed)
 
-    @staticmethod
-    def _decode(tree: Tree, notes: Any, receiver: Receiver) -> Tree:
-        return tree
-
 
 class _AdditiveNoise(Noise):
     sensitivity: float
@@ -53,7 +48,7 @@ class _AdditiveNoise(Noise):
         # Nothing is known of a deviation below the noise, and one near 0 would magnify its channel.
         return noised.clamp_(min=scale).square_() if is_variance else noised
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         name, roles = type(self).__name__, statistics(tree)
         weights = to_protect(tree, name, self.public, tree.weights())
         for index in weights:
@@ -72,7 +67,7 @@ class _AdditiveNoise(Noise):
                 clipped = (_rows(tensor, samples) * shrink).view(tensor.shape)
                 noised = self._noised(clipped, roles.get(index) == "var")
                 tree.tensors[index] = saturate(noised, tensor.dtype)
-        return tree, repr(self)
+        return repr(self)
 
     def _units(self, tree: Tree, weights: list[int]) -> list[tuple[list[int], int]]:
         """Groups of tensors that are clipped together, each with the number of its samples."""
@@ -186,7 +181,7 @@ class RandomizedResponse(Noise):
         mean = torch.as_tensor(as_tensors(bits)).double().mean(dim=0)
         return (mean - self.flip_probability) / (1 - 2 * self.flip_probability)
 
-    def _encode(self, tree: Tree) -> tuple[Tree, Any]:
+    def _encode(self, tree: Tree) -> Any:
         if self.labels:
             indices = [i for i, at in enumerate(tree.places) if at.is_label or at.pair is None]
             if not indices or any(at.is_label or at.pair is None for _, at in tree.others):
@@ -198,7 +193,7 @@ class RandomizedResponse(Noise):
             bits = self._unary(tree.tensors[index], str(tree.places[index]))
             flips = self._entropy.uniform(bits.shape) < self.flip_probability
             tree.tensors[index] = (bits.bool() ^ flips).to(bits.dtype)
-        return tree, repr(self)
+        return repr(self)
 
     def _unary(self, tensor: torch.Tensor, where: str) -> torch.Tensor:
         values, count = tensor.double(), self.num_classes or 2

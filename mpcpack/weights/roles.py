@@ -57,10 +57,9 @@ def _is_class_label(value: Any, place: Position) -> bool:
 def to_protect(tree: Tree, stage: str, public: tuple[str, ...], able: list[int]) -> list[int]:
     """Those of the tensors `able` that are not public. Any other such value is refused."""
     counters = [index for index, role in statistics(tree).items() if role == "num_batches"]
-    values = [*zip(tree.tensors, tree.places, strict=True), *tree.others]
     private = {
         index: place
-        for index, (value, place) in enumerate(values)
+        for index, (value, place) in enumerate(tree.leaves())
         if not (value is None or index in counters or _is_class_label(value, place))
         and not any(f"{place.name}.".startswith(f"{name}.") for name in public)
     }

@@ -11,8 +11,8 @@ from mpcpack.packing import refuse_encrypted
 from mpcpack.packing.encrypted import is_crypten_model
 from mpcpack.packing.nested import leaves, map_leaves, map_located
 
-FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 _SLOT = object()  # stands where a tensor was taken out
+FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,10 @@ class Tree:
     """Nested data seen as a flat list of dense tensors, which is what a stage works on."""
 
     def __init__(self, data: Any) -> None:
+        self.take(data)
+
+    def take(self, data: Any) -> None:
+        """Becomes the tree of this data."""
         self.tensors: list[torch.Tensor] = []
         self.places: list[Position] = []
         self.others: list[tuple[Any, Position]] = []
@@ -131,8 +135,12 @@ class Tree:
             )
         return tensor
 
+    def leaves(self) -> list[tuple[Any, Position]]:
+        """The tensors, and then all other values, with their places."""
+        return [*zip(self.tensors, self.places, strict=True), *self.others]
+
     def size(self) -> int:
-        return size_of([*self.tensors, *(value for value, _ in self.others)])
+        return size_of([value for value, _ in self.leaves()])
 
 
 def size_of(data: Any, *, repeats: bool = True) -> int:
