@@ -4,31 +4,27 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from mpcpack.circuits.dual import DualArray
-from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Shape, each_value
-from mpcpack.circuits.lowering import Budget, lower
+from mpcpack.circuits.fhe import FheBackend
+from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Shape
+from mpcpack.circuits.lowering import lower
+from mpcpack.circuits.mpc import MpcBackend
 from mpcpack.circuits.nodes import Node
 from mpcpack.circuits.tracing import Tracer, as_integers
 from mpcpack.errors import MpcpackError
 
+Backend = MpcBackend | FheBackend
+
+_BACKENDS: dict[str, type[Backend]] = {"mpc": MpcBackend, "fhe": FheBackend}
 _SAMPLES_TO_VERIFY = 8
 
 
-class Backend(Protocol):
-    budget: Budget
-
-    def load(self, graph: Graph) -> None: ...
-
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
-
-    def close(self) -> None: ...
-
-
-class Circuit:
+class Circuit(AbstractContextManager["Circuit"]):
     """What `compile_circuit` returns. Printing it shows each step's bit width and range.
 
     Arguments may have extra leading axes, which make a batch. The processes behind
@@ -47,9 +43,6 @@ class Circuit:
         return str(self._graph)
 
     __repr__ = __str__
-
-    def __enter__(self) -> "Circuit":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -96,11 +89,10 @@ class Circuit:
         return [array.reshape(-1, *step.shape).copy() for array, step in spread], batch
 
     def _run_in_clear(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        values: list[np.ndarray] = []
-        for number, value in enumerate(each_value(self._graph, inputs, Evaluator())):
-            step = self._graph.steps[number]
+        values = Evaluator().run(self._graph, inputs)
+        for number, step in enumerate(self._graph.steps):
             where = f"%{number} ({step.label} at {step.site})"
-            if (stray := _first_outside(value, step)) is not None:
+            if (stray := step.stray(values[number])) is not None:
                 raise ValueError(
                     f"This input takes {where} to {stray}, outside its calibrated range "
                     f"[{step.low}, {step.high}]. Compile with inputs like it in the inputset."
@@ -113,18 +105,12 @@ class Circuit:
                         f"undefined or outside the calibrated range [{step.low}, {step.high}]. "
                         "If it is defined, compile with inputs like this one in the inputset."
                     )
-            values.append(value)
-        return [values[number] for number in self._graph.outputs]
+        return self._graph.results(values)
 
     def _present(self, outputs: Sequence[np.ndarray], batch_shape: Shape) -> Any:
         arrays = [output.reshape(batch_shape + output.shape[1:]) for output in outputs]
         results = tuple(array if array.ndim else int(array) for array in arrays)
         return results if self._returns_tuple else results[0]
-
-
-def _first_outside(value: np.ndarray, step: Instruction) -> int | None:
-    strays = value[(value < step.low) | (value > step.high)]
-    return int(strays[0]) if strays.size else None
 
 
 def _admit_one(value: Any, step: Instruction, clip: bool) -> np.ndarray:
@@ -136,7 +122,7 @@ def _admit_one(value: Any, step: Instruction, clip: bool) -> np.ndarray:
         )
     if clip:
         return np.asarray(array.clip(step.low, step.high))
-    if (stray := _first_outside(array, step)) is not None:
+    if (stray := step.stray(array)) is not None:
         raise ValueError(
             f"The argument {step.label} holds {stray}, outside the calibrated range "
             f"[{step.low}, {step.high}]. Pass clip=True, or compile with a wider inputset."
@@ -160,7 +146,8 @@ def compile_circuit(
     "mpc" takes the options of `Parties`, or `parties=` to run on existing ones. "fhe" takes
     `timeout` and `max_table_bits`.
     """
-    runner = _make_backend(backend, options)
+    if (runner := _BACKENDS.get(backend)) is None:
+        raise ValueError(f"There is no back end {backend!r}. Choose 'mpc' or 'fhe'.")
     samples = _stack(inputset)
     inputs = [
         Node("input", (), values, label=name, site="")
@@ -168,22 +155,9 @@ def compile_circuit(
     ]
     result = fn(*map(Tracer, inputs))
     outputs = [_output_node(value) for value in _results(result)]
-    graph = lower(inputs, outputs, runner.budget)
+    graph = lower(inputs, outputs, runner.table_bits, runner.value_bits)
     _verify(fn, samples, outputs)
-    runner.load(graph)
-    return Circuit(graph, isinstance(result, tuple | list), runner, clip)
-
-
-def _make_backend(name: str, options: dict[str, Any]) -> Backend:
-    if name == "mpc":
-        from mpcpack.circuits.mpc import MpcBackend
-
-        return MpcBackend(**options)
-    if name == "fhe":
-        from mpcpack.circuits.fhe import FheBackend
-
-        return FheBackend(**options)
-    raise ValueError(f"There is no back end {name!r}. Choose 'mpc' or 'fhe'.")
+    return Circuit(graph, isinstance(result, tuple | list), runner(graph, **options), clip)
 
 
 def _stack(inputset: Iterable[Any]) -> list[np.ndarray]:

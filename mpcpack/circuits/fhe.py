@@ -1,7 +1,7 @@
 """The "fhe" back end: concrete-python, kept in a process of its own.
 
 Once concrete has run, its exit handler turns any exit status into 0, and it hangs after a fork.
-So this process never imports it, and every outcome arrives as a message.
+So this process never imports it, and every result arrives as a message.
 """
 
 import os
@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from mpcpack.circuits.graph import Graph, Instruction, bit_width, sum_and_difference_bits
-from mpcpack.circuits.lowering import Budget
 from mpcpack.errors import MpcpackError
 
 _CHILD = "mpcpack.circuits.fhe_child"
@@ -27,9 +26,11 @@ _CHILD = "mpcpack.circuits.fhe_child"
 
 class FheBackend:
     # Keys for 6-bit tables take seconds to make, and each further bit multiplies that.
-    budget = Budget(table_bits=6, value_bits=6)
+    table_bits = value_bits = 6
 
-    def __init__(self, *, timeout: float = 600, max_table_bits: int = 8, **others: Any) -> None:
+    def __init__(
+        self, graph: Graph, /, *, timeout: float = 600, max_table_bits: int = 8, **others: Any
+    ) -> None:
         if others:
             raise TypeError(
                 f"The 'fhe' back end takes timeout and max_table_bits, not {', '.join(others)}."
@@ -41,20 +42,16 @@ class FheBackend:
                 "The 'fhe' back end needs concrete-python. Install mpcpack with its 'fhe' extra, "
                 "in an environment that can have NumPy 1: pip install '.[fhe]'."
             )
-        self._timeout = timeout
-        self._max_table_bits = max_table_bits
-        self._child: _Child | None = None
-
-    def load(self, graph: Graph) -> None:
         for step in graph.steps:
             bits = _table_bits(step, [graph.steps[number] for number in step.operands])
-            if bits > self._max_table_bits:
+            if bits > max_table_bits:
                 raise ValueError(
                     f"{step.label} at {step.site} needs a table of {bits} bits under 'fhe', and "
-                    f"max_table_bits is {self._max_table_bits}. Keys for wider tables take many "
+                    f"max_table_bits is {max_table_bits}. Keys for wider tables take many "
                     "minutes and gigabytes. Use fewer bits, or raise max_table_bits."
                 )
-        self._graph = graph
+        self._graph, self._timeout = graph, timeout
+        self._child: _Child | None = None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
@@ -124,14 +121,9 @@ class _Child:
                     f"concrete was still {activity} after {self._timeout:g} s. "
                     "Use fewer bits, or pass a longer timeout."
                 )
-            succeeded, answer = self._connection.recv()
+            return self._connection.recv()
         except (EOFError, ConnectionError):
-            raise MpcpackError(
-                f"concrete's process ended while {activity}. {self._why()}"
-            ) from None
-        if not succeeded:
-            raise MpcpackError(f"concrete failed while {activity}.\n{answer}")
-        return answer
+            raise MpcpackError(f"concrete failed while {activity}. {self._why()}") from None
 
     def _why(self) -> str:
         if self._process.wait() == -signal.SIGKILL:

@@ -15,20 +15,16 @@ def _die_with_parent() -> None:
     fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def main() -> None:
-    _die_with_parent()
-    connection = Connection(int(sys.argv[1]))
-    try:
-        graph = connection.recv()
-        from mpcpack.circuits.fhe_evaluator import compile_graph  # its failure is an answer too
-
-        run = compile_graph(graph)
-        connection.send((True, None))
-        while True:
-            connection.send((True, run(connection.recv())))
-    except Exception as error:
-        connection.send((False, "".join(traceback.format_exception_only(error))))
-
-
 if __name__ == "__main__":
-    main()
+    _die_with_parent()
+    try:
+        from mpcpack.circuits.fhe_evaluator import compile_graph
+
+        connection = Connection(int(sys.argv[1]))
+        run = compile_graph(connection.recv())
+        connection.send(None)
+        while True:
+            connection.send(run(connection.recv()))
+    except Exception as error:
+        print(*traceback.format_exception_only(error), flush=True)
+        os._exit(1)  # past concrete's exit handler

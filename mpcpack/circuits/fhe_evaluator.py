@@ -8,14 +8,7 @@ from typing import Any
 import numpy as np
 from concrete import fhe
 
-from mpcpack.circuits.graph import (
-    Evaluator,
-    Graph,
-    Instruction,
-    Table,
-    evaluate,
-    sum_and_difference_bits,
-)
+from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Table, sum_and_difference_bits
 
 _FAILURE_PROBABILITY = 1e-9
 _RANGE = "mpcpack_range"
@@ -28,9 +21,6 @@ def _within(value: Any, low: int, high: int) -> Any:
 
 
 class ConcreteEvaluator(Evaluator):
-    def as_secret(self, constant: np.ndarray, batch: int) -> np.ndarray:
-        return constant  # concrete adds clear values to encrypted ones by itself
-
     def take(self, values: Sequence[Any], positions: np.ndarray) -> Any:
         flat = [self._encrypted(value).reshape(-1) for value in values]
         joined = np.concatenate(tuple(flat)) if len(flat) > 1 else flat[0]
@@ -38,21 +28,16 @@ class ConcreteEvaluator(Evaluator):
             joined = joined[positions.ravel()]
         return joined.reshape((1, *positions.shape))
 
-    def maximum(self, left: Any, right: Any, operand: Instruction | None) -> Any:
-        assert operand is not None
+    def maximum(self, left: Any, right: Any, sources: Sequence[Instruction]) -> Any:
+        (operand,) = sources
         spread = operand.high - operand.low
         gap = _within(left - right, -spread, spread)
         excess = _within(np.maximum(gap, 0), 0, spread)
         return _within(right + excess, operand.low, operand.high)
 
     def lookup(self, value: Any, table: Table) -> Any:
-        last = table.entries.shape[1] - 1
-
-        def read(values: np.ndarray) -> np.ndarray:
-            # concrete tabulates the whole integer type, which is wider than the range.
-            return table.entries[table.row_of, np.clip(values - table.first, 0, last)]
-
-        return fhe.univariate(read)(value)
+        # concrete tabulates the whole integer type, which is wider than the range.
+        return fhe.univariate(table.read)(value)
 
     def finish(self, value: Any, step: Instruction) -> Any:
         return None if value is None else _within(value, step.low, step.high)
@@ -96,7 +81,7 @@ def compile_graph(graph: Graph) -> Callable[[Sequence[np.ndarray]], list[np.ndar
 
     def circuit(**inputs: Any) -> tuple[Any, ...]:
         arguments = [inputs.get(f"x{number}") for number in range(len(graph.inputs))]
-        return tuple(evaluate(graph, arguments, ConcreteEvaluator()))
+        return tuple(graph.results(ConcreteEvaluator().run(graph, arguments)))
 
     circuit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]

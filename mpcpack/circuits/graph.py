@@ -3,7 +3,7 @@
 Every value has a leading batch axis, of length 1 for a constant.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,11 @@ class Table:
     defined: np.ndarray
     row_of: np.ndarray
 
+    def read(self, value: np.ndarray) -> np.ndarray:
+        """A value beyond the table gets the nearest entry."""
+        last = self.entries.shape[1] - 1
+        return self.entries[self.row_of, np.minimum(np.maximum(value - self.first, 0), last)]
+
 
 @dataclass(frozen=True)
 class Instruction:
@@ -59,10 +64,10 @@ class Instruction:
     def bits(self) -> int:
         return bit_width(self.low, self.high)
 
-    @property
-    def type_name(self) -> str:
-        name = f"{'int' if self.low < 0 else 'uint'}{self.bits}"
-        return f"{name}{list(self.shape)}" if self.shape else name
+    def stray(self, value: np.ndarray) -> int | None:
+        """The first element outside this step's range."""
+        strays = value[(value < self.low) | (value > self.high)]
+        return int(strays[0]) if strays.size else None
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,9 @@ class Graph:
     @property
     def inputs(self) -> list[Instruction]:
         return [step for step in self.steps if step.op == "input"]
+
+    def results(self, values: Sequence[Any]) -> list[Any]:
+        return [values[number] for number in self.outputs]
 
     def __str__(self) -> str:
         rows = [_describe(number, step) for number, step in enumerate(self.steps)]
@@ -90,28 +98,73 @@ def _references(numbers: Sequence[int]) -> str:
 def _describe(number: int, step: Instruction) -> tuple[str, ...]:
     call = f"{step.label}({_references(step.operands)})" if step.operands else step.label
     span = f"[{step.low}, {step.high}]" + (" narrowed" if step.narrowed else "")
-    return f"%{number} = {call}", step.type_name, span, step.site
+    kind = f"{'int' if step.low < 0 else 'uint'}{step.bits}{list(step.shape) or ''}"
+    return f"%{number} = {call}", kind, span, step.site
 
 
 class Evaluator:
     """Arithmetic in the clear. A back end replaces what it cannot do on its own values."""
 
-    def as_secret(self, constant: np.ndarray, batch: int) -> Any:
-        return np.broadcast_to(constant, (batch, *constant.shape[1:]))
+    def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        """The value of every step."""
+        values: list[Any] = []
+        for number, step in enumerate(graph.steps):
+            if step.op == "constant":
+                values.append(step.data[None])
+                continue
+            sources = [graph.steps[operand] for operand in step.operands]
+            operands = [values[operand] for operand in step.operands]
+            value = self.apply(step.op, operands, step.data, sources) if sources else inputs[number]
+            values.append(self.finish(value, step))
+        return values
+
+    def apply(
+        self, op: str, values: Sequence[Any], data: Any, sources: Sequence[Instruction] = ()
+    ) -> Any:
+        """One operation. `sources` are the steps behind the values, which a back end needs."""
+        if op == "lookup":
+            return self.lookup(values[0], data)
+        if op in ("add", "sub", "mul", "matmul"):
+            rank = max(len(value.shape) for value in values) - 1
+            values = [with_rank(value, rank) for value in values]
+        public = {slot for slot, source in enumerate(sources) if source.op == "constant"}
+        if op in ("mul", "matmul"):
+            return multiply(op, *values) if public else self.product(op, *values)
+        values = [self.as_secret(v) if slot in public else v for slot, v in enumerate(values)]
+        if op in ("add", "sub"):
+            return values[0] + values[1] if op == "add" else values[0] - values[1]
+        gathered = self.take(values, data)
+        if op == "sum":
+            return np.sum(gathered, axis=-1)
+        return self._tournament(gathered, sources) if op == "max" else gathered
+
+    def _tournament(self, value: Any, sources: Sequence[Instruction]) -> Any:
+        rest = (slice(None),) * (len(value.shape) - 1)  # concrete cannot index with `...`
+        while (count := value.shape[-1]) > 1:
+            half = (count + 1) // 2  # with an odd count the middle element plays twice
+            left, right = value[(*rest, slice(half))], value[(*rest, slice(count - half, count))]
+            value = self.maximum(left, right, sources)
+        return value.reshape(value.shape[:-1])
+
+    def as_secret(self, constant: np.ndarray) -> Any:
+        return constant
 
     def take(self, values: Sequence[Any], positions: np.ndarray) -> Any:
         flat = [value.reshape(len(value), -1) for value in values]
-        return (np.concatenate(flat, axis=1) if len(flat) > 1 else flat[0])[:, positions]
+        if len(flat) > 1:
+            batch = max(map(len, flat))
+            flat = [np.hstack([np.broadcast_to(part, (batch, part.shape[1])) for part in flat])]
+        return flat[0][:, positions]
 
     def product(self, op: str, left: Any, right: Any) -> Any:
         """Multiplies two secrets."""
         return multiply(op, left, right)
 
-    def maximum(self, left: Any, right: Any, operand: Instruction | None) -> Any:
+    def maximum(self, left: Any, right: Any, sources: Sequence[Instruction]) -> Any:
         return np.maximum(left, right)
 
     def lookup(self, value: Any, table: Table) -> Any:
-        return table.entries[table.row_of, value - table.first]
+        return table.read(value)
 
     def finish(self, value: Any, step: Instruction) -> Any:
         return value
@@ -125,64 +178,3 @@ def with_rank(value: Any, rank: int) -> Any:
     """Inserts axes after the batch axis, so that NumPy's broadcasting leaves that one alone."""
     missing = rank + 1 - len(value.shape)
     return value.reshape((value.shape[0], *[1] * missing, *value.shape[1:])) if missing else value
-
-
-def _tournament(evaluator: Evaluator, value: Any, operand: Instruction | None) -> Any:
-    rest = (slice(None),) * (len(value.shape) - 1)  # concrete cannot index with `...`
-    while (count := value.shape[-1]) > 1:
-        half = (count + 1) // 2  # with an odd count the middle element plays twice
-        left, right = value[(*rest, slice(half))], value[(*rest, slice(count - half, count))]
-        value = evaluator.maximum(left, right, operand)
-    return value.reshape(value.shape[:-1])
-
-
-def apply(
-    evaluator: Evaluator,
-    op: str,
-    values: Sequence[Any],
-    public: Sequence[bool],
-    data: Any,
-    operand: Instruction | None = None,
-) -> Any:
-    """One operation. `public` marks the constants; `operand` is the step behind `values[0]`."""
-    if op == "lookup":
-        return evaluator.lookup(values[0], data)
-    if op in ("add", "sub", "mul", "matmul"):
-        rank = max(len(value.shape) for value in values) - 1
-        values = [with_rank(value, rank) for value in values]
-    if op in ("mul", "matmul"):
-        return multiply(op, *values) if any(public) else evaluator.product(op, *values)
-    batch = max(value.shape[0] for value in values)
-    values = [
-        evaluator.as_secret(value, batch) if is_public else value
-        for value, is_public in zip(values, public, strict=True)
-    ]
-    if op in ("add", "sub"):
-        return values[0] + values[1] if op == "add" else values[0] - values[1]
-    gathered = evaluator.take(values, data)
-    if op == "sum":
-        return np.sum(gathered, axis=-1)
-    return _tournament(evaluator, gathered, operand) if op == "max" else gathered
-
-
-def each_value(graph: Graph, inputs: Sequence[Any], evaluator: Evaluator) -> Iterator[Any]:
-    """Yields the value of each step before it computes the next."""
-    values: list[Any] = []
-    for number, step in enumerate(graph.steps):
-        if step.op == "constant":
-            value = step.data[None]
-        elif step.op == "input":
-            value = evaluator.finish(inputs[number], step)
-        else:
-            sources = [graph.steps[operand] for operand in step.operands]
-            public = [source.op == "constant" for source in sources]
-            operands = [values[operand] for operand in step.operands]
-            value = apply(evaluator, step.op, operands, public, step.data, sources[0])
-            value = evaluator.finish(value, step)
-        values.append(value)
-        yield value
-
-
-def evaluate(graph: Graph, inputs: Sequence[Any], evaluator: Evaluator) -> list[Any]:
-    values = list(each_value(graph, inputs, evaluator))
-    return [values[number] for number in graph.outputs]

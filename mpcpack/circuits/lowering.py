@@ -6,32 +6,24 @@ where that is more than the back end can afford is it narrowed, around what the 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Table, apply, bit_width, with_rank
-from mpcpack.circuits.nodes import INTEGER_BITS, Node, ancestry, fits
+from mpcpack.circuits.graph import Evaluator, Graph, Instruction, Shape, Table, bit_width, with_rank
+from mpcpack.circuits.nodes import INTEGER_BITS, Node, ancestry, fits, tabulate
 
 _MAX_TABLE_BITS = 22
 Bounds = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Budget:
-    """The widths up to which a back end gladly covers values that the inputset never reached."""
-
-    table_bits: int
-    value_bits: int = INTEGER_BITS
-
-
-def lower(inputs: Sequence[Node], outputs: Sequence[Node], budget: Budget) -> Graph:
-    order = ancestry([*inputs, *outputs], lambda node: node.operands)
-    affordable = dict.fromkeys(order, budget.value_bits)
+def lower(inputs: list[Node], outputs: list[Node], table_bits: int, value_bits: int) -> Graph:
+    """The bits are those up to which a back end gladly covers what the inputset never reached."""
+    order = ancestry([*inputs, *outputs])
+    affordable = dict.fromkeys(order, value_bits)
     for node in order:
         if node.op == "lookup":
-            row_bits = (math.prod(node.data.constant_shape) - 1).bit_length()
-            bits = min(budget.table_bits, _MAX_TABLE_BITS - row_bits)
+            row_bits = (math.prod(_row_shape(node)) - 1).bit_length()
+            bits = min(table_bits, _MAX_TABLE_BITS - row_bits)
             affordable[node.operands[0]] = min(affordable[node.operands[0]], bits)
 
     steps: list[Instruction] = []
@@ -90,9 +82,7 @@ def _bounds(node: Node, inputs: Sequence[Node], known: dict[Node, Bounds]) -> Bo
         return corners.min(0).clip(0 if is_square else -np.inf), corners.max(0)
     if node.op == "sub":
         lows, highs = (lows[0], highs[1]), (highs[0], lows[1])
-    low, high = (
-        apply(Evaluator(), node.op, side, [False] * len(side), node.data) for side in (lows, highs)
-    )
+    low, high = (Evaluator().apply(node.op, side, node.data) for side in (lows, highs))
     return low, (np.minimum(high, 0) if _subtracts_own_maximum(node) else high)
 
 
@@ -133,8 +123,13 @@ def _narrow(node: Node, low: int, high: int, affordable: int) -> tuple[int, int]
     return max(low, 0), min(high, 2**bits - 1)
 
 
+def _row_shape(lookup: Node) -> Shape:
+    """The shape of the constants in a formula, each of which needs a row of the table."""
+    return tabulate(lookup.data, np.array(lookup.operands[0].samples.flat[0]))[0].shape
+
+
 def _fill_table(node: Node, source: Instruction) -> Table:
-    row_shape = node.data.constant_shape
+    row_shape = _row_shape(node)
     rows, length = math.prod(row_shape), source.high - source.low + 1
     if rows * length > 2**_MAX_TABLE_BITS:
         raise ValueError(
@@ -144,7 +139,7 @@ def _fill_table(node: Node, source: Instruction) -> Table:
             + "Use fewer bits, or call requant() before the product that makes them so wide."
         )
     domain = np.arange(source.low, source.high + 1).reshape(length, *[1] * len(row_shape))
-    values, defined = (array.reshape(length, rows).T for array in node.data(domain))
+    values, defined = (array.reshape(length, rows).T for array in tabulate(node.data, domain))
     row_of = np.broadcast_to(np.arange(rows).reshape(row_shape), node.shape)
     return Table(source.low, values.astype(np.int64), defined, row_of)
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from mpcpack.circuits.graph import Graph, evaluate
-from mpcpack.circuits.lowering import Budget
+from mpcpack.circuits.graph import Graph
+from mpcpack.circuits.nodes import INTEGER_BITS
 from mpcpack.runtime import Parties, per_rank
 from mpcpack.runtime.options import parse_options
 
 
 class MpcBackend:
-    budget = Budget(table_bits=20)
+    table_bits, value_bits = 20, INTEGER_BITS
 
-    def __init__(self, *, parties: Parties | None = None, **options: Any) -> None:
+    def __init__(self, graph: Graph, /, *, parties: Parties | None = None, **options: Any) -> None:
         if parties is not None and options:
             raise TypeError(
                 f"Existing parties keep their own options; leave out {', '.join(options)}."
@@ -26,8 +26,6 @@ class MpcBackend:
         self._options = options
         self._borrowed = parties
         self._own: Parties | None = None
-
-    def load(self, graph: Graph) -> None:
         self._graph = graph
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -58,4 +56,4 @@ def _split(value: np.ndarray, count: int) -> list[np.ndarray]:
 def _run_rank(graph: Graph, shares: Sequence[np.ndarray]) -> list[np.ndarray]:
     from mpcpack.circuits.protocols import ShareEvaluator
 
-    return evaluate(graph, shares, ShareEvaluator())
+    return graph.results(ShareEvaluator().run(graph, shares))

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mpcpack.circuits.graph import Evaluator, Shape, apply, multiply, with_rank
+from mpcpack.circuits.graph import Evaluator, Shape, multiply, with_rank
 from mpcpack.wire.sites import user_site
 
 # Ranges are worked out in float64, which holds every integer up to here.
 INTEGER_BITS = 53
+_MACHINERY = ("numpy.", "mpcpack.", "functools")
 _serial_numbers = itertools.count()
 
 
@@ -25,14 +26,17 @@ def fits(values: Any) -> Any:
 def current_site() -> str:
     """The user's line, past NumPy's operators and the generated `__init__` of a dataclass."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("numpy.", "mpcpack.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_MACHINERY):
         frame = frame.f_back
     return str(user_site(frame))
 
 
 @dataclass(eq=False)
 class Node:
-    """An integer operation. `samples` is its value for each member of the inputset."""
+    """An operation. `samples` is its value for each member of the inputset.
+
+    All are on int64 but a "formula": an element-wise function, in any type, of one other node.
+    """
 
     op: str
     operands: tuple["Node", ...]
@@ -48,52 +52,41 @@ class Node:
         return self.samples.shape[1:]
 
 
-@dataclass(eq=False)
-class Formula:
-    """An element-wise function of one node. Arguments are formulas or constants.
-
-    The formula without a function stands for the node itself.
-    """
-
-    function: Callable[..., Any] | None = None
-    arguments: tuple[Any, ...] = ()
-    constant_shape: Shape = ()
-    site: str = field(default_factory=current_site)
-    serial: int = field(default_factory=lambda: next(_serial_numbers))
-
-    def __call__(self, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values, and where they are defined: infinity and NaN round to no integer."""
-        defined: Any = True
-        known: dict[Formula, Any] = {}
-        with np.errstate(all="ignore"):
-            for part in ancestry([self], lambda formula: formula.parts):
-                if part.function is None:
-                    known[part] = source
-                    continue
-                arguments = [known[a] if isinstance(a, Formula) else a for a in part.arguments]
-                known[part] = part.function(*arguments)
-                if part.function is cast and known[part].dtype.kind in "iu":
-                    defined = defined & fits(arguments[0])
-        values = known[self]
-        return values, np.broadcast_to(defined, values.shape)
-
-    @property
-    def parts(self) -> list["Formula"]:
-        return [argument for argument in self.arguments if isinstance(argument, Formula)]
-
-
-def cast(values: np.ndarray, dtype_name: str) -> np.ndarray:
-    return values.astype(dtype_name)
-
-
-def ancestry(roots: Sequence[Any], parents: Callable[[Any], Sequence[Any]]) -> list[Any]:
-    """The roots and all that they depend on, oldest first."""
+def ancestry(roots: Sequence[Node], through: str | None = None) -> list[Node]:
+    """The roots and what they depend on, oldest first; if given, only `through` one operation."""
     seen, waiting = set(roots), list(roots)
     while waiting:
-        fresh = set(parents(waiting.pop())) - seen
+        node = waiting.pop()
+        fresh = set(node.operands if through in (None, node.op) else ()) - seen
         seen |= fresh
         waiting += fresh
-    return sorted(seen, key=lambda item: item.serial)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def formula(function: Callable[..., Any], *arguments: Any) -> Node:
+    """Arguments are nodes or constants. Those are copied, since the table is filled much later."""
+    parts = tuple(argument for argument in arguments if isinstance(argument, Node))
+    fixed = [a if isinstance(a, Node) or not np.ndim(a) else np.array(a) for a in arguments]
+    rank = max(len(np.shape(argument)) for argument in fixed)
+    samples = _call(function, fixed, {part: with_rank(part.samples, rank) for part in parts})
+    return Node("formula", parts, samples, (function, fixed))
+
+
+def _call(function: Callable[..., Any], arguments: list[Any], known: dict[Node, Any]) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*(known[a] if isinstance(a, Node) else a for a in arguments)))
+
+
+def tabulate(last: Node, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A formula's values, and where they are defined: infinity and NaN round to no integer."""
+    first, *parts = ancestry([last], through="formula")
+    known, defined = {first: source}, True
+    for part in parts:
+        function, arguments = part.data
+        known[part] = _call(function, arguments, known)
+        if function is np.ndarray.astype and known[part].dtype.kind in "iu":
+            defined = defined & fits(known[part.operands[0]])
+    return known[last], np.broadcast_to(defined, known[last].shape)
 
 
 def refuse_overflow(op: str, left: np.ndarray, right: np.ndarray) -> None:
@@ -115,8 +108,7 @@ def operation(op: str, operands: Sequence[Node], data: Any = None, label: str = 
     if op in ("mul", "matmul"):
         rank = max(len(operand.shape) for operand in operands)
         refuse_overflow(op, *(with_rank(value, rank) for value in values))
-    public = [operand.op == "constant" for operand in operands]
-    return Node(op, tuple(operands), apply(Evaluator(), op, values, public, data), data, label)
+    return Node(op, tuple(operands), Evaluator().apply(op, values, data), data, label)
 
 
 def confine(node: Node, dtype: np.dtype) -> None:
@@ -165,13 +157,13 @@ def matrix_product(left: Node, right: Node) -> Node:
     return rearrange([product], lambda matrix: matrix.reshape(shape), "reshape")
 
 
-def lookup(source: Node, formula: Formula) -> Node:
-    shape = np.broadcast_shapes(source.shape, formula.constant_shape)
-    source = rearrange([source], lambda value: np.broadcast_to(value, shape), "broadcast")
-    samples, defined = formula(source.samples)
+def lookup(source: Node, last: Node) -> Node:
+    """The integers of the formula that ends in `last`."""
+    source = rearrange([source], lambda value: np.broadcast_to(value, last.shape), "broadcast")
+    samples, defined = tabulate(last, source.samples)
     if not defined.all():
         raise ValueError(
-            f"The value rounded at {formula.site} is infinite, NaN or too large for a member of "
+            f"The value rounded at {last.site} is infinite, NaN or too large for a member of "
             "the inputset. Look for a division by zero or the root of a negative number."
         )
-    return Node("lookup", (source,), samples.astype(np.int64), formula, site=formula.site)
+    return Node("lookup", (source,), samples.astype(np.int64), last, site=last.site)

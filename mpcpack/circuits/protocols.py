@@ -4,6 +4,8 @@ Nothing is truncated, so results are exact for any number of parties. Only produ
 send anything, and their messages depend on the graph alone.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -21,13 +23,13 @@ class ShareEvaluator(Evaluator):
         self._operations = protocols.current()
         self._one = int(self._operations.is_first)  # this party's share of 1
 
-    def as_secret(self, constant: np.ndarray, batch: int) -> Share:
-        return super().as_secret(constant * self._one, batch)
+    def as_secret(self, constant: np.ndarray) -> Share:
+        return constant * self._one
 
     def product(self, op: str, left: Share, right: Share) -> Share:
         return self._operations.multiply(left.copy(), right.copy(), 0, op)
 
-    def maximum(self, left: Share, right: Share, operand: Instruction | None) -> Share:
+    def maximum(self, left: Share, right: Share, sources: Sequence[Instruction]) -> Share:
         return left - self._operations.below((left - right).copy(), times_x=True).products[0][0]
 
     def lookup(self, value: np.ndarray, table: Table) -> np.ndarray:

@@ -6,14 +6,14 @@ as a formula of one node, and turns into a single look-up when its integers are 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mpcpack.circuits import nodes
-from mpcpack.circuits.graph import Shape, with_rank
-from mpcpack.circuits.nodes import Formula, Node, current_site
+from mpcpack.circuits.nodes import Node, current_site
 
 _ARITHMETIC: dict[Any, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul"}
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
@@ -22,17 +22,7 @@ _MOVES = (
     *(np.reshape, np.transpose, np.expand_dims, np.squeeze, np.ravel, np.take, np.swapaxes),
     *(np.moveaxis, np.flip, np.roll, np.repeat, np.tile, np.broadcast_to),
 )
-_METHODS: dict[Any, str] = {
-    np.sum: "sum",
-    np.max: "max",
-    np.amax: "max",
-    np.min: "min",
-    np.amin: "min",
-    np.mean: "mean",
-    np.clip: "clip",
-    np.round: "round",
-    np.around: "round",
-}
+_METHODS = (np.sum, np.max, np.amax, np.min, np.amin, np.mean, np.clip, np.round, np.around)
 
 
 def _unsupported(what: str, advice: str) -> NoReturn:
@@ -42,41 +32,16 @@ def _unsupported(what: str, advice: str) -> NoReturn:
 class Tracer(NDArrayOperatorsMixin):
     """`dtype` is what NumPy would give: `+` and `~` mean other things for booleans, for example."""
 
-    def __init__(self, source: Node, formula: Formula | None = None, dtype: Any = np.int64) -> None:
-        self.source = source
-        self.formula = formula
-        self.dtype = np.dtype(dtype)
-        self.shape: Shape = np.broadcast_shapes(
-            source.shape, formula.constant_shape if formula else ()
-        )
-        self._node = None if formula else source
+    def __init__(self, source: Node, dtype: Any = np.int64, formula: Node | None = None) -> None:
+        self.source, self.formula, self.dtype = source, formula, np.dtype(dtype)
+        self.samples, self.shape = (formula or source).samples, (formula or source).shape
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
 
-    @property
+    @cached_property
     def node(self) -> Node:
-        if self._node is None:
-            assert self.formula is not None
-            if not _is_integer(self):
-                _unsupported("hold this float value", _ROUND_FIRST)
-            self._node = nodes.lookup(self.source, self.formula)
-        return self._node
-
-    @property
-    def samples(self) -> np.ndarray:
-        if self.formula is None:
-            return self.source.samples
-        return self.formula(with_rank(self.source.samples, self.ndim))[0]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def T(self) -> "Tracer":
-        return self.transpose()
+        if not _is_integer(self):
+            _unsupported("hold this float value", _ROUND_FIRST)
+        return nodes.lookup(self.source, self.formula) if self.formula else self.source
 
     def __repr__(self) -> str:
         return f"<secret {self.dtype}{list(self.shape)}>"
@@ -101,31 +66,27 @@ class Tracer(NDArrayOperatorsMixin):
     __int__ = __float__ = __index__ = __array__
 
     def __getitem__(self, index: Any) -> "Tracer":
-        return self._move("index", lambda value: value[index])
+        return self._move(np.ndarray.__getitem__, index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         _unsupported("assign to part of a secret", "Use np.where() or np.concatenate().")
 
-    def _move(self, label: str, move: Callable[[np.ndarray], Any]) -> "Tracer":
-        return Tracer(nodes.rearrange([self.node], move, label), None, self.dtype)
+    def _move(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> "Tracer":
+        label = function.__name__.replace("__getitem__", "index")
+        moved = nodes.rearrange([self.node], lambda at: function(at, *args, **options), label)
+        return Tracer(moved, self.dtype)
 
-    def reshape(self, *shape: Any) -> "Tracer":
-        return self._move("reshape", lambda value: value.reshape(*shape))
-
-    def transpose(self, *axes: Any) -> "Tracer":
-        return self._move("transpose", lambda value: value.transpose(*axes))
-
-    def flatten(self) -> "Tracer":
-        return self.reshape(-1)
-
-    ravel = flatten
+    reshape = partialmethod(_move, np.ndarray.reshape)
+    transpose = partialmethod(_move, np.ndarray.transpose)
+    flatten = ravel = partialmethod(_move, np.ravel)
+    T = property(lambda self: self.transpose())
 
     def astype(self, dtype: Any) -> "Tracer":
         if np.dtype(dtype) == self.dtype:
             return self
         if np.dtype(dtype) == np.int64 and self.formula is None:
             return Tracer(self.source)
-        return _elementwise(nodes.cast, self, np.dtype(dtype).name)
+        return _elementwise(np.ndarray.astype, self, np.dtype(dtype).name)
 
     def round(self, decimals: int = 0) -> "Tracer":
         return _elementwise(np.round, self, decimals)
@@ -139,7 +100,7 @@ class Tracer(NDArrayOperatorsMixin):
         return _held_as(total, _result_dtype(np.sum, [self]))
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> "Tracer":
-        return Tracer(nodes.reduction("max", self.node, axis, keepdims), None, self.dtype)
+        return Tracer(nodes.reduction("max", self.node, axis, keepdims), self.dtype)
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Any:
         return _held_as((-(-Tracer(self.node)).max(axis, keepdims=keepdims)).node, self.dtype)
@@ -147,6 +108,8 @@ class Tracer(NDArrayOperatorsMixin):
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> Any:
         total = self.sum(axis, keepdims=keepdims)
         return total / (self.size // total.size)
+
+    amax, amin, around = max, min, round
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         options.pop("out", None)  # `x += y` rebinds x to the result
@@ -169,16 +132,14 @@ class Tracer(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = function.__name__
         if function in _MOVES:
-            return args[0]._move(name, lambda value: function(value, *args[1:], **options))
+            return args[0]._move(function, *args[1:], **options)
         if function in _METHODS:
-            return getattr(args[0], _METHODS[function])(*args[1:], **options)
+            return getattr(args[0], name)(*args[1:], **options)
         if function in (np.concatenate, np.stack):
             return _join(args[0], lambda *parts: function(parts, *args[1:], **options), name)
         if function in (np.split, np.array_split):
             positions = np.arange(self.size).reshape(self.shape)
-            return [
-                self._move(name, _taker(at)) for at in function(positions, *args[1:], **options)
-            ]
+            return [self._move(np.take, at) for at in function(positions, *args[1:], **options)]
         if function is np.where and len(args) == 3:
             return _where(*args)
         if function is np.dot and all(np.ndim(operand) in (1, 2) for operand in args):
@@ -193,7 +154,7 @@ _SEE_DOCS = "Write it with sums, products, maxima and element-wise functions."
 
 
 def _is_integer(value: Any) -> bool:
-    return (value if isinstance(value, Tracer) else np.asarray(value)).dtype.kind in "biu"
+    return as_array(value).dtype.kind in "biu"
 
 
 def _have_one_source(operands: Sequence[Any]) -> bool:
@@ -227,7 +188,7 @@ def _result_dtype(function: Callable[..., Any], operands: Sequence[Any]) -> np.d
 
 def _held_as(node: Node, dtype: np.dtype) -> Tracer:
     # NumPy mixes int64 and uint64 in floats, which hold a circuit's integers exactly.
-    return Tracer(node, None, dtype if dtype.kind in "biu" else np.int64)
+    return Tracer(node, dtype if dtype.kind in "biu" else np.int64)
 
 
 def _computed(node: Node, ufunc: Any, operands: Sequence[Any]) -> Tracer:
@@ -246,23 +207,16 @@ def _as_node(value: Any) -> Node:
 
 
 def _elementwise(function: Callable[..., Any], *operands: Any) -> Tracer:
-    secrets = [operand for operand in operands if isinstance(operand, Tracer)]
-    arguments, shapes = [], []
-    for operand in operands:
-        argument: Any
-        if isinstance(operand, Tracer):
-            argument = operand.formula or Formula()
-            if operand.formula is None and operand.dtype != np.int64:
-                argument = Formula(nodes.cast, (argument, operand.dtype.name))
-            shapes.append(argument.constant_shape)
-        else:
-            # A copy, because the table is filled after the function has returned.
-            argument = np.array(operand) if np.ndim(operand) else operand
-            shapes.append(np.shape(operand))
-        arguments.append(argument)
-    dtype = _result_dtype(function, operands)
-    formula = Formula(function, tuple(arguments), np.broadcast_shapes(*shapes))
-    return Tracer(secrets[0].source, formula, dtype)
+    def argument(operand: Any) -> Any:
+        if not isinstance(operand, Tracer):
+            return operand
+        if operand.formula or operand.dtype == np.int64:
+            return operand.formula or operand.source
+        return nodes.formula(np.ndarray.astype, operand.source, operand.dtype.name)
+
+    formula = nodes.formula(function, *map(argument, operands))
+    source = next(operand.source for operand in operands if isinstance(operand, Tracer))
+    return Tracer(source, formula.samples.dtype, formula)
 
 
 def _combine_secrets(ufunc: Any, left: Tracer, right: Tracer) -> Any:
@@ -285,10 +239,6 @@ def _combine_secrets(ufunc: Any, left: Tracer, right: Tracer) -> Any:
 def _join(parts: Sequence[Any], move: Callable[..., Any], label: str) -> Tracer:
     node = nodes.rearrange([_as_node(part) for part in parts], move, label)
     return _held_as(node, np.result_type(*(as_array(part).dtype for part in parts)))
-
-
-def _taker(positions: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda value: value.reshape(-1)[positions]
 
 
 def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:

@@ -32,6 +32,12 @@ def test_the_graph_shows_widths_ranges_and_lines():
     ]
 
 
+def test_a_step_that_a_look_up_adds_has_the_users_line():
+    circuit = compile_circuit(lambda x, y: rounded(x / np.array([1, 2])) + y, [(0, 0), (3, 3)])
+    (line,) = (line for line in str(circuit).splitlines() if "broadcast" in line)
+    assert "test_circuit.py" in line
+
+
 def test_work_on_one_value_becomes_one_table(reference):
     case = reference(8)
     lines = str(compile_circuit(case.fn, case.q_x)).splitlines()
