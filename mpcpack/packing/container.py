@@ -117,26 +117,21 @@ def write_container(kind: str, structure: object, payloads: list[Payload]) -> li
 
     # safetensors allows no gaps, so widest elements first is what keeps every payload aligned.
     order = sorted(range(len(payloads)), key=lambda index: -payloads[index].alignment)
-    fields = [
-        f'","format":"mpcpack","version":"{VERSION}","kind":{_to_json(kind)},'
-        f'"structure":{_to_json(text)}}}'
-    ]
+    metadata = {"checksum": "", "format": "mpcpack", "version": VERSION, "kind": kind}
+    header: dict[object, object] = {"__metadata__": metadata | {"structure": text}}
     chunks: list[Chunk] = []
     offset = 0
     for index in order:
         data, element, shape, _ = payloads[index]
         if element not in ELEMENT_TYPES:
             element, shape = "uint8", [len(data)]
-        code = ELEMENT_TYPES[element][0]
-        sizes, end = ",".join(map(str, shape)), offset + len(data)
-        fields.append(
-            f'"{index}":{{"dtype":"{code}","shape":[{sizes}],"data_offsets":[{offset},{end}]}}'
-        )
+        code, end = ELEMENT_TYPES[element][0], offset + len(data)
+        header[index] = {"dtype": code, "shape": shape, "data_offsets": (offset, end)}
         if end > offset:
             chunks.append(data)
         offset = end
 
-    rest = (",".join(fields) + "}").encode()
+    rest = _to_json(header).encode().removeprefix(_OPENING)
     rest += b" " * (-(_CHECKSUM_END + len(rest)) % _DATA_ALIGNMENT)
     length = _CHECKSUM_END - _LENGTH_BYTES + len(rest)
     if length > MAX_HEADER_BYTES:
@@ -177,12 +172,14 @@ class Container:
         self._data_start = _LENGTH_BYTES + length
         if self._data_start > len(view):
             raise damaged(f"they are truncated inside the header, at {len(view):,} bytes")
-        if view[_LENGTH_BYTES:_CHECKSUM_START] != _OPENING:
-            raise _not_ours()
-        self._entries = _parse_json(view[_LENGTH_BYTES : self._data_start])
-        metadata = self._entries.pop("__metadata__")
+        is_ours = view[_LENGTH_BYTES:_CHECKSUM_START] == _OPENING
+        self._entries = _parse_json(view[_LENGTH_BYTES : self._data_start]) if is_ours else {}
+        metadata = self._entries.pop("__metadata__", None)
         if type(metadata) is not dict or metadata.get("format") != "mpcpack":
-            raise _not_ours()
+            raise PackError(
+                "These bytes were not packed by mpcpack, or their header was changed since. "
+                "Read a plain safetensors file with the safetensors library."
+            )
         if not all(type(metadata.get(key)) is str for key in ("version", "kind", "structure")):
             raise damaged("the metadata is incomplete")
         check_version("This packed value", metadata["version"], VERSION)
@@ -223,13 +220,6 @@ class Container:
     def expect_all_taken(self) -> None:
         if self._unread:
             raise damaged("they hold a tensor that the structure does not use")
-
-
-def _not_ours() -> PackError:
-    return PackError(
-        "These bytes were not packed by mpcpack, or their header was changed since. "
-        "Read a plain safetensors file with the safetensors library."
-    )
 
 
 def _span(entry: Any) -> tuple[int, int]:

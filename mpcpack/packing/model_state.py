@@ -109,10 +109,10 @@ def _refuse(differences: list[str]) -> None:
 def _load(model: Any, state: dict[str, Any]) -> None:
     import torch
 
-    for prefix, module in _named_modules(model, ""):
+    for prefix, module in model.named_modules():
         for table in (module._parameters, module._buffers):
             for name, own in table.items():
-                new = state[prefix + name]
+                new = state[f"{prefix}.{name}" if prefix else name]
                 if not isinstance(own, torch.Tensor):
                     table[name] = new
                 elif own.layout == torch.strided and own.is_contiguous():
@@ -124,9 +124,3 @@ def _load(model: Any, state: dict[str, Any]) -> None:
         # Batch normalization caches this function of its running variance.
         if vars(module).get("inv_var") is not None:
             module.inv_var = None
-
-
-def _named_modules(module: Any, prefix: str) -> Iterable[tuple[str, Any]]:
-    yield prefix, module
-    for name, child in module.named_children():
-        yield from _named_modules(child, f"{prefix}{name}.")

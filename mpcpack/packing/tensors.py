@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,10 @@ def _name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
-_DTYPES = {_name(value): value for value in vars(torch).values() if type(value) is torch.dtype}
+_ALL_DTYPES = {_name(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 # How many values of each quantized type share one element of its storage.
 _QUANTIZED = {"qint8": 1, "quint8": 1, "qint32": 1, "quint4x2": 2, "quint2x4": 4}
+DTYPES = {name: dtype for name, dtype in _ALL_DTYPES.items() if name not in _QUANTIZED}
 _SPARSE_PARTS = {
     "sparse_coo": ("_indices", "_values"),
     "sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -34,32 +36,22 @@ _RETURN_TYPES = {cls.__name__: cls for cls in torch.return_types.all_return_type
 _quietly = partial(warnings.catch_warnings, action="ignore")
 
 
-class _Memory:
-    """Lends a tensor's bytes to NumPy. Tensor.numpy() would forbid resizing it ever after."""
-
-    def __init__(self, tensor: torch.Tensor, size: int) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-
 def bytes_of(contiguous: torch.Tensor, size: int) -> memoryview:
     if size == 0:
         return memoryview(bytearray())
     start = int(contiguous.storage_offset()) * contiguous.element_size()
     if not contiguous.data_ptr() or start + size > contiguous.untyped_storage().nbytes():
         raise PackError("Cannot pack a tensor whose storage has been freed or was never allocated.")
-    return np.asarray(_Memory(contiguous, size)).data
+    # Tensor.numpy() would forbid resizing the tensor ever after.
+    data = contiguous.data_ptr(), False
+    layout = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(owner=contiguous, __array_interface__=layout)).data
 
 
 def _stored_bytes(dtype: str, shape: object) -> int:
-    if dtype not in _DTYPES:
+    if dtype not in _ALL_DTYPES:
         raise PackError(f"torch {torch.__version__} has no dtype {dtype[:40]!r}. Upgrade torch.")
-    return -(-element_count(shape) // _QUANTIZED.get(dtype, 1)) * _DTYPES[dtype].itemsize
+    return -(-element_count(shape) // _QUANTIZED.get(dtype, 1)) * _ALL_DTYPES[dtype].itemsize
 
 
 def is_more_than_data(value: Any) -> bool:
@@ -136,14 +128,12 @@ def _take(reader: NodeReader, dtype: str, shape: list[int], index: int) -> memor
 
 def _read_dense(reader: NodeReader, dtype: str, shape: list[int], index: int) -> torch.Tensor:
     data = _take(reader, dtype, shape, index)
-    if dtype in _QUANTIZED:
-        raise damaged("a quantized tensor has no scale")
-    if reader.may_view(data, _DTYPES[dtype].itemsize):
+    if reader.may_view(data, DTYPES[dtype].itemsize):
         # Through NumPy, because torch.frombuffer would let the owner close or resize the buffer.
         flat = torch.from_numpy(np.frombuffer(data, np.uint8))
-        return flat.view(_DTYPES[dtype]).view(shape).detach()
+        return flat.view(DTYPES[dtype]).view(shape).detach()
     with _quietly() if dtype.endswith("complex32") else nullcontext():
-        return _filled(torch.empty(shape, dtype=_DTYPES[dtype], device="cpu"), data)
+        return _filled(torch.empty(shape, dtype=DTYPES[dtype], device="cpu"), data)
 
 
 def _filled(tensor: torch.Tensor, data: memoryview) -> torch.Tensor:
@@ -157,7 +147,7 @@ def _read_quantized(
     data = _take(reader, dtype, shape, index)
     if dtype not in _QUANTIZED:
         raise damaged("a plain tensor has a scale")
-    options: dict[str, Any] = {"dtype": _DTYPES[dtype], "device": "cpu"}
+    options: dict[str, Any] = {"dtype": _ALL_DTYPES[dtype], "device": "cpu"}
     with _quietly():
         if axis is None:
             scale = reader.value(scale)
@@ -220,7 +210,7 @@ READERS: dict[str, Callable[..., Any]] = {
     "torch.requires_grad": lambda reader, node: torch.Tensor.requires_grad_(reader.value(node)),
     "torch.parameter": lambda reader, node, grad: torch.nn.Parameter(reader.value(node), grad),
     "torch.size": _read_size,
-    "torch.dtype": lambda reader, name: _DTYPES[name],
+    "torch.dtype": lambda reader, name: _ALL_DTYPES[name],
     "torch.device": lambda reader, name: torch.device(str(name)),
     "torch.result": _read_result,
 }

@@ -11,7 +11,7 @@ import torch
 import zstandard
 
 from mpcpack.packing.container import element_count
-from mpcpack.packing.tensors import bytes_of
+from mpcpack.packing.tensors import DTYPES, bytes_of
 from mpcpack.weights.chain import Receiver
 from mpcpack.weights.codec import Codec, whole_number
 from mpcpack.weights.tree import Tree, dtype_name
@@ -56,13 +56,12 @@ class Zstd(Codec):
 
     @staticmethod
     def _decode(tree: Tree, notes: Any, receiver: Receiver) -> None:
-        receiver.admit(
-            sum(_dtype(dtype).itemsize * element_count(shape) for dtype, shape, _ in notes.values())
-        )
+        sizes = (DTYPES[kind].itemsize * element_count(dims) for kind, dims, _ in notes.values())
+        receiver.admit(sum(sizes))
         decompressor = zstandard.ZstdDecompressor()
         for index, (dtype, shape, lengths) in notes.items():
             frames = iter(tree.tensors[index].split(lengths))
-            tensor = torch.empty(shape, dtype=_dtype(dtype), device="cpu")
+            tensor = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
             for block in _blocks(tensor):
                 for plane in block.T:
                     frame = next(frames).numpy().data
@@ -81,13 +80,6 @@ def _compressor(level: int) -> zstandard.ZstdCompressor:
     options = {"min_match": 7, "hash_log": 6} if level == 1 else {}
     parameters = zstandard.ZstdCompressionParameters.from_level(level, **options)
     return zstandard.ZstdCompressor(compression_params=parameters)
-
-
-def _dtype(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype) or name.startswith("q"):
-        raise ValueError(f"{name!r} is not a dtype")
-    return dtype
 
 
 def _blocks(tensor: torch.Tensor) -> list[np.ndarray]:
