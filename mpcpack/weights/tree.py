@@ -11,8 +11,8 @@ from mpcpack.packing import refuse_encrypted
 from mpcpack.packing.encrypted import is_crypten_model
 from mpcpack.packing.nested import leaves, map_leaves, map_located
 
-_SLOT = object()  # stands where a tensor was taken out
 FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+_SLOT = object()  # stands where a tensor was taken out
 
 
 @dataclass(frozen=True)

@@ -233,6 +233,21 @@ def test_bytes_that_cannot_be_averaged_together_are_refused(public, stranger):
         average([Zstd().encode(state(0)), Zstd().encode(state(0, width=4))])
 
 
+def test_values_are_averaged_by_name_and_all_else_must_agree():
+    ours = {"a": torch.ones(2), "b": [np.zeros(1), "relu"]}
+    theirs = {"b": [np.ones(1), "relu"], "a": torch.zeros(2)}
+    mean = unpack_values(average(map(pack_values, [ours, theirs])))
+    assert (mean["a"].tolist(), mean["b"][0].tolist(), mean["b"][1]) == ([0.5, 0.5], [0.5], "relu")
+    for change, message in [
+        ({"c": torch.ones(1)}, "structure at 'c'"),
+        ({"b": [np.ones(1)]}, r"structure at 'b\.1'"),
+        ({"a": np.ones(2)}, "structure at 'a'"),
+        ({"b": [np.ones(1), "tanh"]}, r"not a weight at 'b\.1'"),
+    ]:
+        with pytest.raises(PackError, match=message):
+            average(map(pack_values, [ours, theirs | change]))
+
+
 @pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")]])
 def test_bad_weights_are_refused(weights):
     with pytest.raises(ValueError, match=r"(?i)weights"):

@@ -43,7 +43,7 @@ def declassify(
     refuse_replacing_inputs(out, [path])
     with atomic_write(out, overwrite=overwrite) as stream:
         if not _is_packed(path):
-            stream.write(declassify_onnx(path, out, scrubber, external_data, overwrite))
+            declassify_onnx(path, out, stream, scrubber, external_data, overwrite)
         elif external_data in (None, "inline"):
             stream.write(declassify_packed(path, scrubber, key))
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError, EncodeError, Message
@@ -105,9 +105,14 @@ def _read_attribute(attribute: AttributeProto) -> np.ndarray:
 
 
 def declassify_onnx(
-    path: Path, out: Path, scrubber: Scrubber, layout: Layout | None, overwrite: bool
-) -> bytes:
-    """Writes the copy's external data beside `out`, and returns its model."""
+    path: Path,
+    out: Path,
+    stream: BinaryIO,
+    scrubber: Scrubber,
+    layout: Layout | None,
+    overwrite: bool,
+) -> None:
+    """Writes the copy to `stream`, which is to become `out`, and its external data beside that."""
     model = parse_model(path.read_bytes(), path)
     tensors = (each for each in _messages(model) if isinstance(each, TensorProto))
     data_files = {data_file(tensor, path.parent) for tensor in tensors if is_external(tensor)}
@@ -118,7 +123,7 @@ def declassify_onnx(
         writer = TensorWriter(scratch, out.name, layout or like_input, moves_out=bool(layout))
         scrub_model(model, Flow(model), scrubber, path.parent, writer)
         try:
-            serialized = model.SerializeToString()
+            stream.write(model.SerializeToString())
         except (EncodeError, ValueError) as error:
             raise PackError(
                 "The model is too large for one ONNX file. Pass --external-data one-file."
@@ -129,4 +134,3 @@ def declassify_onnx(
             (scratch / name).rename(outputs.enter_context(output))
         if writer.files and overwrite:
             out.unlink(missing_ok=True)  # an old model must never be found beside new data
-    return serialized

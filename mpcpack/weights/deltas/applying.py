@@ -1,7 +1,6 @@
 """Rebuilds the tuned files from a base and a delta."""
 
 import os
-from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,7 +35,8 @@ def apply_delta(
     manifest = reader.manifest()
     with blaming_the_bytes(f"{delta_file.path} is truncated or damaged", "Fetch it again."):
         needed, spans = base_and_spans(manifest, base)
-    meter = Meter(progress, sum(part.size for part in chain([delta_file], needed, *spans)))
+    to_read = sum(file.size for file in (delta_file, *needed))
+    meter = Meter(progress, to_read + sum(span.size for parts in spans for span in parts))
     reader.verify(meter)
     _check_base_sizes(base, needed)
     refuse_replacing_inputs(out, [base, delta_file.path, *(file.path for file in needed)])

@@ -23,7 +23,7 @@ def _conforms(value: Any, schema: Any) -> bool:
     return type(value) is schema and (schema is not int or value >= 0)
 
 
-def to_json(span: Span, numbers: dict[File, int]) -> list[int | str]:
+def to_json(span: Span, numbers: dict[File, int]) -> list[object]:
     counterpart = [numbers[span.base], span.start, *span.dtypes] if span.base else []
     return [span.size, *counterpart]
 
