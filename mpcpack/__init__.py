@@ -19,17 +19,12 @@ from mpcpack.errors import (
 )
 
 if _TYPE_CHECKING:
-    from mpcpack.models import (
-        convert,
-        encrypt_module,
-        generate,
-        load_shares,
-        pack_model,
-        reveal_model,
-        save_shares,
-        share_model,
-        unpack_model,
-    )
+    from mpcpack.models.conversion import convert
+    from mpcpack.models.encrypting import encrypt_module
+    from mpcpack.models.generation import generate
+    from mpcpack.models.shares.store import load_shares, save_shares
+    from mpcpack.models.sharing import reveal_model, share_model
+    from mpcpack.models.storage.documents import pack_model, unpack_model
     from mpcpack.numerics import Comparison, compare, simulate
     from mpcpack.packing import pack_values, unpack_values
     from mpcpack.protocols.own import dealt
@@ -92,8 +87,12 @@ _load = _lazy_names(
         "protocols.own": "dealt",
         "wire": "Fault Network",
         "runtime": "Parties Party current_party join launch per_rank run_multiprocess run_party",
-        "models": "convert pack_model unpack_model share_model reveal_model "
-        "save_shares load_shares generate encrypt_module",
+        "models.conversion": "convert",
+        "models.encrypting": "encrypt_module",
+        "models.generation": "generate",
+        "models.shares.store": "load_shares save_shares",
+        "models.sharing": "reveal_model share_model",
+        "models.storage.documents": "pack_model unpack_model",
         "numerics": "Comparison compare simulate",
         "tables": "join_tables",
     },

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import crypten
@@ -250,6 +251,12 @@ class Call:
     def run(self) -> Any:
         results = _results(self._function, self._arguments, self._plan)
         return tree_unflatten(results, self._plan.structure)
+
+    def restated(self, stand_in: Callable[[Value, torch.dtype], Any]) -> partial[Any] | None:
+        """The call with a stand-in for each tensor. None if its result is up to chance."""
+        tensors = list(map(stand_in, self._arguments.tensors, self._plan.dtypes))
+        call = self._arguments.call(partial(partial, self._function), tensors)
+        return None if self._plan.is_random else call
 
     def in_the_clear(self, reveal: Callable[[Value], Tensor]) -> Any:
         """What torch gives for the opened operands. None if that is up to chance."""
