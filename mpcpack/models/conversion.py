@@ -1,9 +1,9 @@
 """From a torch module or ONNX to a CrypTen model."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import crypten
@@ -23,15 +23,10 @@ from mpcpack.models.onnx.importing import import_onnx
 from mpcpack.models.program import ALWAYS
 from mpcpack.models.torch_copies import copy_module
 
-Exporter = Callable[[Traceable, int | None], ModelProto]
-
 # Each with the number of leading axes whose sizes may vary. Some layers export only at fixed sizes.
-_ROUTES: list[tuple[Exporter, int | None]] = [
-    (exporters.with_torchscript, None),
-    (exporters.with_torchscript, 1),
-    (exporters.with_torchscript, 0),
-    (exporters.with_dynamo, None),
-    (exporters.with_dynamo, 0),
+_ROUTES = [
+    *product([exporters.with_torchscript], [None, 1, 0]),
+    *product([exporters.with_dynamo], [None, 0]),
 ]
 
 
@@ -124,15 +119,12 @@ def _conversions(
         try:
             names, roles = traceable.torch_names(), traceable.roles
             converted = import_onnx(exported, names, roles, traceable.weights())
-            probes = Probes(
-                traceable, converted.take_notes(traceable.notes(converted.output_names))
-            )
+            probes = Probes(traceable, converted)
             probes.check_faithful()
         except ConversionError as refusal:
             refusals.append(refusal)
             continue
-        if not isinstance(traceable, TraceableLanguageModel):
-            probes.pin_baked_sizes()
+        probes.pin_baked_sizes()
         converted.program.limits = list(probes.limits())
         _copy_modes(model, traceable.findings, converted)
         yield exported, converted

@@ -73,6 +73,7 @@ class ConvertedModel(crypten.nn.Graph):
     """
 
     SUPPORTS_PLAINTEXT_INPUTS = True
+    input_names: list[str]
 
     def __init__(
         self, program: Program, weights: Mapping[str, torch.Tensor], trainable: Collection[str]
@@ -150,7 +151,7 @@ class ConvertedModel(crypten.nn.Graph):
             raise LookupError("an input is missing")
         signatures.assemble(["dict", program.arguments], dict.fromkeys(self.input_names))
         signatures.assemble(program.result, dict.fromkeys(program.outputs))
-        return self.train(bool(notes["training"]))
+        return self.train(bool(notes.get("training")))
 
     def weights(self) -> dict[str, Weight]:
         return {name: child for name, child in self._modules.items() if isinstance(child, Weight)}
@@ -252,19 +253,18 @@ class ConvertedModel(crypten.nn.Graph):
                 )
             values = {name: weight.data.clone() for name, weight in self.weights().items()}
             model = copy_module(self.pytorch_model, values)
-        targets = named_tensors(model)
-        pairs = []
-        for name, weight in self.weights().items():
-            if name in targets and targets[name].shape == weight.data.shape:
-                pairs.append((targets[name], weight.data))
-            elif name in targets or weight._parameters:
+        targets, weights = named_tensors(model), self.weights()
+        for name, weight in weights.items():
+            fits = (
+                targets[name].shape == weight.shape if name in targets else not weight._parameters
+            )
+            if not fits:
                 raise ConversionError(
                     f"{type(model).__name__} has no tensor {name!r} of shape "
-                    f"{list(weight.data.shape)}, so it is not the model that was converted."
+                    f"{list(weight.shape)}, so it is not the model that was converted."
                 )
-        with torch.no_grad():
-            for target, value in pairs:
-                target.copy_(value)
+        for name in targets.keys() & weights.keys():
+            targets[name].detach().copy_(weights[name].detach())
         return model.train(self.training)
 
 

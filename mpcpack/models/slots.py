@@ -1,14 +1,14 @@
 """The parameters and buffers of a torch module or a CrypTen model, each where it is held."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import crypten
 import torch
 
 from mpcpack.secret.values import Value, is_secret
 
-Model = torch.nn.Module | crypten.nn.Module
+Model: TypeAlias = torch.nn.Module | crypten.nn.Module
 
 
 class Slot(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mpcpack.errors import ConversionError
+from mpcpack.models import signatures
 from mpcpack.models.export.intercepting import named_layer, quietly
 from mpcpack.models.export.tracing import Traceable
 from mpcpack.models.graph import ConvertedModel
@@ -24,10 +25,16 @@ def _close(actual: Tensor, expected: Tensor) -> bool:
 
 
 class Probes:
-    """The checks of one export. It must be in evaluation mode, and have no limits yet."""
+    """The checks of one export, which gets the original's signature and evaluation mode."""
 
     def __init__(self, original: Traceable, converted: ConvertedModel) -> None:
-        self._original, self._converted = original, converted
+        exported = dict(zip(original.output_names, converted.output_names, strict=False))
+        notes = {
+            "inputs": [[name, list(x.shape)] for name, x in original.inputs.items()],
+            "arguments": original.arguments,
+            "result": signatures.renamed(original.result, exported),
+        }
+        self._original, self._converted = original, converted.take_notes(notes)
         self._trials = original.other_inputs()
         names = converted.program.outputs[len(original.output_names) :]
         self._conditions = dict(zip(names, original.findings.conditions, strict=True))
@@ -94,7 +101,7 @@ class Probes:
             for axis, size in enumerate(example.shape):
                 groups[axis, size].append(name)
         for (axis, size), names in groups.items():
-            if size and self._is_baked(names, axis, size):
+            if size and not self._trials and self._is_baked(names, axis, size):
                 for entry in self._converted.program.inputs:
                     entry.pinned = sorted(entry.pinned + [axis] * (entry.name in names))
 

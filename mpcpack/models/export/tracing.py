@@ -187,9 +187,8 @@ class Traceable(nn.Module):
 
         copies: dict[int, Any] = {}
         root = copy_module(model, made=copies).cpu()._apply(widened)
-        self.arrays = [
-            x for x in copies.values() if isinstance(x, numpy.ndarray) and x.dtype.kind == "f"
-        ]
+        arrays = (x for x in copies.values() if isinstance(x, numpy.ndarray))
+        self.arrays = [x for x in arrays if x.dtype.kind == "f"]
         self.add_module(ROOT, root)
         for module in root.modules():
             module.training = False  # even where train() is overridden
@@ -247,16 +246,6 @@ class Traceable(nn.Module):
         """For each of those names, the model's own."""
         return {f"{ROOT}.{name}": own for name, own in first_names(_state(self.root)).items()}
 
-    def notes(self, outputs: list[str]) -> dict[str, Any]:
-        """For `ConvertedModel.take_notes`, where the export has named its outputs so."""
-        names = dict(zip(self.output_names, outputs, strict=False))
-        return {
-            "inputs": [[name, list(x.shape)] for name, x in self.inputs.items()],
-            "arguments": self.arguments,
-            "result": signatures.renamed(self.result, names),
-            "training": False,
-        }
-
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return self.root(*args, **kwargs)
 
@@ -271,11 +260,9 @@ class Traceable(nn.Module):
         named = dict(zip(self.inputs, tensors, strict=True))
         values = [(n, signatures.assemble(nesting, named)) for n, nesting in self.arguments.items()]
         args = [value for _, value in values[: self._positional]]
-        watching, adopting = (
-            _Watching(self, tensors) if self.watched else None,
-            Intercepting(self._call_on_buffers),
-        )
-        with watching or nullcontext(), adopting if self.adopted else nullcontext():
+        watching = _Watching(self, tensors) if self.watched else None
+        adopting = Intercepting(self._call_on_buffers) if self.adopted else nullcontext()
+        with watching or nullcontext(), adopting:
             returned = self._call(args, dict(values[self._positional :]))
         outputs: dict[str, Tensor] = {}
         result = signatures.describe(returned, "output", outputs)

@@ -1,12 +1,13 @@
 """Opens an ONNX model and its external data."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from mpcpack.errors import ConversionError
 from mpcpack.models.blaming import blaming
@@ -47,22 +48,20 @@ def load(source: Any) -> ModelProto:
     return model
 
 
-def parts_with_nodes(model: ModelProto) -> list[Any]:
-    """The graph, the local functions, and every graph inside those."""
-    parts = [model.graph, *model.functions]
-    for part in parts:
-        parts += [entry.g for node in part.node for entry in node.attribute if entry.HasField("g")]
-    return parts
+def nodes_in(*parts: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+    """Also those of the graphs inside them."""
+    for node in (node for part in parts for node in part.node):
+        yield node
+        yield from nodes_in(*(entry.g for entry in node.attribute))
 
 
 def _embed_external_data(model: ModelProto, path: Path) -> None:
     # A link to anywhere would let a downloaded model take a private file for its weights.
     folder = path.parent.resolve()
     allowed = [folder, path.resolve().parent, *(above / "blobs" for above in folder.parents)]
-    parts = parts_with_nodes(model)
-    stored = [tensor for part in parts for tensor in getattr(part, "initializer", ())]
-    settings = [entry.t for part in parts for node in part.node for entry in node.attribute]
-    for tensor in filter(is_external, stored + settings):
+    entries = [e for node in nodes_in(model.graph, *model.functions) for e in node.attribute]
+    tensors = [tensor for entry in entries for tensor in (entry.t, *entry.g.initializer)]
+    for tensor in filter(is_external, [*model.graph.initializer, *tensors]):
         file = data_file(tensor, folder)
         if not any(map(file.resolve().is_relative_to, allowed)):
             raise ConversionError(

@@ -9,7 +9,7 @@ from onnx import ModelProto
 from mpcpack.errors import ConversionError
 from mpcpack.models.blaming import blaming
 from mpcpack.models.graph import ConvertedModel
-from mpcpack.models.onnx.files import parts_with_nodes
+from mpcpack.models.onnx.files import nodes_in
 from mpcpack.models.onnx.importing import import_onnx
 from mpcpack.models.program import ALWAYS
 
@@ -34,7 +34,7 @@ def finish(
         entry.name = names.get(entry.name, entry.name)
     del graph.output[len(outputs) :]  # the conditions on sizes, which the notes name
     always = {step.outputs[0] for step in converted.program.steps if ALWAYS in step.inputs}
-    nodes = [node for part in parts_with_nodes(exported) for node in part.node]
+    nodes = list(nodes_in(graph))
     for node in nodes:
         node.input[:] = [names.get(name, name) for name in node.input]
         if node.op_type == "Dropout":

@@ -163,7 +163,7 @@ class Reading:
             name = f"{layer}.{node.op_type}" if layer else node.name.lstrip("/") or node.op_type
             name = name.removeprefix(f"{ROOT}/")
             inputs = [scope.get(name, name) for name in node.input]
-            attributes = {
+            attributes: dict[str, Any] = {
                 a.name: self._tensor(a.t, layer or name) if a.type == a.TENSOR else setting_of(a)
                 for a in node.attribute
             }
@@ -179,8 +179,10 @@ class Reading:
                 scope[output] = unused_name(prefix + output, self._values)
                 self._types[scope[output]] = types.get(output, 0)
             outputs = [output and scope[output] for output in node.output]
-            if op == "Constant" and (key := next(filter(attributes.__contains__, _LITERALS), None)):
-                self.tensors[outputs[0]] = torch.as_tensor(attributes[key], dtype=_LITERALS[key])
+            if op == "Constant" and (keys := [key for key in attributes if key in _LITERALS]):
+                self.tensors[outputs[0]] = torch.as_tensor(
+                    attributes[keys[0]], dtype=_LITERALS[keys[0]]
+                )
                 continue
             while inputs and not inputs[-1]:
                 inputs.pop()

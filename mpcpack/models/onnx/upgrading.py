@@ -2,14 +2,13 @@
 
 import re
 from functools import cache
-from typing import Any
 
 import onnx
 import onnx.inliner
 from onnx import ModelProto, NodeProto, helper
 
 from mpcpack.errors import ConversionError
-from mpcpack.models.onnx.files import parts_with_nodes
+from mpcpack.models.onnx.files import nodes_in
 from mpcpack.models.operators import OPERATORS
 from mpcpack.models.program import refusal
 
@@ -34,8 +33,7 @@ def opset_of(model: ModelProto) -> int:
 
 
 def _nodes(model: ModelProto) -> list[NodeProto]:
-    parts = parts_with_nodes(model)
-    return [node for part in parts for node in part.node if node.domain in ONNX_DOMAINS]
+    return [node for node in nodes_in(model.graph, *model.functions) if node.domain in ONNX_DOMAINS]
 
 
 def upgraded(model: ModelProto) -> ModelProto:
@@ -74,23 +72,16 @@ def upgraded(model: ModelProto) -> ModelProto:
 
 
 def _refuse_endless_inlining(model: ModelProto) -> None:
-    functions: dict[tuple[str, ...], Any]
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
 
     @cache
-    def size_of_call(*key: str) -> int:
-        return size_of(functions[key]) if key in functions else 0
-
-    def size_of(part: Any) -> int:
-        return sum(
-            1
-            + size_of_call(node.domain, node.op_type, node.overload)
-            + sum(size_of(entry.g) for entry in node.attribute if entry.HasField("g"))
-            for node in part.node
-        )
+    def size_of(call: tuple[str, str, str] | None) -> int:
+        nodes = nodes_in(functions[call] if call else model.graph)
+        calls = [(node.domain, node.op_type, node.overload) for node in nodes]
+        return len(calls) + sum(size_of(each) for each in calls if each in functions)
 
     try:
-        is_endless = size_of(model.graph) > _MOST_NODES
+        is_endless = size_of(None) > _MOST_NODES
     except RecursionError:
         is_endless = True
     if is_endless:

@@ -1,6 +1,7 @@
 """Normalization layers. `stash_type` asks for sums in float32, and none here is any narrower."""
 
 import math
+from functools import partial
 from typing import Literal
 
 import crypten
@@ -11,15 +12,6 @@ from mpcpack.models.operators.registry import Context, operator, operators
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.values import Value, is_secret, lift, widened
-
-operators(
-    InstanceNormalization=lambda x, scale, bias, *, epsilon=1e-5: group_norm(
-        x, scale, bias, num_groups=x.shape[1], epsilon=epsilon
-    ),
-    RMSNormalization=lambda x, scale, *, axis=-1, epsilon=1e-5, stash_type=1: mul(
-        torch.rms_norm(x, x.shape[axis:], None, epsilon), scale
-    ),
-)
 
 
 def _per_channel(vector: Value, like: Value) -> Value:
@@ -70,8 +62,9 @@ def group_norm(
     stash_type: int = 1,
 ) -> Value:
     # Opset 18 scales each group, and opset 21 each channel.
-    unit = layout.reshape(torch.group_norm(x, num_groups, eps=epsilon), (len(x), len(scale), -1))
-    return layout.reshape(_affine(unit, scale, bias), x.shape)
+    unit = torch.group_norm(x, num_groups or x.shape[1], eps=epsilon)
+    rows = layout.reshape(unit, (len(x), len(scale), -1))
+    return layout.reshape(_affine(rows, scale, bias), x.shape)
 
 
 @operator("BatchNormalization", outputs=3)
@@ -127,3 +120,11 @@ def local_response_norm(
     """Torch centres a window of even size on the other side."""
     mirrored = functional.local_response_norm(torch.flip(x, [1]), size, alpha, beta, bias)
     return torch.flip(mirrored, [1])
+
+
+operators(
+    InstanceNormalization=partial(group_norm, num_groups=0, stash_type=1),
+    RMSNormalization=lambda x, scale, *, axis=-1, epsilon=1e-5, stash_type=1: mul(
+        torch.rms_norm(x, x.shape[axis:], None, epsilon), scale
+    ),
+)

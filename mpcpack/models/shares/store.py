@@ -31,6 +31,7 @@ from mpcpack.models.shares.restoring import Restorer
 from mpcpack.packing import pack_document, unpack_document
 from mpcpack.packing.files import atomic_write, sync
 from mpcpack.runtime.ranges.watcher import settle
+from mpcpack.secret.values import precision
 from mpcpack.wire.checks.fingerprints import as_if_opening
 from mpcpack.wire.steps import between_hosts, off_the_record
 
@@ -93,11 +94,8 @@ class _Files:
 
 
 def _this_party(caller: str) -> dict[str, int]:
-    return {
-        "rank": own_rank(caller),
-        "world_size": crypten.communicator.get().get_world_size(),
-        "precision_bits": crypten.cfg.encoder.precision_bits,
-    }
+    rank, world_size = own_rank(caller), crypten.communicator.get().get_world_size()
+    return {"rank": rank, "world_size": world_size, "precision_bits": precision()}
 
 
 def save_shares(value: Any, directory: str | os.PathLike[str]) -> None:

@@ -1,7 +1,7 @@
 """Says what a packed file holds. It unpickles nothing, and shows no share, weight or key."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from mpcpack.weights.deltas import container as deltas
 from mpcpack.weights.deltas.trees import Meter, regular_file
 
 Row = tuple[str, str]
+Tables = tuple[list[Row], list[Row]]  # facts about the whole, and its entries
 
 _DEEPEST = 8
 
@@ -25,7 +26,7 @@ def describe_file(path: Path, limit: int | None = None) -> str:
     with path.open("rb") as file:
         is_delta = file.read(len(deltas.SIGNATURE)) == deltas.SIGNATURE
     try:
-        kind, facts, entries = _delta(path) if is_delta else _packed(path.read_bytes())
+        kind, (facts, entries) = ("delta", _delta(path)) if is_delta else _packed(path.read_bytes())
     except PackError as error:
         raise PackError(f"Cannot describe {path}. {error}") from error
     except (OSError, ImportError, MemoryError):
@@ -46,7 +47,7 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _delta(path: Path) -> tuple[str, list[Row], list[Row]]:
+def _delta(path: Path) -> Tables:
     file = regular_file(path)
     reader = deltas.Reader(file)
     reader.verify(Meter(None, file.size))
@@ -59,17 +60,14 @@ def _delta(path: Path) -> tuple[str, list[Row], list[Row]]:
         size = sum(span[0] for span in entry["spans"])
         clear = sum(span[0] for span in entry["spans"] if len(span) == 1)
         entries.append((entry["name"], f"{size:,} bytes, of which {clear:,} have no base"))
-    return "delta", facts, entries
+    return facts, entries
 
 
-def _packed(packed: bytes) -> tuple[str, list[Row], list[Row]]:
-    kind = document_kind(packed)
-    if kind == "values":
-        return kind, *_values(packed)
-    document = unpack_document(packed, kind)
-    if kind in _DESCRIBERS:
-        return kind, *_DESCRIBERS[kind](document)
-    return kind, [], list(_tree(document, "", scalars=False))
+def _packed(packed: bytes) -> tuple[str, Tables]:
+    if (kind := document_kind(packed)) == "values":
+        return kind, _values(packed)
+    describe = {"model": _model, "shares": _shares, "encoded": _encoded}.get(kind, _unknown)
+    return kind, describe(unpack_document(packed, kind))
 
 
 _PICKLED = object()
@@ -80,7 +78,7 @@ class _ModelWeights(PendingModels):
         return {"model weights": state}
 
 
-def _values(packed: bytes) -> tuple[list[Row], list[Row]]:
+def _values(packed: bytes) -> Tables:
     container = Container(packed)
     structure, facts = container.open(), []
     if isinstance(structure, list) and structure[:1] == ["pickled"]:
@@ -124,7 +122,7 @@ def _codecs(encoded: Mapping[str, Any]) -> Row:
     return "codecs", ", ".join(str(name) for name, _ in encoded["stages"]) or "none"
 
 
-def _model(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
+def _model(document: Mapping[str, Any]) -> Tables:
     import onnx
 
     structure = document["structure"]
@@ -147,17 +145,13 @@ def _model(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
     if document["encoded"]:
         facts.append(_codecs(document["weights"]))
     entries = [
-        (
-            name,
-            _tensor(entry["dtype"], entry["shape"])
-            + ("" if entry["trainable"] else ", not trained"),
-        )
+        (name, _tensor(entry["dtype"], entry["shape"]) + ", not trained" * (not entry["trainable"]))
         for name, entry in weights.items()
     ]
     return facts, entries
 
 
-def _shares(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
+def _shares(document: Mapping[str, Any]) -> Tables:
     facts = [
         ("version", str(document["version"])),
         ("party", f"rank {document['rank']} of {document['world_size']}"),
@@ -172,12 +166,9 @@ def _shares(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
     return facts, entries
 
 
-def _encoded(document: Mapping[str, Any]) -> tuple[list[Row], list[Row]]:
+def _encoded(document: Mapping[str, Any]) -> Tables:
     return [_codecs(document)], list(_tree(document["data"], "", scalars=False))
 
 
-_DESCRIBERS: dict[str, Callable[[Any], tuple[list[Row], list[Row]]]] = {
-    "model": _model,
-    "shares": _shares,
-    "encoded": _encoded,
-}
+def _unknown(document: Mapping[str, Any]) -> Tables:
+    return [], list(_tree(document, "", scalars=False))

@@ -36,6 +36,10 @@ class Reversal(torch.autograd.Function):
 
 class Clipping(Reversal):
     @staticmethod
+    def forward(ctx, x):
+        return x  # without any call of torch's
+
+    @staticmethod
     def backward(ctx, grad):
         return grad.clamp(-10, 10)
 
