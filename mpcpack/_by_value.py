@@ -5,7 +5,7 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -15,7 +15,19 @@ from mpcpack.compat.job_pickling import JobPickler
 from mpcpack.packing import refuse_encrypted
 
 
-class _Pickler(JobPickler):
+class ByValuePickler(JobPickler):
+    _namesakes: tuple[ModuleType, ...] = ()
+
+    def take_along(self, module: str) -> None:
+        """Until `close`. cloudpickle's list is by name, and in a rank a test has no real module."""
+        if module not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(namesake := ModuleType(module))
+            self._namesakes += (namesake,)
+
+    def close(self) -> None:
+        for namesake in self._namesakes:
+            cloudpickle.unregister_pickle_by_value(namesake)
+
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
             return marshal.loads, (marshal.dumps(obj),)
@@ -31,11 +43,10 @@ class Pickled:
 
     def __init__(self, value: Callable[..., Any], module: str | None) -> None:
         file = io.BytesIO()
-        with ExitStack() as undo:
-            if module in sys.modules and module not in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(namesake := ModuleType(str(module)))
-                undo.callback(cloudpickle.unregister_pickle_by_value, namesake)
-            _Pickler(file).dump(value)
+        with closing(ByValuePickler(file)) as pickler:
+            if module is not None and module in sys.modules:
+                pickler.take_along(module)
+            pickler.dump(value)
         self.data = file.getvalue()
 
     def __call__(self, *args: Any) -> Any:

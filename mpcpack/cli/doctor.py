@@ -3,8 +3,7 @@ import os
 
 import click
 
-from mpcpack.cli.jobs import usage_errors
-from mpcpack.cli.rosters import check_roster_options, roster_options
+from mpcpack.cli.jobs import check_roster_options, roster_options, usage_errors
 from mpcpack.runtime import health, launch
 
 _WAIT_SECONDS = 10.0

@@ -1,25 +1,45 @@
-"""What `run` and `party` share: their options, and how they show a job."""
+"""What the commands that run a job share: their options, and how they show it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import click
 
 from mpcpack.errors import PartyError
 from mpcpack.packing.files import atomic_write
 from mpcpack.runtime.identity import party_name
-from mpcpack.runtime.options import ENGINES, PROVIDERS, Options
+from mpcpack.runtime.options import ENGINES, OPTION_NAMES, PROVIDERS, Options
 from mpcpack.runtime.processes.console import Console, Stream
 from mpcpack.runtime.processes.pool import Outcome, Pool
-from mpcpack.runtime.scripts import exit_code
+from mpcpack.runtime.scripts import Script, exit_code
 from mpcpack.wire.records import chrome_trace
 
 # Whatever follows the script belongs to the script.
 SCRIPT_COMMAND = {"allow_interspersed_args": False}
 
-_SHARED_OPTIONS = [
+Flags = Mapping[str, Any]  # a command's parameters, by name
+Decorator = Callable[[Any], Any]
+
+
+def _together(*options: Decorator) -> Decorator:
+    return lambda command: reduce(lambda made, option: option(made), reversed(options), command)
+
+
+roster_options = _together(
+    click.option("--roster", metavar="FILE", help="Who takes part, for a job over mutual TLS."),
+    click.option("--key", metavar="FILE", help="This host's key, from `mpcpack keygen`."),
+    click.option(
+        "--listen",
+        metavar="HOST:PORT",
+        help="The local address, where it is not the roster's, as behind NAT.",
+    ),
+)
+
+job_options = _together(
     click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m."),
     click.option(
         "--engine",
@@ -57,18 +77,19 @@ _SHARED_OPTIONS = [
         type=click.Path(file_okay=False, path_type=Path),
         help="Also append each rank's output to a file in this folder.",
     ),
-]
+)
 
 
-def job_options(*, script_required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        command = click.argument("arguments", nargs=-1, type=click.UNPROCESSED)(command)
-        command = click.argument("script", required=script_required)(command)
-        for option in reversed(_SHARED_OPTIONS):
-            command = option(command)
-        return command
+def check_roster_options(roster: str | None, key: str | None, **dependent: object) -> None:
+    if roster is not None and key is None:
+        raise click.UsageError("--roster needs --key, this host's own from `mpcpack keygen`.")
+    for name, value in {"key": key, **dependent}.items():
+        if roster is None and value:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --roster.")
 
-    return decorate
+
+def options_among(flags: Flags, *own: str) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name in (*OPTION_NAMES, *own)}
 
 
 @contextmanager
@@ -104,18 +125,14 @@ class _PrefixedConsole(Console):
 
 
 def show_job(
-    run: Callable[[Pool, Console], Outcome],
-    options: Options,
-    ranks: range,
-    *,
-    cost: bool,
-    trace: Path | None,
-    log_dir: Path | None,
+    run: Callable[..., Outcome], job: Script, options: Options, ranks: range, flags: Flags
 ) -> None:
+    """`run` gets a pool, the call, the options and a console."""
+    trace = flags["trace"]
     with ExitStack() as cleanup:
         # Files that cannot be written should say so before the job, not after it.
         trace_file = trace and cleanup.enter_context(atomic_write(trace, overwrite=True))
-        console = _PrefixedConsole(options.world_size, log_dir, cleanup)
+        console = _PrefixedConsole(options.world_size, flags["log_dir"], cleanup)
         for rank in ranks:
             console.log(rank)
         if options.world_size > 1 and options.crypten_config()["mpc"]["provider"] == "TFP":
@@ -124,10 +141,9 @@ def show_job(
                 "--provider TTP adds a separate one.",
                 err=True,
             )
-        pool = Pool()
-        cleanup.callback(pool.close)
+        pool = cleanup.enter_context(closing(Pool()))
         try:
-            outcome = run(pool, console)
+            outcome = run(pool, (job, (), {}), replace(options, timeline=bool(trace)), console)
         except PartyError as error:
             message = f"{type(error).__name__}: {error}"
             click.echo(message, err=True)
@@ -136,7 +152,7 @@ def show_job(
             raise SystemExit(exit_code(error, pool.failures)) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
-        if cost and outcome.ledgers:  # the dealer is not told
+        if flags["cost"] and outcome.ledgers:  # the dealer is not told
             click.echo(outcome.cost)
         if trace_file:
             trace_file.write(chrome_trace(outcome.timelines).encode())

@@ -1,21 +1,27 @@
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from mpcpack.cli.jobs import SCRIPT_COMMAND, job_options, show_job, usage_errors
-from mpcpack.cli.rosters import check_roster_options, roster_options
+from mpcpack.cli import jobs
 from mpcpack.runtime.hosts import schedulers
 from mpcpack.runtime.hosts.schedulers import JOIN_SECONDS
 from mpcpack.runtime.scripts import Script
 
-_CLUSTER_FLAGS = ("rank", "world_size", "master_addr", "master_port", "dealer")
-_CLUSTER_OPTIONS = ("interface", "secret")
+_CLUSTER_FLAGS = (
+    "rank",
+    "world_size",
+    "master_addr",
+    "master_port",
+    "dealer",
+    "interface",
+    "secret",
+)
 
 
-@click.command("party", context_settings=SCRIPT_COMMAND)
-@roster_options
+@click.command("party", context_settings=jobs.SCRIPT_COMMAND)
+@jobs.roster_options
 @click.option(
     "--allow-different-programs",
     is_flag=True,
@@ -53,25 +59,10 @@ _CLUSTER_OPTIONS = ("interface", "secret")
     metavar="SECONDS",
     help=f"How long to wait for the others; by default {JOIN_SECONDS:g}, or a shorter --timeout.",
 )
-@job_options(script_required=False)
-def command(
-    roster: str | None,
-    key: str | None,
-    listen: str | None,
-    allow_different_programs: bool,
-    rank: int | None,
-    world_size: int | None,
-    master_addr: str | None,
-    master_port: int,
-    dealer: bool,
-    script: str | None,
-    arguments: tuple[str, ...],
-    is_module: bool,
-    cost: bool,
-    trace: Path | None,
-    log_dir: Path | None,
-    **given: Any,
-) -> None:
+@jobs.job_options
+@click.argument("script", required=False)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(roster: str | None, key: str | None, world_size: int | None, **flags: Any) -> None:
     """Run one party of a job whose other parties run elsewhere.
 
     Start it once on each host, in any order, by hand or under torchrun or Slurm.
@@ -82,42 +73,33 @@ def command(
     """
     from mpcpack.runtime.hosts import joining
 
-    check_roster_options(
-        roster, key, listen=listen, allow_different_programs=allow_different_programs
-    )
-    job = Script(script or "", arguments, is_module)
+    only_with_a_roster = {name: flags[name] for name in ("listen", "allow_different_programs")}
+    jobs.check_roster_options(roster, key, **only_with_a_roster)
+    job = Script(flags["script"] or "", flags["arguments"], flags["is_module"])
     place: joining.Membership | joining.Cluster
-    with usage_errors():
+    with jobs.usage_errors():
         if roster is not None and key is not None:
             _refuse_cluster_flags()
-            given = {name: value for name, value in given.items() if name not in _CLUSTER_OPTIONS}
-            given["allow_different_programs"] = allow_different_programs
-            place, options = joining.parse_membership(roster, key, listen, given)
+            given = jobs.options_among(flags, "join_timeout", "allow_different_programs")
+            place, options = joining.parse_membership(roster, key, flags["listen"], given)
         else:
-            cluster = _cluster_place(rank, world_size, master_addr, dealer, given)
-            place, options = joining.parse_cluster(*cluster, master_port, given)
+            cluster = _cluster_place(world_size, flags)
+            given = jobs.options_among(flags, "join_timeout", "interface", "secret")
+            place, options = joining.parse_cluster(*cluster, flags["master_port"], given)
         if place.rank < options.world_size:
-            if script is None:
+            if not job.target:
                 raise ValueError("Name the SCRIPT that this party runs.")
             job.check()
     if options.seed is not None:
         click.echo("mpcpack: a seed is set, and whoever knows it knows every mask.", err=True)
-    show_job(
-        lambda pool, console: joining.join_job(
-            pool, (job, (), {}), place, options, console, timeline=bool(trace)
-        ),
-        options,
-        range(place.rank, place.rank + 1),
-        cost=cost,
-        trace=trace,
-        log_dir=log_dir,
-    )
+    own = range(place.rank, place.rank + 1)
+    jobs.show_job(partial(joining.join_job, place), job, options, own, flags)
 
 
 def _refuse_cluster_flags() -> None:
     """Their variables are no mistake: torchrun and Slurm set them whatever the command."""
     context = click.get_current_context()
-    for name in (*_CLUSTER_FLAGS, *_CLUSTER_OPTIONS):
+    for name in _CLUSTER_FLAGS:
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             raise ValueError(
                 f"--{name.replace('_', '-')} does not go with --roster: the roster has the "
@@ -125,21 +107,15 @@ def _refuse_cluster_flags() -> None:
             )
 
 
-def _cluster_place(
-    rank: int | None,
-    world_size: int | None,
-    master_addr: str | None,
-    dealer: bool,
-    given: dict[str, Any],
-) -> tuple[int, int, str]:
+def _cluster_place(world_size: int | None, flags: dict[str, Any]) -> tuple[int, int, str]:
     if world_size is None:
         raise ValueError("Pass --roster and --key; or, inside one cluster, -n / --world-size.")
-    if dealer:
-        if (provider := given["provider"]) not in (None, "TTP"):
+    if flags["dealer"]:
+        if (provider := flags["provider"]) not in (None, "TTP"):
             raise ValueError(f"--dealer belongs to the TTP provider; {provider} has no dealer.")
-        rank, given["provider"] = world_size, "TTP"
-    if rank is None:
+        flags.update(rank=world_size, provider="TTP")
+    if flags["rank"] is None:
         raise ValueError("Pass --rank or --dealer, or start this under torchrun or srun.")
-    if master_addr is None:
+    if flags["master_addr"] is None:
         raise ValueError("Pass --master-addr, the address of rank 0's host.")
-    return rank, world_size, master_addr
+    return flags["rank"], world_size, flags["master_addr"]

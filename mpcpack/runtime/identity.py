@@ -24,11 +24,6 @@ def current_party() -> Party:
     return _party
 
 
-def become(party: Party) -> None:
-    global _party
-    _party = party
-
-
 @contextmanager
 def posing_as(party: Party) -> Iterator[None]:
     global _party

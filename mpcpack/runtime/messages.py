@@ -1,10 +1,11 @@
 """What a supervisor and its ranks say to each other. Each is the note of one channel message."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 from mpcpack.wire.checks.status import Progress, Report
-from mpcpack.wire.conditions import Fault, Network
+from mpcpack.wire.conditions import Fault, StepOptions
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.records import Event, Span
 
@@ -60,24 +61,14 @@ class Job(NamedTuple):
     seed: int | None
     config: dict[str, Any]
     environment: Environment
-    checks: bool
-    network: Network | None
-    faults: tuple[Fault, ...]
-    record: bool
-    timeline: bool
+    steps: StepOptions
     check_overflow: bool
 
 
-class Relay(NamedTuple):
-    """Comes in place of a job: from now on the caller runs this rank, through this process."""
-
-
-class Ready(NamedTuple):
-    """The process has joined the others."""
-
-
-class DealerNeeded(NamedTuple):
-    """Rank 0 has a first request. On one machine, only then does the dealer get the job."""
+class Word(Enum):
+    RELAY = auto()  # in place of a job: from now on the caller runs this rank, through this process
+    READY = auto()  # the process has joined the others
+    DEALER_NEEDED = auto()  # rank 0 has a first request, and the dealer has not got the job yet
 
 
 class Returned(NamedTuple):
@@ -115,11 +106,8 @@ class Prompt(NamedTuple):
     asks: bool
 
 
-class Probe(NamedTuple):
-    job: int
-    in_detail: bool
-
-
 class Answer(NamedTuple):
+    """To a probe, which says whether it wants the report. It is about the rank's latest job."""
+
     job: int
-    status: Progress | Report | None  # None if the rank has not begun that job
+    status: Progress | Report

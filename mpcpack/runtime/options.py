@@ -30,6 +30,7 @@ class Options:
     network: Network | None = None
     faults: tuple[Fault, ...] = ()
     record: bool = False
+    timeline: bool = field(default=False, kw_only=True)  # for --trace alone
 
     @property
     def is_watched(self) -> bool:
@@ -47,7 +48,7 @@ class Options:
         return config
 
 
-OPTION_NAMES = tuple(option.name for option in fields(Options))
+OPTION_NAMES = tuple(option.name for option in fields(Options) if not option.kw_only)
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str], advice: str = "") -> None:

@@ -3,23 +3,17 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.processes.forking import start_fork_server
 from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
+from mpcpack.runtime.shipping.calls import require_callable
 from mpcpack.wire.cost import Cost
 from mpcpack.wire.records import Event
 
 Result = TypeVar("Result")
-
-
-def _require_callable(fn: object) -> None:
-    if not callable(fn):
-        raise TypeError(
-            f"Expected a function to run, not {type(fn).__name__}. "
-            "Pass the function and then its arguments: launch(fn, x), not launch(fn(x))."
-        )
 
 
 class Parties:
@@ -54,7 +48,7 @@ class Parties:
     def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> list[Result]:
         """Calls `fn(*args, **kwargs)` on every rank, and returns the results in rank order."""
         __tracebackhide__ = True
-        _require_callable(fn)
+        require_callable(fn)
         with self._pool.lock:
             self._require_open()
             self._outcome = None
@@ -91,21 +85,6 @@ class Parties:
             raise RuntimeError("These parties are closed. Make new ones with mpcpack.Parties().")
 
 
-def _run_once(
-    fn: Callable[..., Result],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    world_size: int,
-    options: Mapping[str, Any],
-) -> list[Result]:
-    __tracebackhide__ = True
-    parties = Parties(world_size, **options)
-    try:
-        return parties.run(fn, *args, **kwargs)
-    finally:
-        parties.close()
-
-
 def launch(
     fn: Callable[..., Result], *args: Any, world_size: int = 2, **options: Any
 ) -> list[Result]:
@@ -114,7 +93,8 @@ def launch(
     The options are those of `Parties`. Any failure raises PartyError.
     """
     __tracebackhide__ = True
-    return _run_once(fn, args, {}, world_size, options)
+    with closing(Parties(world_size, **options)) as parties:
+        return parties.run(fn, *args)
 
 
 def run_multiprocess(
@@ -132,7 +112,8 @@ def run_multiprocess(
         @functools.wraps(fn)
         def on_all_ranks(*args: Any, **kwargs: Any) -> list[Result]:
             __tracebackhide__ = True
-            return _run_once(fn, args, kwargs, world_size, options)
+            with closing(Parties(world_size, **options)) as parties:
+                return parties.run(fn, *args, **kwargs)
 
         return on_all_ranks
 
@@ -158,14 +139,11 @@ def run_party(
     and `join_timeout`. With provider="TTP", the rank `world_size` is the dealer, and ignores `fn`.
     """
     __tracebackhide__ = True
-    from mpcpack.runtime.hosts.joining import join_job, parse_cluster
+    from mpcpack.runtime.hosts.joining import own_result, parse_cluster
 
     given = {**options, "secret": secret}
     place, checked = parse_cluster(rank, world_size, master_addr, master_port, given)
-    if rank < world_size:
-        _require_callable(fn)
-    results = join_job(Pool(), (fn, args, dict(kwargs or {})), place, checked).results
-    return results[0] if results else None  # type: ignore[return-value]
+    return own_result(place, checked, (fn, args, dict(kwargs or {})))
 
 
 def join(
@@ -183,10 +161,6 @@ def join(
     `seed` and `transport`, there are `join_timeout` and `allow_different_programs`.
     """
     __tracebackhide__ = True
-    from mpcpack.runtime.hosts.joining import join_job, parse_membership
+    from mpcpack.runtime.hosts.joining import own_result, parse_membership
 
-    membership, checked = parse_membership(roster, key, listen, options)
-    if membership.roster.rank < checked.world_size:
-        _require_callable(fn)
-    results = join_job(Pool(), (fn, args, {}), membership, checked).results
-    return results[0] if results else None  # type: ignore[return-value]
+    return own_result(*parse_membership(roster, key, listen, options), (fn, args, {}))

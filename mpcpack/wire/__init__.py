@@ -1,6 +1,6 @@
 """Messages between parties.
 
-CrypTen -> communicator -> steps -> mailbox -> gloo, shm or tls
+CrypTen -> communicator -> steps -> mailbox -> for each peer: gloo, shm or tls
            (tensors)       (checks, cost, delay, faults, transcript)
 """
 

@@ -1,8 +1,8 @@
 """CrypTen's communicator, with each call made as one step of direct messages."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,9 +20,10 @@ from mpcpack.wire.steps import Steps, off_the_record
 from mpcpack.wire.tensors import describe, describe_one, from_bytes, on_cpu, placed_like, to_bytes
 from mpcpack.wire.transports.interface import Bytes
 
+Batch = list[torch.Tensor]
+
 _REUSE_BYTES = 1 << 20
-_Combine = Callable[..., torch.Tensor]
-_REDUCTIONS: dict[Any, tuple[str, _Combine]] = {
+_REDUCTIONS: dict[Any, tuple[str, Callable[..., torch.Tensor]]] = {
     ReduceOp.SUM: ("", torch.add),
     ReduceOp.BXOR: (" xor", torch.bitwise_xor),
     ReduceOp.BAND: (" and", torch.bitwise_and),
@@ -83,10 +84,9 @@ class PartyCommunicator(DistributedCommunicator):
         self.main_group = main_group
         self.ttp_initialized = has_dealer
         self.last_sender = -1
-        self._others = [peer for peer in range(world_size) if peer != rank]
 
     def begin_job(self, steps: Steps) -> None:
-        self._steps = steps
+        self._steps, self._others = steps, steps.others
         steps.mailbox.expected.clear()
         steps.mailbox.allowance.offered = 0
         self._name = f"rank{self.rank}"
@@ -121,7 +121,7 @@ class PartyCommunicator(DistributedCommunicator):
 
     @crypten_statistics
     def all_reduce(self, input: Any, op: Any = ReduceOp.SUM, batched: bool = False) -> Any:
-        return self._reduce("all_reduce", "all_reduce", input, op, batched, None)
+        return self._reduce("all_reduce", input, op, batched, None)
 
     def open_shares(self, shares: Sequence[np.ndarray], xor: bool) -> list[np.ndarray] | None:
         """The step of a batched `all_reduce` without torch's overhead; None if it needs tensors."""
@@ -130,10 +130,10 @@ class PartyCommunicator(DistributedCommunicator):
             return None
         label = _opening_label(xor, *[(share.dtype, share.shape) for share in shares])
         parts = [share.ravel().view(np.uint8) for share in shares]
-        outgoing, totals = [(peer, parts) for peer in others], list(shares)
+        size, totals = sum(map(len, parts)), list(shares)
         combine = np.bitwise_xor if xor else np.add
-        for body in steps.collective(label, outgoing, others, self.world_size * len(others)):
-            if len(body) != sum(map(len, parts)):
+        for body in steps.collective(label, dict.fromkeys(others, parts), others, size):
+            if len(body) != size:
                 from_bytes(body, list(map(torch.from_numpy, shares)))  # raises
             start = 0
             for place, total in enumerate(totals):
@@ -144,16 +144,16 @@ class PartyCommunicator(DistributedCommunicator):
 
     @crypten_statistics
     def reduce(self, input: Any, dst: int, op: Any = ReduceOp.SUM, batched: bool = False) -> Any:
-        return self._reduce("reduce", f"reduce dst={self._party(dst)}", input, op, batched, dst)
+        return self._reduce(f"reduce dst={self._party(dst)}", input, op, batched, dst)
 
     @crypten_statistics
     def all_gather(self, tensor: Any) -> list[Any]:
-        gathered = self._collect("all_gather", "all_gather", [on_cpu(tensor)], None)
+        gathered = self._collect("all_gather", [on_cpu(tensor)], None)
         return [own.to(tensor.device, copy=True) for (own,) in gathered]
 
     @crypten_statistics
     def gather(self, tensor: Any, dst: int) -> list[Any]:
-        gathered = self._collect("gather", f"gather dst={self._party(dst)}", [on_cpu(tensor)], dst)
+        gathered = self._collect(f"gather dst={self._party(dst)}", [on_cpu(tensor)], dst)
         return [own.to(tensor.device, copy=True) for (own,) in gathered] or [None]
 
     @crypten_statistics
@@ -163,15 +163,12 @@ class PartyCommunicator(DistributedCommunicator):
 
     @crypten_statistics
     def scatter(self, scatter_list: Any, src: int, size: Any = None, device: Any = None) -> Any:
-        start = f"scatter src={self._party(src)}"
+        label = f"scatter src={self._party(src)}"
         if src == self.rank:
             tensors = [on_cpu(tensor) for tensor in scatter_list]
             if len(tensors) != self.world_size or len({describe([one]) for one in tensors}) != 1:
                 raise ValueError("scatter needs one tensor for each party, all of the same shape.")
-            outgoing = [(peer, [to_bytes(tensors[peer])]) for peer in self._others]
-            self._steps.collective(
-                f"{start} {describe(tensors[:1])}", outgoing, (), len(outgoing), likes=tensors[:1]
-            )
+            self._step(label, tensors[:1], {to: [to_bytes(tensors[to])] for to in self._others}, [])
             return scatter_list[src].data
         given = scatter_list[self.rank] if scatter_list else None
         if given is None and size is None:
@@ -181,12 +178,11 @@ class PartyCommunicator(DistributedCommunicator):
             dtype=torch.long if given is None else given.dtype,
             device=device or getattr(given, "device", None),
         )
-        body = self._await(f"{start} {describe([result])}", src, [result])
-        return result.copy_(self._open("scatter", src, body, [result])[0])
+        return result.copy_(self._step(label, [result], {}, [src])[0][0])
 
     @crypten_statistics
     def barrier(self) -> None:
-        self._collect("barrier", "barrier", [], None)
+        self._collect("barrier", [], None)
 
     @crypten_statistics
     def send(self, tensor: Any, dst: int) -> None:
@@ -233,80 +229,58 @@ class PartyCommunicator(DistributedCommunicator):
         return obj
 
     def _broadcast(self, targets: list[Any], src: int) -> None:
-        tensors = [on_cpu(tensor) for tensor in targets]
-        label = f"broadcast src={self._party(src)} {describe(tensors)}"
+        label, tensors = f"broadcast src={self._party(src)}", list(map(on_cpu, targets))
         if src == self.rank:
-            parts = [to_bytes(tensor) for tensor in tensors]
-            if outgoing := [(peer, parts) for peer in self._others]:
-                self._steps.collective(label, outgoing, (), len(outgoing), likes=tensors)
+            parts = list(map(to_bytes, tensors))
+            self._step(label, tensors, dict.fromkeys(self._others, parts), [])
             return
-        received = self._open("broadcast", src, self._await(label, src, tensors), tensors)
-        for target, tensor in zip(targets, received, strict=True):
+        for target, tensor in zip(targets, self._step(label, tensors, {}, [src])[0], strict=True):
             target.data.copy_(tensor)
 
-    def _reduce(
-        self, name: str, label: str, input: Any, op: Any, batched: bool, dst: int | None
-    ) -> Any:
+    def _reduce(self, label: str, input: Any, op: Any, batched: bool, dst: int | None) -> Any:
+        name = label.partition(" ")[0]
         if op not in _REDUCTIONS:
             raise ValueError(f"{name} does not support {op}.")
         suffix, combine = _REDUCTIONS[op]
         originals = self._batch(input, batched)
-        gathered = self._collect(name, label + suffix, [on_cpu(one) for one in originals], dst)
-        if not gathered:
+        if not (gathered := self._collect(label + suffix, list(map(on_cpu, originals)), dst)):
             return None
         results = []
         for original, *shares in zip(originals, *gathered, strict=True):
-            result = self._combined(combine, shares)
-            self._steps.note("opened", name, None, result)
-            results.append(placed_like(result, original))
+            total = shares[0] if self._others else shares[0].clone()
+            for share in shares[1:]:  # rank order rounds alike on every party
+                # The first message's own memory saves a fresh buffer.
+                spare = shares[self._others[0]] if total.nbytes >= _REUSE_BYTES else None
+                total = combine(total, share, out=spare)
+            self._steps.note("opened", name, None, total)
+            results.append(placed_like(total, original))
         return results if batched else results[0]
 
-    def _combined(self, combine: _Combine, shares: list[torch.Tensor]) -> torch.Tensor:
-        if not self._others:
-            return shares[0].clone()
-        if shares[0].is_floating_point() or shares[0].nbytes < _REUSE_BYTES:
-            return reduce(combine, shares)  # rank order rounds alike on every party
-        result = shares.pop(self._others[0])  # the message's own memory saves a fresh buffer
-        for share in shares:
-            combine(result, share, out=result)
-        return result
-
-    def _collect(
-        self, name: str, label: str, tensors: list[torch.Tensor], dst: int | None
-    ) -> list[list[torch.Tensor]]:
+    def _collect(self, label: str, tensors: Batch, dst: int | None) -> list[Batch]:
         """Every rank's tensors in rank order, on `dst` or else on all; nothing on the others."""
-        others = self._others
-        if not others:
-            return [tensors]
-        if tensors:
-            label = f"{label} {describe(tensors)}"
-        parts = [to_bytes(tensor) for tensor in tensors]
-        if dst is None:
-            outgoing = [(peer, parts) for peer in others]
-            bodies = self._steps.collective(
-                label, outgoing, others, self.world_size * len(others), likes=tensors
-            )
-        elif dst == self.rank:
-            bodies = self._steps.collective(label, (), others, len(others), sum(map(len, parts)))
-        else:
-            self._steps.collective(label, [(dst, parts)], (), len(others), likes=tensors)
-            return []
-        gathered = [self._open(name, *pair, tensors) for pair in zip(others, bodies, strict=True)]
+        receivers = [peer for peer in self._others if dst in (None, peer)]
+        outgoing = dict.fromkeys(receivers, tuple(map(to_bytes, tensors)))
+        if dst not in (None, self.rank):
+            return self._step(label, tensors, outgoing, [])
+        gathered = self._step(label, tensors, outgoing, self._others)
         gathered.insert(self.rank, tensors)
         return gathered
 
-    def _await(self, label: str, src: int, likes: Sequence[torch.Tensor]) -> Bytes:
-        """This rank's part of what `src` sends to all the others."""
-        size = sum(like.nbytes for like in likes)
-        return self._steps.collective(label, (), [src], len(self._others), size)[0]
+    def _step(
+        self, label: str, likes: Batch, outgoing: Mapping[int, Sequence[Bytes]], sources: list[int]
+    ) -> list[Batch]:
+        """What each of `sources` sent, in a collective whose messages are all shaped as `likes`."""
+        if not self._others:
+            return []
+        label, size = f"{label} {describe(likes)}".rstrip(), sum(like.nbytes for like in likes)
+        bodies = self._steps.collective(label, outgoing, sources, size, likes)
+        return [self._open(label, *pair, likes) for pair in zip(sources, bodies, strict=True)]
 
-    def _open(
-        self, name: str, source: int, body: Bytes, likes: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def _open(self, label: str, source: int, body: Bytes, likes: Batch) -> Batch:
         tensors = from_bytes(body, likes)
         if self._steps.transcript is not None:
             for tensor in tensors:
-                self._steps.note("received", name, source, tensor)
+                self._steps.note("received", label.partition(" ")[0], source, tensor)
         return tensors
 
     def _send(self, name: str, tensor: torch.Tensor, dst: int, *, wait: bool) -> None:
@@ -331,7 +305,7 @@ class PartyCommunicator(DistributedCommunicator):
                 label, _content(target), peers, target.nbytes
             )
             self._steps.mailbox.allowance.offered -= target.nbytes
-            target.copy_(self._open("recv", self.last_sender, body, [target])[0])
+            target.copy_(self._open(label, self.last_sender, body, [target])[0])
 
     def _senders(self, src: int | None) -> list[int]:
         return self._others if src is None else [self._peer(src)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 FaultKind = Literal["kill", "stall", "drop", "corrupt"]
 
@@ -103,6 +103,17 @@ class Fault:
                 f"{list(tensor.shape)}, not {found} {list(getattr(result, 'shape', ()))}."
             )
         return result
+
+
+class StepOptions(NamedTuple):
+    """What a job asks of each step."""
+
+    checks: bool = False
+    network: Network | None = None
+    faults: tuple[Fault, ...] = ()
+    record: bool = False
+    timeline: bool = False
+    agreed_provider: str | None = None  # between hosts, and only there
 
 
 def as_faults(faults: Any) -> tuple[Fault, ...]:

@@ -3,11 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
 
 from mpcpack.wire.conditions import NETWORKS, Network, as_network
 from mpcpack.wire.sites import Site
+
+Key = TypeVar("Key")
 
 _TABLE_ROWS = 15
 
@@ -49,6 +51,7 @@ class Ledger:
     dealer_rounds: int = 0  # latencies spent waiting for the dealer alone
     setup_rounds: int = 0
     setup_bytes: int = 0
+    check_rounds: int = 0  # of the equality test between hosts
     # (site, layer) -> [rounds, bytes that this rank sent, bytes that all sent in those steps]
     entries: dict[tuple[Site, str | None], list[int]] = field(default_factory=dict)
 
@@ -60,9 +63,7 @@ class Ledger:
         self.sent += size * sent
         self.received += size * got
         self.link_bytes += size
-        entry = self.entries.get((site, layer))
-        if entry is None:
-            entry = self.entries[site, layer] = [0, 0, 0]
+        entry = self.entries.setdefault((site, layer), [0, 0, 0])
         entry[0] += 1
         entry[1] += size * sent
         entry[2] += size * total
@@ -70,7 +71,7 @@ class Ledger:
 
 @dataclass(frozen=True)
 class Cost:
-    """The communication of one job. Set-up and traffic with the dealer are counted apart."""
+    """The communication of one job. Set-up, checks and the dealer's traffic are counted apart."""
 
     rounds: int
     bytes: int
@@ -85,28 +86,22 @@ class Cost:
     _dealer_rounds: int | None = field(default=None, repr=False)  # the first release stored none
     setup_rounds: int = 0
     setup_bytes: int = 0
+    check_rounds: int = 0
 
     def estimate(self, network: Network | str) -> float:
         """The seconds that these messages would add to the job on that network."""
         waits = 2 * self.dealer_requests if self._dealer_rounds is None else self._dealer_rounds
         size = self._link_bytes + self.dealer_bytes + self.setup_bytes // 2  # two send at once
-        return as_network(network).seconds(self.rounds + self.setup_rounds + waits, size)
+        rounds = self.rounds + self.setup_rounds + self.check_rounds + waits
+        return as_network(network).seconds(rounds, size)
 
     def to_json(self) -> str:
-        record = {
-            "version": 1,
-            "rounds": self.rounds,
-            "bytes": self.bytes,
-            "sent": self.sent,
-            "received": self.received,
-            "dealer_requests": self.dealer_requests,
-            "dealer_bytes": self.dealer_bytes,
-            "setup_rounds": self.setup_rounds,
-            "setup_bytes": self.setup_bytes,
-            "estimated_seconds": {name: self.estimate(name) for name in NETWORKS},
-            "by_line": {line: spent._asdict() for line, spent in self.by_line.items()},
-            "by_layer": {layer: spent._asdict() for layer, spent in self.by_layer.items()},
-        }
+        record: dict[str, object] = {"version": 1}
+        for name in (one.name for one in fields(self) if one.repr):
+            value = getattr(self, name)
+            is_table = isinstance(value, Mapping)
+            record[name] = {key: value[key]._asdict() for key in value} if is_table else value
+        record["estimated_seconds"] = {name: self.estimate(name) for name in NETWORKS}
         return json.dumps(record, indent=2)
 
     def __str__(self) -> str:
@@ -116,10 +111,9 @@ class Cost:
             blocks[0] += f"\ndealer: {self.dealer_requests:,} requests, {self.dealer_bytes:,} bytes"
         if self.setup_rounds:
             blocks[0] += f"\nset-up: {self.setup_rounds:,} rounds, {self.setup_bytes:,} bytes"
-        ranks = [
-            (rank, *pair, "")
-            for rank, pair in enumerate(zip(self.sent, self.received, strict=True))
-        ]
+        if self.check_rounds:
+            blocks[0] += f"\nstep checks: {self.check_rounds:,} rounds"
+        ranks = [(rank, sent, self.received[rank], "") for rank, sent in enumerate(self.sent)]
         blocks.append(_table(("rank", "sent", "received"), ranks))
         if self.by_line:
             blocks.append(spending_table("line", self.by_line, self._sites))
@@ -157,31 +151,28 @@ def name_sites(sites: Iterable[Site]) -> dict[Site, str]:
     }
 
 
+def _totals(rows: Iterable[tuple[Key, int, int]]) -> dict[Key, Spent]:
+    totals: dict[Key, Spent] = {}
+    for key, rounds, size in rows:
+        before = totals.get(key, Spent(0, 0))
+        totals[key] = Spent(before.rounds + rounds, before.bytes + size)
+    return totals
+
+
 def spent_since(ledger: Ledger, earlier: Mapping[Any, list[int]]) -> dict[Site, Spent]:
     """What all parties spent at each line, in this rank's steps since a copy of its entries."""
-    spending: dict[Site, Spent] = {}
-    for key, (rounds, _, size) in ledger.entries.items():
-        rounds_before, _, size_before = earlier.get(key, (0, 0, 0))
-        if rounds > rounds_before:
-            rest = spending.get(key[0], Spent(0, 0))
-            spending[key[0]] = Spent(
-                rest.rounds + rounds - rounds_before, rest.bytes + size - size_before
-            )
-    return spending
+    pairs = [(key[0], now, earlier.get(key, [0, 0, 0])) for key, now in ledger.entries.items()]
+    return _totals((site, a[0] - b[0], a[2] - b[2]) for site, a, b in pairs if a != b)
 
 
 def _breakdown(shares: Sequence[list[tuple[str | None, int, int]]]) -> Mapping[str, Spent]:
     """Adds up the ranks' (name, rounds, bytes). Ranks spend their rounds side by side."""
     merged: dict[str, Spent] = {}
     for share in shares:
-        own: dict[str, Spent] = {}
-        for name, rounds, size in share:
+        for name, spent in _totals(share).items():
             if name is not None:
-                before = own.get(name, Spent(0, 0))
-                own[name] = Spent(before.rounds + rounds, before.bytes + size)
-        for name, spent in own.items():
-            before = merged.get(name, Spent(0, 0))
-            merged[name] = Spent(max(before.rounds, spent.rounds), before.bytes + spent.bytes)
+                before = merged.get(name, Spent(0, 0))
+                merged[name] = Spent(max(before.rounds, spent.rounds), before.bytes + spent.bytes)
     return _FrozenMapping(merged)
 
 
@@ -201,6 +192,7 @@ def add_up(ledgers: Sequence[Ledger]) -> Cost:
         dealer_bytes=sum(ledger.dealer_bytes for ledger in ledgers),
         setup_rounds=max(ledger.setup_rounds for ledger in ledgers),
         setup_bytes=sum(ledger.setup_bytes for ledger in ledgers),
+        check_rounds=max(ledger.check_rounds for ledger in ledgers),
         by_line=_breakdown([[(names[site], r, b) for site, _, r, b in own] for own in rows]),
         by_layer=_breakdown([[(layer, r, b) for _, layer, r, b in own] for own in rows]),
         _link_bytes=max(ledger.link_bytes for ledger in ledgers),

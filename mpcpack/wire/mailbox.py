@@ -1,33 +1,29 @@
-"""Sorts a transport's messages into lanes, and knows what this process is waiting for."""
+"""Sorts the peers' messages into lanes, and knows what this process is waiting for."""
 
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from mpcpack.wire.allowance import Allowance
 from mpcpack.wire.checks.status import Need
-from mpcpack.wire.transports.interface import Bytes, Transport
+from mpcpack.wire.transports.interface import Bytes, Message, Transport
 
 # A header's first byte. A direct message may overtake a collective one, as it can in gloo.
 COLLECTIVE, DIRECT, SERVICE = b"c", b"d", b"s"
 
-Message = tuple[bytes, Bytes]
-
 
 class Mailbox:
-    def __init__(
-        self, transport: Transport, processes: int, allowance: Allowance | None = None
-    ) -> None:
-        self.transport = transport
+    def __init__(self, links: Mapping[int, Transport], allowance: Allowance | None = None) -> None:
+        self.links = links
         self.allowance = allowance or Allowance()  # binds only a transport that was given it too
         self._early: defaultdict[tuple[int, bytes], deque[Message]] = defaultdict(deque)
         self._fetching: dict[int, Future[Message]] = {}
         # Open irecvs by peer. They take their messages while this rank waits for anything else.
         self.expected: Counter[int] = Counter()
-        self.sent = [0] * processes
-        self.received = [0] * processes
+        self.sent = [0] * (len(links) + 1)
+        self.received = self.sent.copy()
         self.waiting: tuple[Need, ...] = ()  # any one of these ends the wait
 
     def unread(self) -> list[int]:
@@ -36,19 +32,20 @@ class Mailbox:
 
     def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
         self.sent[peer] += 1
-        self.transport.send(peer, header, parts)
+        self.links[peer].send(header, parts)
 
     def settle(self, peer: int) -> None:
-        if backlog := self.transport.backlog(peer):
+        link = self.links[peer]
+        if backlog := link.backlog():
             need = (peer, "received", backlog)
             if self.expected:
-                settled = _in_thread(self.transport.settle, peer)
+                settled = Background(link.settle)
                 while not settled.done():
                     self._take_fetched(set(), [settled], [need])
                 settled.result()
             else:
                 self.waiting = (need,)
-                self.transport.settle(peer)
+                link.settle()
             self.waiting = ()
 
     def receive(self, peer: int, lane: bytes, size: int | None = None) -> Message:
@@ -77,18 +74,13 @@ class Mailbox:
                     return peer
             self._take_fetched(set(peers), [], [])
 
-    def _take_fetched(
-        self, peers: set[int], others: "list[Future[Any]]", needs: list[Need]
-    ) -> None:
-        """Waits for one of `others`, or for a message from `peers` or for an open irecv.
-
-        A transport waits for one peer at a time, so each gets a thread.
-        """
+    def _take_fetched(self, peers: set[int], others: list[Future[Any]], needs: list[Need]) -> None:
+        """Waits for one of `others`, or for a message from `peers` or for an open irecv."""
         peers |= {
             peer for peer, count in self.expected.items() if count > len(self._early[peer, DIRECT])
         }
         for peer in peers - set(self._fetching):
-            self._fetching[peer] = _in_thread(self.transport.receive, peer)
+            self._fetching[peer] = Background(self.links[peer].receive)
         self.waiting = (*needs, *((peer, "sent", self.received[peer] + 1) for peer in peers))
         wait([*others, *(self._fetching[peer] for peer in peers)], return_when=FIRST_COMPLETED)
         self.waiting = ()
@@ -101,23 +93,24 @@ class Mailbox:
 
     def _next(self, peer: int) -> Message:
         self.waiting = ((peer, "sent", self.received[peer] + 1),)
-        if peer in self._fetching:
-            message = self._fetching.pop(peer).result()
-        else:
-            message = self.transport.receive(peer)
+        fetching = self._fetching.pop(peer, None)
+        message = fetching.result() if fetching else self.links[peer].receive()
         self.waiting = ()
         self.received[peer] += 1
         return message
 
 
-def _in_thread(call: Callable[[int], Any], peer: int) -> "Future[Any]":
-    future: Future[Any] = Future()
+class Background(Future[Any]):
+    """A call in a thread of its own. An executor's would keep the process from ending."""
 
-    def run() -> None:
+    def __init__(self, call: Callable[..., Any], *args: Any) -> None:
+        super().__init__()
+        self.thread = threading.Thread(target=self._run, args=(call, *args), daemon=True)
+        vars(self.thread)["pydev_do_not_trace"] = True  # an IDE's debugger then leaves it running
+        self.thread.start()
+
+    def _run(self, call: Callable[..., Any], *args: Any) -> None:
         try:
-            future.set_result(call(peer))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+            self.set_result(call(*args))
+        except BaseException as error:
+            self.set_exception(error)

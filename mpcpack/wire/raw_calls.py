@@ -40,7 +40,7 @@ def refusing_raw_calls(reason: str) -> AbstractContextManager[None]:
 
 
 def routing_raw_calls(
-    communicator: PartyCommunicator, *, as_default_group: bool = False
+    communicator: PartyCommunicator, as_default_group: bool
 ) -> AbstractContextManager[None]:
     """`as_default_group` is for a job where torch has none, and takes calls that name no group."""
     groups = [communicator.main_group, *([None] if as_default_group else [])]

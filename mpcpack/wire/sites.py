@@ -54,42 +54,37 @@ def user_site(frame: FrameType | None = None) -> Site:
     return UNKNOWN_SITE
 
 
-_running_modules: list[Any] = []
-_running_names: list[str] = []
-_running_children: list[dict[int, str]] = []  # of each running module, once it has called one
+# Each running module, its dotted name, and its children's names once it has called one.
+_running: list[tuple[Any, str, dict[int, str]]] = []
 
 
 def current_layer() -> str | None:
     """The dotted name of the `crypten.nn` layer that is running, inside `tracking_layers`."""
-    return _running_names[-1] if _running_names else None
+    return _running[-1][1] if _running else None
 
 
 def _layer_name(module: Any) -> str:
-    if not _running_modules:
+    if not _running:
         return type(module).__name__
-    parent, children = _running_modules[-1], _running_children[-1]
+    parent, parents_name, children = _running[-1]
     if not children:
         children.update((id(child), name) for name, child in reversed(parent._modules.items()))
     name = children.get(id(module))
     if name is None:  # held by a ModuleList or ModuleDict, which are never called themselves
         nested = (name for name, child in parent.named_modules() if child is module)
         name = next(nested, None) or type(module).__name__
-    return name if len(_running_modules) == 1 else f"{_running_names[-1]}.{name}"
+    return name if len(_running) == 1 else f"{parents_name}.{name}"
 
 
 def _track(call: Callable[..., Any]) -> Callable[..., Any]:
     def tracked_call(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if _running_modules and _running_modules[-1] is module:  # tracking is nested
+        if _running and _running[-1][0] is module:  # tracking is nested
             return call(module, *args, **kwargs)
-        _running_names.append(_layer_name(module))
-        _running_modules.append(module)
-        _running_children.append({})
+        _running.append((module, _layer_name(module), {}))
         try:
             return call(module, *args, **kwargs)
         finally:
-            _running_children.pop()
-            _running_modules.pop()
-            _running_names.pop()
+            _running.pop()
 
     return tracked_call
 

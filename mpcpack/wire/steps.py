@@ -9,10 +9,10 @@ import struct
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,8 @@ from xxhash import xxh64_intdigest, xxh128_digest
 from mpcpack.compat.fast.config import setting
 from mpcpack.wire.allowance import Oversize
 from mpcpack.wire.checks import equality, fingerprints
-from mpcpack.wire.checks.status import Progress, Report, Step, Subject
-from mpcpack.wire.conditions import Fault, Network
+from mpcpack.wire.checks.status import Progress, Report, Step
+from mpcpack.wire.conditions import Fault, StepOptions
 from mpcpack.wire.cost import Ledger
 from mpcpack.wire.mailbox import COLLECTIVE, DIRECT, SERVICE, Mailbox
 from mpcpack.wire.records import Event, Span
@@ -34,24 +34,13 @@ from mpcpack.wire.transports.interface import Bytes
 _KEPT_STEPS = 1024
 _SUBJECT = struct.Struct("<QQq")
 _DIRECT_HEADER = struct.Struct("<cQ")  # lane, the sender's step; what is expected follows
-_NO_SUBJECT = Subject()
+_NO_SUBJECT = 0, 0, 0
 
 _current: "Steps | None" = None
 
 
 class OutOfStep(BaseException):
     """Ends a rank's job for its supervisor to explain. `except Exception` must not swallow it."""
-
-
-@dataclass(frozen=True)
-class StepOptions:
-    checks: bool = False
-    network: Network | None = None
-    faults: tuple[Fault, ...] = ()
-    record: bool = False
-    timeline: bool = False
-    between_hosts: bool = False
-    provider: str = ""  # the one that the hosts agreed on
 
 
 class Steps:
@@ -66,7 +55,8 @@ class Steps:
         self.transcript: list[Event] | None = [] if settings.record else None
         self.timeline: list[Span] | None = [] if settings.timeline else None
         self.pending_faults = [fault for fault in settings.faults if fault.rank == rank]
-        self.between_hosts = settings.between_hosts
+        self.others = [peer for peer in range(world_size) if peer != rank]
+        self.between_hosts = settings.agreed_provider is not None
         self.on_the_record = True
         self.is_setup = False
         self.out_of_step = False
@@ -74,7 +64,7 @@ class Steps:
         self.seconds = 0.0
         self.wake_dealer: Callable[[], None] | None = None  # until the first request
         self._checks = settings.checks
-        self._provider = settings.provider
+        self._provider = settings.agreed_provider
         self._network = settings.network
         self._overslept = 0.0
         self._ordered_at: int | None = None
@@ -93,24 +83,22 @@ class Steps:
     def collective(
         self,
         label: str,
-        outgoing: Sequence[tuple[int, Sequence[Bytes]]],
+        outgoing: Mapping[int, Sequence[Bytes]],
         sources: Sequence[int],
-        messages: int,
-        size: int | None = None,
+        size: int,
         likes: Sequence[torch.Tensor] = (),
     ) -> list[Bytes]:
-        """A step of all ranks, with `messages` of one size among them. Returns the bodies.
+        """A step of all ranks: each with all the others, or one with them. Returns the bodies.
 
-        A rank that sends nothing gives the `size` that it expects. The parts are shaped as `likes`.
+        Every message has `size` bytes, in parts that are shaped as `likes`.
         """
-        size = sum(map(len, outgoing[0][1])) if outgoing else size
         self._begin()
         header = self._checked_header(label) if self._checks else COLLECTIVE
-        self._send(header, outgoing, likes)
+        self._send(header, outgoing, size, likes)
         bodies = [self._take(peer, header, size) for peer in sources]
-        for peer, _ in outgoing:
+        for peer in outgoing:
             self.mailbox.settle(peer)
-        size = len(bodies[0]) if size is None else size
+        messages = len(self.others) * (self.world_size if outgoing and sources else 1)
         self._end(label, size, len(outgoing), len(sources), messages)
         return bodies
 
@@ -126,15 +114,13 @@ class Steps:
     ) -> None:
         part = to_bytes(tensor)
         self._begin_direct(label)
-        expected = self._numbered(content, "to", peer)
-        self._send(_DIRECT_HEADER.pack(DIRECT, self._number) + expected, [(peer, [part])], [tensor])
+        header = _DIRECT_HEADER.pack(DIRECT, self._number) + self._numbered(content, "to", peer)
+        self._send(header, {peer: [part]}, len(part), [tensor])
         if wait:
             self.mailbox.settle(peer)
         self._end(label, len(part), 1, 0, 1)
 
-    def receive(
-        self, label: str, content: str, peers: Sequence[int], size: int | None = None
-    ) -> tuple[int, Bytes]:
+    def receive(self, label: str, content: str, peers: list[int], size: int) -> tuple[int, Bytes]:
         """Takes the next direct message from any of `peers`."""
         self._begin_direct(label)
         peer = peers[0] if len(peers) == 1 else self.mailbox.first_sender(peers, DIRECT)
@@ -196,7 +182,7 @@ class Steps:
         return Progress(finished, waiting, *counts, *self._history)
 
     def report(self) -> Report:
-        steps = tuple(map(Step._make, self._recent.copy()))
+        steps = tuple(Step(*step) for step in self._recent.copy())
         failure = self._mismatch, self._dropped, self._unequal
         return Report(self.progress(), steps, fingerprints.recent_operands(), *failure)
 
@@ -206,30 +192,32 @@ class Steps:
         There they are put to an equality test, before the first message that has no mask.
         """
         given, provider = fingerprints.subject(), setting("mpc", "provider")
-        subject = Subject(*given) if given else _NO_SUBJECT
+        subject = given or _NO_SUBJECT
         if self.between_hosts and given:
             self._untested = xxh128_digest(self._untested + _SUBJECT.pack(*given))
-            subject = Subject(precision=subject.precision)
+            subject = 0, 0, given[2]
         count, history = self._history
         described = _SUBJECT.pack(*subject) + (provider + label).encode()
         self._history = count, history = count + 1, xxh64_intdigest(described, history)
-        self._recent.append((self._number, count, label, self._site, subject, provider))
+        self._recent.append((self._number, count, label, self._site, provider, *subject))
         header = COLLECTIVE + history.to_bytes(8, "little")
         if self._untested and not fingerprints.is_masked():
-            peers = [peer for peer in range(self.world_size) if peer != self.rank]
             swap = partial(self._swap, header + b"?")
-            self._unequal = not equality.all_equal(self._untested, self.rank, peers, swap)
+            self._unequal = not equality.all_equal(self._untested, self.rank, self.others, swap)
             self._untested = b""
             if self._unequal:
                 self._stop()
         return header
 
     def _swap(self, header: bytes, notes: dict[int, bytes]) -> dict[int, bytes]:
+        if notes and self.on_the_record:
+            self.ledger.check_rounds += 1
+            self._delay(0)
         for peer, note in notes.items():
             self.mailbox.send(peer, header, [np.frombuffer(bytearray(note), np.uint8)])
         return {peer: self._take(peer, header, len(note)).tobytes() for peer, note in notes.items()}
 
-    def _take(self, peer: int, header: bytes, size: int | None) -> Bytes:
+    def _take(self, peer: int, header: bytes, size: int) -> Bytes:
         try:
             theirs, body = self.mailbox.receive(peer, COLLECTIVE, size)
         except Oversize as refused:
@@ -269,7 +257,7 @@ class Steps:
     def _begin_direct(self, label: str) -> None:
         self._begin()
         if self._checks:
-            self._recent.append((self._number, 0, label, self._site, _NO_SUBJECT, ""))
+            self._recent.append((self._number, 0, label, self._site))
 
     def _check_direct(self, header: bytes, content: str, peer: int) -> None:
         if self._checks and header[_DIRECT_HEADER.size :] != self._numbered(content, "from", peer):
@@ -284,19 +272,19 @@ class Steps:
     def _send(
         self,
         header: bytes,
-        outgoing: Sequence[tuple[int, Sequence[Bytes]]],
+        outgoing: Mapping[int, Sequence[Bytes]],
+        size: int,
         likes: Sequence[torch.Tensor],
     ) -> None:
+        fault = None
         if outgoing and self.on_the_record and (self._network or self.pending_faults):
-            size = sum(map(len, outgoing[0][1]))
-            self._delay(1, size)
+            self._delay(size)
             if self._due("drop"):
                 self._dropped = self._dropped or self._number
                 return
-            if size and (fault := self._due("corrupt")):
-                outgoing = [(peer, _corrupted(parts, likes, fault)) for peer, parts in outgoing]
-        for peer, parts in outgoing:
-            self.mailbox.send(peer, header, parts)
+            fault = self._due("corrupt") if size else None
+        for peer, parts in outgoing.items():
+            self.mailbox.send(peer, header, _corrupted(parts, likes, fault) if fault else parts)
 
     def _end(self, label: str, size: int, sent: int, received: int, messages: int) -> None:
         if not self.on_the_record:
@@ -314,11 +302,11 @@ class Steps:
             span = Span(label, self._site, current_layer(), size, started, time.perf_counter())
             self.timeline.append(span)
 
-    def _delay(self, rounds: int, size: int) -> None:
+    def _delay(self, size: int) -> None:
         if self._network is None:
             return
         # A sleep runs over by about as much as a LAN's latency, so the next one makes up for it.
-        seconds = self._network.seconds(rounds, size) - self._overslept
+        seconds = self._network.seconds(1, size) - self._overslept
         started = time.perf_counter()
         time.sleep(max(seconds, 0))
         self._overslept = time.perf_counter() - started - seconds
@@ -383,11 +371,8 @@ def setting_up() -> AbstractContextManager[None]:
 
 @contextmanager
 def _marked(flag: str, value: bool) -> Iterator[None]:
-    steps = _current
-    if steps is None:
-        yield
-        return
-    before = getattr(steps, flag)
+    steps = _current or SimpleNamespace()  # outside a party there is nothing to mark
+    before = getattr(steps, flag, None)
     setattr(steps, flag, value)
     try:
         yield

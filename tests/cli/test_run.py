@@ -144,6 +144,7 @@ def test_party_takes_its_place_from_slurm_and_counts_all_hosts(script, free_port
         other.result()
     assert "[rank 1] [] 9.0 16" in result.stdout
     assert "dealer" not in result.output
+    assert "step checks: 4 rounds" in result.stdout  # before the opening, and at the end
     total = re.search(r"rounds, ([\d,]+) bytes", result.stdout)[1]
     sent = re.findall(r"^[01] +([\d,]+)", result.stdout, re.MULTILINE)
     assert [int(total.replace(",", "")), 2] == [

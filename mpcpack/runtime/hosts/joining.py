@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from mpcpack.errors import DesyncError, PartyError, PartyTimeout
@@ -15,6 +16,7 @@ from mpcpack.runtime.hosts.meeting import Meeting
 from mpcpack.runtime.hosts.peers import Hosts
 from mpcpack.runtime.hosts.program import ANY_PROGRAM, program_digests
 from mpcpack.runtime.hosts.schedulers import JOIN_SECONDS
+from mpcpack.runtime.hosts.supervising import HostSupervisor
 from mpcpack.runtime.hosts.tls import keys, links
 from mpcpack.runtime.hosts.tls.data_links import RosterSeat
 from mpcpack.runtime.hosts.tls.roster import Address, Roster, load_roster, parse_address
@@ -23,12 +25,12 @@ from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.processes.failures import first_failure
 from mpcpack.runtime.processes.forking import start_fork_server
 from mpcpack.runtime.processes.pool import Outcome, Pool, shape_of
-from mpcpack.runtime.shipping.calls import ship_call
+from mpcpack.runtime.shipping.calls import require_callable, ship_call
 from mpcpack.wire.conditions import is_count, is_number
-from mpcpack.wire.cost import Ledger
 from mpcpack.wire.transports.interface import LinkDamaged
 
 File = str | os.PathLike[str]
+Call = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]
 
 _NOT_ON_A_ROSTER = {
     "seed": "A seed is refused with a roster: whoever knows it knows every mask.",
@@ -50,6 +52,10 @@ class Membership:
     def rank(self) -> int:
         return self.roster.rank
 
+    @property
+    def master(self) -> Address:
+        return self.roster.own.address
+
     def meet(self, facts: Mapping[str, object], program: object, cleanup: ExitStack) -> Meeting:
         roster, digests = self.roster, {}
         if self.rank < roster.world_size:
@@ -59,27 +65,23 @@ class Membership:
         except OSError as error:
             why = links.why_not_listening(self.listen, error)
             raise PartyError(f"{roster.title(self.rank)} {why}", self.rank) from None
-        meeting = Meeting(roster, listener, {**roster.facts(), **facts}, digests)
-        cleanup.enter_context(closing(meeting)).wait_for_all(self.join_timeout)
-        return meeting
+        return Meeting(roster, listener, {**roster.facts(), **facts}, digests)
 
 
 def parse_membership(
     file: File, key: File, listen: str | None, given: Mapping[str, Any]
 ) -> tuple[Membership, Options]:
-    refuse_unknown(given, (*OPTION_NAMES, "join_timeout", "allow_different_programs"))
     given = {name: value for name, value in given.items() if value is not None}
     for name in given.keys() & _NOT_ON_A_ROSTER.keys():
         raise ValueError(_NOT_ON_A_ROSTER[name])
-    seconds = given.pop("join_timeout", None)
-    different = given.pop("allow_different_programs", False)
+    different = given.get("allow_different_programs", False)
     if not isinstance(different, bool):
         raise TypeError(f"allow_different_programs must be True or False, not {different!r}")
     roster = load_roster(file, key)
     for rank, member in enumerate(roster.members):
         if problem := keys.unfit(member.certificate):
             raise ValueError(f"The certificate of {roster.title(rank)} {problem}.")
-    options = _parse_options(roster.world_size, given)
+    options, seconds = _parse_options(roster.world_size, given, "allow_different_programs")
     if options.provider and (options.provider == "TTP") != roster.has_dealer:
         raise ValueError(
             f"The roster has a dealer, {roster.members[-1].name}, and the {options.provider} "
@@ -88,19 +90,13 @@ def parse_membership(
             else "The roster has no dealer, which the TTP provider needs. Add a [dealer]."
         )
     options = _with_provider(options, roster.has_dealer, "add a [dealer] to the roster")
-    address = local_address(roster, listen)
-    return Membership(roster, address, _join_timeout(seconds, options), different), options
+    return Membership(roster, local_address(roster, listen), seconds, different), options
 
 
 def parse_cluster(
     rank: int, world_size: int, master_addr: str, master_port: int | str, given: Mapping[str, Any]
 ) -> tuple[Cluster, Options]:
-    refuse_unknown(given, (*OPTION_NAMES, "interface", "join_timeout", "secret"))
-    given = dict(given)
-    interface, seconds, secret = (
-        given.pop(n, None) for n in ("interface", "join_timeout", "secret")
-    )
-    options = _parse_options(world_size, given)
+    options, seconds = _parse_options(world_size, given, "interface", "secret")
     if options.transport != "gloo":
         raise ValueError('Parties that start apart talk over TLS; transport="shm" needs launch().')
     # Only on one machine does the native engine get a dealer unasked.
@@ -114,25 +110,30 @@ def parse_cluster(
         raise ValueError(f"master_addr must be a host name or an address, not {master_addr!r}")
     if not (str(master_port).isdigit() and 0 < int(master_port) < 65536):
         raise ValueError(f"master_port must be from 1 to 65535, not {master_port!r}")
-    if not isinstance(secret, str | os.PathLike | None):
+    if not isinstance(secret := given.get("secret"), str | os.PathLike | None):
         raise TypeError(f"secret must be the path of a file, not {type(secret).__name__}")
     host = master_addr.strip().removeprefix("[").removesuffix("]")  # as IPv6 is often written
     master = Address(host, int(master_port))
     how = 'start one more host with --dealer and pass --provider TTP (provider="TTP")'
     options = _with_provider(options, has_dealer, how)
-    seconds = _join_timeout(seconds, options)
-    interface = interface or os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    interface = given.get("interface") or os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     local = addresses.address_of(interface) if interface else None
     common = CommonSecret(secret)
     return Cluster(rank, options.world_size, has_dealer, master, common, local, seconds), options
 
 
-def _parse_options(world_size: int, given: Mapping[str, Any]) -> Options:
-    options = parse_options(world_size, given)
+def _parse_options(world_size: int, given: Mapping[str, Any], *own: str) -> tuple[Options, float]:
+    """The job's options and the join timeout. The caller reads its `own` options."""
+    refuse_unknown(given, (*OPTION_NAMES, "join_timeout", *own))
+    options = parse_options(world_size, {n: given[n] for n in OPTION_NAMES if n in given})
     for mode in ("debug_mode", "validation_mode"):
         if options.crypten_config()["debug"][mode]:
             raise ValueError(f"debug.{mode} is refused between hosts: it opens secrets to all.")
-    return options
+    if (seconds := given.get("join_timeout")) is None:
+        seconds = min(JOIN_SECONDS, options.timeout or JOIN_SECONDS)
+    if not (is_number(seconds) and 0 < seconds < 1e8):
+        raise ValueError(f"join_timeout must be seconds above 0, not {seconds!r}")
+    return options, float(seconds)
 
 
 def _with_provider(options: Options, has_dealer: bool, how_to_get_one: str) -> Options:
@@ -150,14 +151,6 @@ def _with_provider(options: Options, has_dealer: bool, how_to_get_one: str) -> O
     )
 
 
-def _join_timeout(seconds: Any, options: Options) -> float:
-    if seconds is None:
-        return min(JOIN_SECONDS, options.timeout or JOIN_SECONDS)
-    if not (is_number(seconds) and 0 < seconds < 1e8):
-        raise ValueError(f"join_timeout must be seconds above 0, not {seconds!r}")
-    return float(seconds)
-
-
 def local_address(roster: Roster, listen: str | None) -> Address:
     try:
         return roster.own.address if listen is None else parse_address(listen)
@@ -165,34 +158,28 @@ def local_address(roster: Roster, listen: str | None) -> Address:
         raise ValueError(f"listen: {error}") from None
 
 
+def own_result(place: Membership | Cluster, options: Options, call: Call) -> Any:
+    __tracebackhide__ = True
+    if place.rank < options.world_size:
+        require_callable(call[0])
+    return next(iter(join_job(place, Pool(), call, options, Console()).results), None)
+
+
 def join_job(
-    pool: Pool,
-    call: tuple[Callable[..., Any], Sequence[Any], dict[str, Any]],
-    place: Membership | Cluster,
-    options: Options,
-    console: Console | None = None,
-    *,
-    timeline: bool = False,
+    place: Membership | Cluster, pool: Pool, call: Call, options: Options, console: Console
 ) -> Outcome:
     """The outcome has this rank's result and, except on the dealer, every party's totals."""
     __tracebackhide__ = True
-    rank, world_size = place.rank, options.world_size
+    rank, size, options = place.rank, options.world_size, replace(options, transport="tls")
     start_fork_server()
     config, facts = options.crypten_config(), agreed_facts(options)
-    shipments = {rank: ship_call(*call, [rank], world_size)[0]} if rank < world_size else {}
-    with ExitStack() as cleanup:
-        cleanup.callback(pool.close)
-        if isinstance(place, Cluster):
-            hosts, master = place.meet(facts, cleanup), place.master
-        else:
-            hosts, master = place.meet(facts, call[0], cleanup), place.roster.own.address
+    shipments = {rank: ship_call(*call, [rank], size)[0]} if rank < size else {}
+    with closing(pool), ExitStack() as cleanup:
+        hosts = cleanup.enter_context(closing(place.meet(facts, call[0], cleanup)))
+        hosts.wait_for_all(place.join_timeout)
         try:
-            _connect(pool, hosts, master, place.join_timeout, console or Console())
-            outcome = pool.run_shipped(
-                shipments, options, config, console, timeline=timeline, hosts=hosts
-            )
-            hosts.announce_return(outcome.ledgers[0] if shipments else Ledger())
-            pool.supervisor.wait_for_hosts(hosts, options.timeout, checks=options.checks)
+            _connect(pool, hosts, place.master, place.join_timeout, console)
+            outcome = pool.run_shipped(shipments, options, config, console)
         except DesyncError:
             raise
         except BaseException as error:
@@ -209,7 +196,7 @@ def _connect(pool: Pool, hosts: Meeting, master: Address, seconds: float, consol
     place = roster.rank, roster.world_size, roster.has_dealer, "tls", *master, seconds
     seat = RosterSeat(*place, roster=roster, dials=hosts.dialled())
     try:
-        pool.seat([seat], [[hosts.listener.fileno()]], hosts, console)
+        pool.seat([seat], [[hosts.listener.fileno()]], partial(HostSupervisor, hosts), console)
     except PartyTimeout:
         raise PartyTimeout(
             "the parties met, but their second connections did not get through within "
@@ -223,15 +210,14 @@ def _share_failure(error: BaseException, pool: Pool, hosts: Hosts) -> None:
     """Tells the others what kind of failure it was, or learns from them what broke the link."""
     rank = hosts.rank
     if isinstance(error, PartyTimeout):
-        hosts.announce_failure(rank if error.rank is None else error.rank, "timed out")
+        hosts.failed(rank if error.rank is None else error.rank, "timed out")
     elif not pool.failures:
-        hosts.announce_failure(rank, f"stopped with {type(error).__name__}")
+        hosts.failed(rank, f"stopped with {type(error).__name__}")
     elif (first := first_failure(pool.failures)).report.kind == "died":
-        hosts.announce_failure(rank, first.report.summary.partition(":\n")[0])
+        hosts.failed(rank, first.report.summary.partition(":\n")[0])
     elif isinstance(first.error, LinkDamaged):
         raise hosts.damaged_link(first.error.peer) from None
     elif first.report.lost_peer is None:
-        what = f"raised {type(first.error).__name__}; its host has the details"
-        hosts.announce_failure(rank, what)
+        hosts.failed(rank, f"raised {type(first.error).__name__}; its host has the details")
     else:
         raise hosts.explain_lost_link(first.report.lost_peer) from None

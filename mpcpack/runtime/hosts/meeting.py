@@ -1,9 +1,8 @@
 """Waits for the other members of a roster, and compares what they came with."""
 
-import math
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 
 from mpcpack.errors import PartyError, PartyTimeout
@@ -15,12 +14,24 @@ from mpcpack.runtime.hosts.tls.roster import Roster, log
 from mpcpack.wire.transports.interface import LinkDamaged
 
 _LINGER_SECONDS = 5.0  # after a mismatch, so that those who are still starting learn of it too
-_LOOK_SECONDS = 0.2
+_LOOK_SECONDS = 0.1
 _QUIET_SECONDS = 5.0
 _SAME_PROGRAM = (
     "Run the same program. If the programs are meant to differ, every party passes "
     "--allow-different-programs (allow_different_programs=True)."
 )
+
+
+def waiting(mesh: Mesh, seconds: float, absent: Callable[[], str] = str) -> Iterator[None]:
+    """Yields whenever there may be news. A long wait is explained once, by who is `absent`."""
+    started, is_quiet = time.monotonic(), True
+    yield
+    while (waited := time.monotonic() - started) < seconds:
+        if is_quiet and waited > _QUIET_SECONDS and (names := absent()):
+            is_quiet = False
+            log.warning("mpcpack: waiting up to %g s for %s.", seconds, names)
+        mesh.wait_for_news(_LOOK_SECONDS)
+        yield
 
 
 class Meeting(Hosts):
@@ -38,50 +49,42 @@ class Meeting(Hosts):
 
     def dialled(self) -> list[int]:
         """The peers that this host's call reached. The rest reached it."""
-        return [rank for rank, peer in self.mesh.peers.items() if peer.dialled]
+        return [rank for rank, peer in self.mesh.peers.items() if peer.link.dialled]
 
     def wait_for_all(self, seconds: float) -> None:
         """Returns once all have links with all, and agree."""
-        deadline, error = time.monotonic() + seconds, None
-        quiet_until = time.monotonic() + _QUIET_SECONDS
-        while True:
-            # A peer that vanishes may come again. One that left has had its say.
-            peers = {
-                rank: peer
-                for rank, peer in self.mesh.peers.items()
-                if peer.ended is None or peer.state.get("left")
-            }
-            missing = [rank for rank in self._others if rank not in peers]
-            if error is None and (error := self._mismatch(peers)):
-                deadline = min(deadline, time.monotonic() + _LINGER_SECONDS)
-            if error is not None:
-                if not missing or time.monotonic() > deadline:
-                    raise error
-            else:
-                self._state["missing"] = missing
-                self._refresh()
-                if damage := self._damage():
-                    raise damage
-                if not missing and all(one.get("missing") == [] for one in self._others.values()):
-                    self.mesh.begin()
-                    return
-                if failure := self._announced_failure():
-                    raise failure
-                gave_up = self._read("gave up after", lambda after: float(repr(after)))
-                if gave_up or time.monotonic() > deadline:
-                    self._state["gave up after"] = seconds = min(gave_up.values(), default=seconds)
-                    raise self._missing(missing, seconds)
-                if missing and time.monotonic() > quiet_until:
-                    quiet_until, names = math.inf, " and ".join(map(self.title, missing))
-                    log.warning("mpcpack: waiting up to %g s for %s.", seconds, names)
-            self.mesh.wait_for_news(_LOOK_SECONDS)
+        for _ in waiting(self.mesh, seconds, lambda: " and ".join(map(self.title, self._absent()))):
+            missing = self._absent()
+            if error := self._mismatch():
+                for _ in waiting(self.mesh, min(seconds, _LINGER_SECONDS)):
+                    if not self._absent():
+                        break
+                raise error
+            self.tell("missing", missing)
+            for end in (self.mesh.gate.damage, *self.ended.values()):
+                if isinstance(end, LinkDamaged):
+                    raise self.damaged_link(end.peer)
+            if not missing and all(one.get("missing") == [] for one in self.others.values()):
+                return self.mesh.begin()
+            if failure := self.announced_failure():
+                raise failure
+            if gave_up := self.read("gave up after", lambda after: float(repr(after))):
+                seconds = min(gave_up.values())
+                break
+        self.tell("gave up after", seconds)
+        raise self._missing(missing, seconds)
 
-    def _damage(self) -> PartyError | None:
-        ends = [self.mesh.gate.damage, *self._ended.values()]
-        return next((self.damaged_link(e.peer) for e in ends if isinstance(e, LinkDamaged)), None)
+    def _present(self) -> dict[int, Peer]:
+        """A peer that vanishes may come again. One that left has had its say."""
+        peers = self.mesh.peers.items()
+        return {rank: peer for rank, peer in peers if not peer.ended or peer.state.get("left")}
 
-    def _mismatch(self, peers: Mapping[int, Peer]) -> PartyError | None:
-        came = {self.rank: self._facts, **{rank: peer.facts for rank, peer in peers.items()}}
+    def _absent(self) -> list[int]:
+        return sorted(self.others.keys() - self._present())
+
+    def _mismatch(self) -> PartyError | None:
+        peers = self._present()
+        came = {self.rank: self._facts, **{r: one.link.hello["facts"] for r, one in peers.items()}}
         for (first, ours), (second, theirs) in combinations(came.items(), 2):
             # The dealer has no program, and a party may have modules that only it imports.
             alone = {fact for fact in ours.keys() ^ theirs.keys() if fact.startswith(MAIN)}
@@ -90,8 +93,7 @@ class Meeting(Hosts):
             if found := differences(names[0], ours, names[1], theirs):
                 if not all(line.lstrip().startswith(MAIN) for line in found):
                     return mismatch(found, second, "Start them all alike, with the same roster.")
-                self._state["programs differ"] = True
-                self._refresh()
+                self.tell("programs differ", True)
                 return mismatch(found, second, _SAME_PROGRAM)
         if self.rank == self.roster.world_size:
             for rank in (rank for rank, peer in peers.items() if "programs differ" in peer.state):
@@ -104,7 +106,7 @@ class Meeting(Hosts):
             problem = self.mesh.gate.problems.get(rank, "it does not answer")
             lines.append(f"  {self.title(rank)} at {roster.members[rank].address}: {problem}")
         if not missing:
-            lacked = self._read("missing", lambda ranks: list(map(self._rank, ranks)))
+            lacked = self.read("missing", lambda ranks: list(map(self._rank, ranks)))
             pairs = [(rank, other) for rank, others in lacked.items() for other in others]
             lines = [f"  {self.title(one)} has no link with {self.title(to)}" for one, to in pairs]
             missing = sorted({other for _, other in pairs}) or roster.peers

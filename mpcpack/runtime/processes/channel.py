@@ -7,11 +7,12 @@ import mmap
 import pickle
 import socket
 import struct
-from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from mpcpack import _system
+from mpcpack.wire.mailbox import Background
 
 _SIZES = struct.Struct("<QQ")
 _JOIN_BELOW = 1 << 16
@@ -39,34 +40,24 @@ def _chunks(note: object, body: Sequence[Any]) -> list[Any]:
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._unsent: deque[memoryview] = deque()
         self._expect_sizes()
 
     def send(self, note: object, body: Sequence[Any] = ()) -> None:
-        for chunk in _chunks(note, body):
-            self.socket.sendall(chunk, _system.NO_SIGPIPE)
+        self._send_all(_chunks(note, body))
 
     def post(self, note: object, body: Sequence[Any] = ()) -> None:
-        """Leaves a message for `send_ready`, for a reader that may have been stopped."""
-        self._unsent.extend(map(memoryview, _chunks(note, body)))
-
-    def send_ready(self) -> bool:
-        """Sends as much of what was posted as fits, and returns whether that was all."""
-        if not self._unsent:
-            return True
+        """Never waits, for a reader that may have been stopped. It must answer before the next."""
+        first, *rest = _chunks(note, body)
         self.socket.setblocking(False)
-        try:
-            while self._unsent:
-                count = self.socket.send(self._unsent[0], _system.NO_SIGPIPE)
-                if rest := self._unsent.popleft()[count:]:
-                    self._unsent.appendleft(rest)
-        except BlockingIOError:
-            return False
-        except OSError:  # the reader is gone, as its exit will tell
-            self._unsent.clear()
-        finally:
-            self.socket.setblocking(True)
-        return True
+        with suppress(OSError):  # there is no room; or the reader is gone, as its exit will tell
+            first = first[self.socket.send(first, _system.NO_SIGPIPE) :]
+        self.socket.setblocking(True)
+        if first or rest:
+            Background(self._send_all, [first, *rest])
+
+    def _send_all(self, chunks: list[Any]) -> None:
+        for chunk in chunks:
+            self.socket.sendall(chunk, _system.NO_SIGPIPE)
 
     def receive(self) -> Message:
         """Waits for a whole message. Raises EOFError once the other end is gone."""

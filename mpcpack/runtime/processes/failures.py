@@ -30,6 +30,9 @@ class Activity(Enum):
     RETURNED = "had returned"
 
 
+Doing = tuple[Activity, list[Frame]]
+
+
 @dataclass(frozen=True)
 class Failure:
     rank: int
@@ -108,14 +111,11 @@ def party_error(failures: Sequence[Failure], world_size: int) -> PartyError:
 
 
 def timeout_error(
-    seconds: float,
-    activities: Mapping[int, Activity],
-    stacks: Mapping[int, list[Frame]],
-    title: Callable[[int], str],
+    seconds: float, doing: Mapping[int, Doing], title: Callable[[int], str]
 ) -> PartyTimeout:
     lines = [f"the parties did not finish within {seconds:g} s"]
-    for rank, activity in sorted(activities.items()):
-        lines += [f"{title(rank)} {activity.value}", *format_frames(stacks.get(rank, []))]
+    for rank, (activity, stack) in sorted(doing.items()):
+        lines += [f"{title(rank)} {activity.value}", *format_frames(stack)]
     lines.append("If the job is only slow, pass a larger timeout.")
-    culprit = min(activities, key=lambda rank: (list(Activity).index(activities[rank]), rank))
+    culprit = min(doing, key=lambda rank: (list(Activity).index(doing[rank][0]), rank))
     return PartyTimeout("\n".join(lines), culprit)

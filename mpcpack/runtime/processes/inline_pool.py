@@ -6,18 +6,17 @@ another thread:   the supervisor, which sees the inline rank as one more worker
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
-from mpcpack.runtime.messages import Relay, Seat
-from mpcpack.runtime.options import Options
-from mpcpack.runtime.processes.pool import Outcome, Pool
-from mpcpack.runtime.processes.supervisor import Supervisor
+from mpcpack.runtime.messages import Job, Seat
+from mpcpack.runtime.processes.channel import Message
+from mpcpack.runtime.processes.console import Console
+from mpcpack.runtime.processes.pool import Pool
+from mpcpack.runtime.processes.supervisor import Shipments, Supervisor
 from mpcpack.runtime.processes.worker import Worker
 from mpcpack.runtime.rank.inline import Exceptions, InlineRank
-from mpcpack.runtime.rank.relay import in_background
 from mpcpack.wire.checks.status import stuck_ranks
+from mpcpack.wire.mailbox import Background
 
 _LOOK_SECONDS = 0.02
 
@@ -34,29 +33,28 @@ class _InlineSupervisor(Supervisor):
         self._questions: dict[Worker, Any] = {}
         super().__init__(workers, seat.world_size)
 
-    def wait(self, *args: Any, **kwargs: Any) -> dict[int, tuple[Any, Any]]:
+    def run(
+        self, job: Job, shipments: Shipments, console: Console, timeout: float | None
+    ) -> dict[int, Message]:
+        """The timeout does not hold, since someone may be stepping through the inline rank."""
         __tracebackhide__ = True
-        wait = super().wait
-        replies: Future[Any] = Future()
-
-        def supervise() -> None:
-            try:
-                replies.set_result(wait(*args, **kwargs))
-            except BaseException as error:
-                replies.set_exception(error)
-                if self._rank not in self._settled():
-                    self._inline.disconnect()
-
-        thread = in_background(supervise)
+        replies = Background(self._supervise, job, shipments, console)
         try:
-            self._inline.run_next_job(self._console)
-            thread.join()
+            self._inline.run_next_job(console)
+            replies.thread.join()
         except BaseException:
             for worker in self._workers:
                 worker.kill()
-            thread.join()
+            replies.thread.join()
             raise
         return replies.result()
+
+    def _supervise(self, job: Job, shipments: Shipments, console: Console) -> dict[int, Message]:
+        try:
+            return super().run(job, shipments, console, None)
+        finally:
+            if self._rank not in self._settled():
+                self._inline.disconnect()
 
     def _answer(self, worker: Worker, body: Any) -> None:
         if worker.rank == self._rank:
@@ -71,7 +69,7 @@ class _InlineSupervisor(Supervisor):
                 worker = next(iter(self._questions))
                 super()._answer(worker, self._questions.pop(worker))
         elif self._questions:
-            self._probe(in_detail=False)
+            self._probe()
             time.sleep(_LOOK_SECONDS)
             timeout = 0
         super()._handle_events(timeout)
@@ -101,16 +99,9 @@ class InlinePool(Pool):
         super().seat(seats, *args, **kwargs)
         if self.inline_rank is not None:
             worker, seat = self._workers[self.inline_rank], seats[self.inline_rank]
-            worker.channel.send(Relay())
             self.inline = InlineRank(seat, worker.channel, self._leaving)
             worker.channel, worker.probe = self.inline.for_supervisor
             self._supervisor = _InlineSupervisor(self._workers, seat, self.inline)
-
-    def run_shipped(self, shipments: Any, options: Options, *args: Any, **kwargs: Any) -> Outcome:
-        __tracebackhide__ = True
-        if self.inline is not None:
-            options = replace(options, timeout=None)
-        return super().run_shipped(shipments, options, *args, **kwargs)
 
     def close(self) -> None:
         if self.inline is not None:

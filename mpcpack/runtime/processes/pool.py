@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,9 +20,10 @@ from mpcpack.runtime.messages import Job, Seat
 from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.console import Console, Stream
 from mpcpack.runtime.processes.failures import Failure
-from mpcpack.runtime.processes.supervisor import OtherHosts, Supervisor
+from mpcpack.runtime.processes.supervisor import Shipments, Supervisor
 from mpcpack.runtime.processes.worker import Worker
-from mpcpack.runtime.shipping.calls import Shipment, ship_call, unpack_reply
+from mpcpack.runtime.shipping.calls import ship_call, unpack_reply
+from mpcpack.wire.conditions import StepOptions
 from mpcpack.wire.cost import Cost, Ledger, add_up
 from mpcpack.wire.records import Event, Span
 
@@ -123,25 +124,21 @@ class Pool:
         self,
         seats: Sequence[Seat],
         shared: Sequence[Sequence[int]],
-        hosts: OtherHosts | None = None,
+        supervising: Callable[[list[Worker], int], Supervisor] = Supervisor,
         console: Console | None = None,
     ) -> None:
         """Starts a process for each seat, and waits until it has joined the others."""
-        withheld = _Withheld()
+        withheld, size = _Withheld(), seats[0].world_size
         try:
             for seat, descriptors in zip(seats, shared, strict=True):
-                name = party_name(seat.rank, seat.world_size)
-                self._workers.append(Worker(seat.rank, name, descriptors))
-                with suppress(OSError):  # the supervisor finds out why
-                    self._workers[-1].channel.send(seat)
-            self._supervisor = Supervisor(self._workers, seats[0].world_size)
-            self._supervisor.begin(0, console or withheld, {})
-            self._supervisor.wait(seats[0].join_timeout, hosts=hosts)
+                self._workers.append(Worker(seat.rank, party_name(seat.rank, size), descriptors))
+            self._supervisor = supervising(self._workers, size)
+            self._supervisor.seat(seats, console or withheld)
         except BaseException:
             self.kill()
             withheld.release()
             raise
-        self.shape = Shape(seats[0].world_size, seats[0].has_dealer, seats[0].transport)
+        self.shape = Shape(size, seats[0].has_dealer, seats[0].transport)
 
     def run(
         self,
@@ -150,45 +147,31 @@ class Pool:
         kwargs: dict[str, Any],
         options: Options,
         console: Console | None = None,
-        *,
-        timeline: bool = False,
     ) -> Outcome:
         """Runs `fn` on every rank, on this machine."""
         __tracebackhide__ = True
         self.failures = []
-        ranks = range(options.world_size)
-        shipments = dict(zip(ranks, ship_call(fn, args, kwargs, ranks, len(ranks)), strict=True))
+        shipped = ship_call(fn, args, kwargs, range(options.world_size), options.world_size)
         config = options.crypten_config()
         self.start(shape_of(options, config))
-        return self.run_shipped(shipments, options, config, console, timeline=timeline)
+        return self.run_shipped(dict(enumerate(shipped)), options, config, console)
 
     def run_shipped(
         self,
-        shipments: dict[int, Shipment],
+        shipments: Shipments,
         options: Options,
         config: dict[str, Any],
         console: Console | None,
-        *,
-        timeline: bool = False,
-        hosts: OtherHosts | None = None,
     ) -> Outcome:
         __tracebackhide__ = True
-        supervisor = self.supervisor
+        supervisor, is_local = self.supervisor, options.transport != "tls"
+        wire = options.checks, options.network, options.faults, options.record, options.timeline
+        steps = StepOptions(*wire, None if is_local else config["mpc"]["provider"])
+        seed = secrets.randbits(128) if options.seed is None and is_local else options.seed
         around = environment.capture(max(1, len(shipments)))
-        wire = options.checks, options.network, options.faults, options.record, timeline
-        seed = secrets.randbits(128) if options.seed is None and hosts is None else options.seed
-        job = Job(next(self._jobs), seed, config, around, *wire, options.is_watched)
-        classes = {rank: shipment.classes for rank, shipment in shipments.items()}
+        job = Job(next(self._jobs), seed, config, around, steps, options.is_watched)
         try:
-            supervisor.begin(job.number, console or Console(), classes)
-            for worker in self._workers:
-                if shipment := shipments.get(worker.rank):
-                    supervisor.send(worker, job, [shipment.pickled])
-                elif hosts is None:
-                    supervisor.idle_dealer = worker, job
-                else:
-                    supervisor.send(worker, job)
-            replies = supervisor.wait(options.timeout, checks=options.checks, hosts=hosts)
+            replies = supervisor.run(job, shipments, console or Console(), options.timeout)
         except BaseException as error:
             self.failures = list(supervisor.failures)
             was_raised = type(error) in (PartyError, RangeError)
@@ -196,9 +179,9 @@ class Pool:
                 self.kill()
             raise
         spoilt = not options.checks and supervisor.left_messages()  # the next job would read them
-        if hosts is None and (spoilt or not all(note.reusable for note, _ in replies.values())):
+        if is_local and (spoilt or not all(note.reusable for note, _ in replies.values())):
             self.close()
-        return _outcome({rank: replies.pop(rank) for rank in shipments}, classes)
+        return _outcome(replies, shipments)
 
     @property
     def supervisor(self) -> Supervisor:
@@ -239,11 +222,12 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_disown_pools)
 
 
-def _outcome(replies: dict[int, tuple[Any, Any]], classes: dict[int, list[type]]) -> Outcome:
+def _outcome(replies: dict[int, tuple[Any, Any]], shipments: Shipments) -> Outcome:
     outcome = Outcome()
-    for rank, (returned, body) in replies.items():
+    for rank, shipment in shipments.items():
+        returned, body = replies.pop(rank)
         try:
-            result = unpack_reply(body, classes[rank])
+            result = unpack_reply(body, shipment.classes)
         except Exception as error:
             raise PartyError(f"rank {rank}'s result could not be loaded: {error}", rank) from error
         if returned.events is not None:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.console import Console, Stream
+from mpcpack.runtime.processes.failures import describe_exit
 from mpcpack.runtime.processes.forking import fork_rank
 
 STACK_SIGNAL = signal.SIGUSR2
@@ -23,8 +24,7 @@ class Worker:
         self.rank = rank
         self.pid: int | None = None
         self.exit_code: int | None = None
-        self.gone = False
-        self.start_failure: str | None = None
+        self.gone, self.ending = False, ""
         with ExitStack() as theirs, ExitStack() as ours:
             passed = []
 
@@ -64,12 +64,10 @@ class Worker:
             news = None
         if self.pid is None and isinstance(news, int):
             self.pid = news
-            return
-        self.gone = True
-        if isinstance(news, str):
-            self.start_failure = news
+        elif isinstance(news, str):
+            self.gone, self.ending = True, f"could not start:\n{news}"
         else:
-            self.exit_code = news
+            self.gone, self.ending, self.exit_code = True, describe_exit(news), news
 
     def forward_output(self, stream: Stream, console: Console) -> bool:
         """Passes on what the rank has written. False once the stream has ended."""

@@ -8,10 +8,9 @@ import io
 import os
 import socket
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -35,8 +34,8 @@ from mpcpack.protocols import providers
 from mpcpack.protocols.with_dealer import service as dealer
 from mpcpack.runtime import environment
 from mpcpack.runtime.hosts.tls.data_links import RosterSeat, open_mailbox
-from mpcpack.runtime.identity import Party, become
-from mpcpack.runtime.messages import Answer, DealerNeeded, Failed, Job, Ready, Relay, Returned, Seat
+from mpcpack.runtime.identity import Party, posing_as
+from mpcpack.runtime.messages import Answer, Failed, Job, Returned, Seat, Word
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.worker import STACK_SIGNAL
 from mpcpack.runtime.ranges.watcher import watching_job
@@ -45,10 +44,11 @@ from mpcpack.runtime.shipping.calls import known_by_name, open_call, pack_reply
 from mpcpack.torch_ops import methods  # noqa: F401  (so that no job waits for the import)
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.communicator import PartyCommunicator
-from mpcpack.wire.mailbox import Mailbox
+from mpcpack.wire.conditions import StepOptions
+from mpcpack.wire.mailbox import Background, Mailbox
 from mpcpack.wire.raw_calls import NO_GROUP, refusing_raw_calls, routing_raw_calls
 from mpcpack.wire.sites import tracking_layers
-from mpcpack.wire.steps import OutOfStep, StepOptions, Steps, refuse_between_hosts
+from mpcpack.wire.steps import OutOfStep, Steps, refuse_between_hosts
 from mpcpack.wire.transports.gloo import GlooTransport
 from mpcpack.wire.transports.interface import LinkLost, Transport
 from mpcpack.wire.transports.shm import ShmTransport
@@ -68,12 +68,18 @@ def main(channel: int, probe: int, stdout: int, stderr: int, stacks: int, *share
     faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
     atexit._clear()  # the fork server's handlers are not this process's to run
     supervisor, prober = (Channel(socket.socket(fileno=end)) for end in (channel, probe))
+    uplink.connect(supervisor)
+    role = ExitStack()  # never left, since a script's exit handlers may still use CrypTen
     with suppress(EOFError, BrokenPipeError):
         seat, _ = supervisor.receive()
-        uplink.connect(supervisor)
-        rank = Rank(supervisor)
-        threading.Thread(target=rank.answer_probes, args=(prober,), daemon=True).start()
-        rank.live(seat, list(shared))
+        try:
+            rank = _join(supervisor, seat, list(shared), role)
+        except Exception as error:
+            uplink.send(*_failure(error, "could not join the others: ", None))
+            supervisor.receive()
+        else:
+            Background(rank.answer_probes, prober)
+            rank.live()
     # multiprocess ends with os._exit, and a script counts on its handlers and open files.
     atexit._run_exitfuncs()
     gc.collect()
@@ -89,14 +95,38 @@ def _redirect(stdout: int, stderr: int) -> None:
         setattr(sys, f"__{name}__", stream)
 
 
-def _reset_torch() -> None:
-    torch.set_grad_enabled(True)
-    torch.set_default_dtype(torch.float32)
-    torch.set_anomaly_enabled(False)
-    if torch.get_default_device().type != "cpu":
-        torch.set_default_device(None)
-    if torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(False)
+def _set_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+TORCH_SETTINGS: dict[Callable[[], Any], Callable[[Any], object]] = {
+    torch.get_num_threads: torch.set_num_threads,
+    torch.is_grad_enabled: torch.set_grad_enabled,
+    torch.get_default_dtype: torch.set_default_dtype,
+    torch.get_default_device: _set_device,
+    torch.is_anomaly_enabled: torch.set_anomaly_enabled,
+    torch.are_deterministic_algorithms_enabled: torch.use_deterministic_algorithms,
+}
+_TORCH_DEFAULTS = True, torch.float32, torch.device("cpu"), False, False  # of all but the threads
+
+
+def set_torch(*values: object) -> None:
+    """Some are slow to set, so only after a change."""
+    for (read, write), value in zip(TORCH_SETTINGS.items(), values, strict=True):
+        if read() != value:
+            write(value)
+
+
+def _join(supervisor: Channel, seat: Seat, shared: list[int], role: ExitStack) -> "Rank":
+    os.environ.update(environment.rank_variables(seat))
+    if isinstance(seat, RosterSeat):
+        rank = Rank(supervisor, seat, open_mailbox(seat, shared.pop()))
+        role.enter_context(without_debugging_aids(refuse_between_hosts))
+        role.enter_context(rank.acting(_ONLY_TLS, routes=seat.roster.secret_file is not None))
+    else:
+        rank = Rank(supervisor, seat, _link_by_gloo(seat, shared), dist.group.WORLD or NO_GROUP)
+        role.enter_context(rank.acting(None))
+    return rank
 
 
 def _link_by_gloo(seat: Seat, shared: list[int]) -> Mailbox:
@@ -120,103 +150,85 @@ def _link_by_gloo(seat: Seat, shared: list[int]) -> Mailbox:
                 world_size=seat.world_size,
                 timeout=_GLOO_TIMEOUT,
             )
-    transport: Transport = GlooTransport(whole, seat.peers)
+    links: dict[int, Transport] = {peer: GlooTransport(whole, peer) for peer in seat.peers}
     if seat.transport == "shm" and shared:  # not every system has memory files
-        transport = ShmTransport(shared.pop(), seat.rank, seat.peers, transport)
-    return Mailbox(transport, seat.processes)
+        for peer, overflow in links.items():
+            links[peer] = ShmTransport(shared[0], seat.rank, peer, seat.processes, overflow)
+    return Mailbox(links)
 
 
 class Rank:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._patches = ExitStack()
+    _leaving: tuple[type[BaseException], ...] = ()  # these end more than the job
+
+    def __init__(
+        self, channel: Channel, seat: Seat, mailbox: Mailbox, group: object = NO_GROUP
+    ) -> None:
+        self._channel, self._seat, self._mailbox = channel, seat, mailbox
+        self._communicator = PartyCommunicator(seat.rank, seat.world_size, seat.has_dealer, group)
+        self._running = 0, Steps(mailbox, seat.rank, seat.world_size, StepOptions())
+        self._communicator.begin_job(self._running[1])
         self._lineage: ExitStack | None = None
-        self._running: tuple[int, Steps] | None = None
-        self._stage = ""
         self._jobs = 0
 
-    def live(self, seat: Seat, shared: list[int]) -> None:
-        try:
-            self._join(seat, shared)
-        except Exception as error:
-            self._stage = "could not join the others: "
-            self._report(error)
-        else:
-            uplink.send(Ready())
+    @contextmanager
+    def acting(self, refusal: str | None, *, routes: bool = True) -> Iterator[None]:
+        """Makes this process the party. Without a process group, `refusal` says why not."""
+        seat, communicator = self._seat, self._communicator
+        with ExitStack() as stack:
+            if refusal is not None:
+                stack.enter_context(refusing_raw_calls(refusal))
+            if routes:
+                stack.enter_context(routing_raw_calls(communicator, not seat.all_local))
+            party = Party(seat.rank, seat.world_size)
+            with communicating_through(communicator), tracking_layers(), posing_as(party):
+                yield
+
+    def live(self) -> None:
+        uplink.send(Word.READY)
         while True:
-            job, call = self._channel.receive()
-            if isinstance(job, Relay):
-                relay.serve(self._channel, self._mailbox, seat.peers)
             sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-            pid = os.getpid()
-            try:
-                reply = self._run(job, call)
-            except BaseException as error:
-                if os.getpid() != pid:
-                    raise  # a process that the job forked is exiting
+            self.serve(*self._channel.receive())
+
+    def serve(self, job: Job | Word, call: Any) -> None:
+        if not isinstance(job, Job):
+            self._channel.send((self._mailbox.sent, self._mailbox.received))
+            relay.serve(self._channel, self._mailbox.links)
+        steps = Steps(self._mailbox, self._seat.rank, self._seat.world_size, job.steps)
+        self._running, pid = (job.number, steps), os.getpid()
+        try:
+            reply = self._run(job, call, steps)
+        except BaseException as error:
+            if os.getpid() != pid or isinstance(error, self._leaving):
+                raise  # a process that the job forked may be exiting
+            if not uplink.is_inline():
                 sys.settrace(None)  # a debugger that was told to quit would raise again
-                # Staying alive keeps the connections open, so that no other rank fails for it.
-                self._report(error)
-            else:
-                uplink.send(*reply)
-                del call, reply
+            # Staying alive keeps the connections open, so that no other rank fails for it.
+            uplink.send(*_failure(error, self._stage, steps))
+        else:
+            uplink.send(*reply)
 
     def answer_probes(self, prober: Channel) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                probe, _ = prober.receive()
-                number, steps = self._running or (None, None)
-                if steps is None or number != probe.job:
-                    prober.send(Answer(probe.job, None))
-                else:
-                    prober.send(
-                        Answer(probe.job, steps.report() if probe.in_detail else steps.progress())
-                    )
+        while True:
+            in_detail, _ = prober.receive()
+            number, steps = self._running
+            prober.send(Answer(number, steps.report() if in_detail else steps.progress()))
 
-    def _join(self, seat: Seat, shared: list[int]) -> None:
-        os.environ.update(environment.rank_variables(seat))
-        if isinstance(seat, RosterSeat):
-            self._take_seat(seat, open_mailbox(seat, shared.pop()))
-            self._patches.enter_context(without_debugging_aids(refuse_between_hosts))
-            self._patches.enter_context(refusing_raw_calls(_ONLY_TLS))
-        else:
-            self._take_seat(seat, _link_by_gloo(seat, shared), dist.group.WORLD or NO_GROUP)
-        self._patches.enter_context(self._communicating())
-        if not isinstance(seat, RosterSeat) or seat.roster.secret_file:
-            routing = routing_raw_calls(self._communicator, as_default_group=not seat.all_local)
-            self._patches.enter_context(routing)
-        become(Party(seat.rank, seat.world_size))
-
-    def _take_seat(self, seat: Seat, mailbox: Mailbox, group: object = NO_GROUP) -> None:
-        self._seat, self._mailbox = seat, mailbox
-        self._communicator = PartyCommunicator(seat.rank, seat.world_size, seat.has_dealer, group)
-        self._communicator.begin_job(Steps(mailbox, seat.rank, seat.world_size, StepOptions()))
-
-    @contextmanager
-    def _communicating(self) -> Iterator[None]:
-        with communicating_through(self._communicator), tracking_layers():
-            yield
-
-    def _run(self, job: Job, call: Any) -> tuple[Returned, list[Any]]:
+    def _run(self, job: Job, call: Any, steps: Steps) -> tuple[Returned, list[Any]]:
         seat, mailbox = self._seat, self._mailbox
-        wire = job.checks, job.network, job.faults, job.record, job.timeline
-        settings = StepOptions(*wire, not seat.all_local, job.config["mpc"]["provider"])
-        steps = Steps(mailbox, seat.rank, seat.world_size, settings)
-        self._running = job.number, steps
         self._stage, uplink.callers_classes = "could not start the job: ", []
         self._reset(job, steps)
         result = None
         if seat.rank == seat.world_size:
-            self._stage = ""
+            self._stage = "raised "
             keys, _ = seeding.agree_keys(mailbox, seat, job.seed)
             dealer.serve_requests(mailbox, [keys.pairs[rank] for rank in range(seat.world_size)])
         else:
             self._stage = "could not load the function or its arguments: "
             (fn, args, kwargs, entries), uplink.callers_classes = open_call(call)
             self._seed(job, steps)  # after the imports that loading did, which may draw numbers
-            self._stage = ""
+            self._stage = "raised "
             if seat.has_dealer and seat.all_local:
-                steps.wake_dealer = partial(uplink.send, DealerNeeded())
+                steps.wake_dealer = partial(uplink.send, Word.DEALER_NEEDED)
             try:
                 with (
                     known_by_name(uplink.callers_classes),
@@ -242,11 +254,9 @@ class Rank:
             values = [event.value for event in steps.transcript]
         body = pack_reply(result if events is None else [result, values], uplink.callers_classes)
         steps.finished = True
-        faults = steps.pending_faults
         reusable = self._communicator.main_group in (NO_GROUP, dist.group.WORLD)
-        return Returned(
-            steps.progress(), steps.ledger, events, steps.timeline, faults, reusable
-        ), body
+        records = steps.ledger, events, steps.timeline, steps.pending_faults
+        return Returned(steps.progress(), *records, reusable), body
 
     def _dismiss_dealer(self, steps: Steps) -> None:
         if self._seat.has_dealer and steps.rank == 0 and steps.wake_dealer is None:
@@ -254,15 +264,13 @@ class Rank:
 
     def _reset(self, job: Job, steps: Steps) -> None:
         environment.adopt(job.environment, self._seat)
-        if torch.get_num_threads() != job.environment.threads:
-            torch.set_num_threads(job.environment.threads)
-        _reset_torch()
+        set_torch(job.environment.threads, *_TORCH_DEFAULTS)
         reset_crypten(job.config)
         self._communicator.begin_job(steps)
         crypten.init()  # the last job may have called uninit
         self._jobs += 1  # not job.number, in which the hosts of one job may differ
         fingerprints.begin_job(self._jobs)
-        self._track_lineage(job.checks)
+        self._track_lineage(job.steps.checks)
 
     def _track_lineage(self, wanted: bool) -> None:
         if wanted and self._lineage is None:
@@ -281,27 +289,23 @@ class Rank:
         else:
             set_dealer_client(dealer.DealerClient(steps, with_dealer))
 
-    def _report(self, error: BaseException) -> None:
-        now = time.monotonic()
-        progress = None
-        if self._running is not None:
-            _, steps = self._running
-            progress = steps.progress()._replace(finished=True, waiting=())
-            if steps.out_of_step:
-                uplink.send(Failed("out of step", now, "", [], progress))
-                return
-        walk = traceback.walk_tb(error.__traceback__)
-        frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk]
-        if isinstance(error, LinkLost):
-            summary = f"stopped because {error}"
-            uplink.send(Failed("link lost", now, summary, frames, progress, error.peer))
-            return
-        what = "".join(traceback.format_exception_only(error)).strip()
-        if isinstance(error, SystemExit):
-            summary = f"called sys.exit({'' if error.code is None else repr(error.code)})"
-        else:
-            summary = f"{self._stage or 'raised '}{what}"
-        uplink.send(Failed("raised", now, summary, frames, progress), _packed(error, what))
+
+def _failure(error: BaseException, stage: str, steps: Steps | None) -> tuple[Failed, list[Any]]:
+    now = time.monotonic()
+    progress = steps.progress()._replace(finished=True, waiting=()) if steps else None
+    if steps and steps.out_of_step:
+        return Failed("out of step", now, "", [], progress), []
+    walk = traceback.walk_tb(error.__traceback__)
+    frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk]
+    if isinstance(error, LinkLost):
+        return Failed(
+            "link lost", now, f"stopped because {error}", frames, progress, error.peer
+        ), []
+    what = "".join(traceback.format_exception_only(error)).strip()
+    summary = stage + what
+    if isinstance(error, SystemExit):
+        summary = f"called sys.exit({'' if error.code is None else repr(error.code)})"
+    return Failed("raised", now, summary, frames, progress), _packed(error, what)
 
 
 def _packed(error: BaseException, what: str) -> list[Any]:

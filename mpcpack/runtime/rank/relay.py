@@ -5,91 +5,71 @@ messages on. So the caller keeps whatever group it has, and Ctrl-C can end a wai
 """
 
 import os
-import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from mpcpack.runtime.processes.channel import Channel
-from mpcpack.wire.mailbox import Mailbox
-from mpcpack.wire.transports.interface import Bytes, LinkLost
+from mpcpack.wire.mailbox import Background
+from mpcpack.wire.transports.interface import Bytes, LinkLost, Message, Transport
 
 
-def in_background(work: Callable[..., object], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=work, args=args, daemon=True)
-    vars(thread)["pydev_do_not_trace"] = True  # an IDE's debugger then leaves it running
-    thread.start()
-    return thread
-
-
-def serve(channel: Channel, mailbox: Mailbox, peers: Sequence[int]) -> NoReturn:
-    """A transport waits for one peer at a time, so each has a thread for either direction."""
-    channel.send((mailbox.sent, mailbox.received))
-    transport, sending = mailbox.transport, threading.Lock()
-    outgoing: dict[int, SimpleQueue[tuple[bytes, Bytes]]] = {peer: SimpleQueue() for peer in peers}
+def serve(channel: Channel, links: Mapping[int, Transport]) -> NoReturn:
+    """Each link has a thread for either direction. The supervisor sees to one that is lost."""
+    sending = threading.Lock()
+    outgoing = {peer: SimpleQueue[Message | None]() for peer in links}
 
     def pass_in(peer: int) -> None:
-        with suppress(OSError):  # the supervisor sees to a lost link
-            while True:
-                header, body = transport.receive(peer)
-                with sending:
-                    channel.send((peer, header), [body])
+        while True:
+            header, body = links[peer].receive()
+            with sending:
+                channel.send((peer, header), [body])
 
     def pass_out(peer: int) -> None:
-        with suppress(OSError):
-            while True:
-                header, body = outgoing[peer].get()
-                transport.send(peer, header, [body])
-                if transport.backlog(peer):
-                    transport.settle(peer)
+        while message := outgoing[peer].get():
+            links[peer].send(message[0], [message[1]])
+            if links[peer].backlog():
+                links[peer].settle()
 
-    for peer in peers:
-        in_background(pass_in, peer)
-        in_background(pass_out, peer)
-    with suppress(EOFError):
-        while True:
-            (peer, header), body = channel.receive()
-            outgoing[peer].put((header, np.frombuffer(body, np.uint8)))
+    for peer in links:
+        Background(pass_in, peer)
+        Background(pass_out, peer)
+    sort_by_peer(channel, outgoing)
     os._exit(0)  # the threads are inside the transport for good
 
 
+def sort_by_peer(channel: Channel, queues: Mapping[int, SimpleQueue[Message | None]]) -> None:
+    """Until the channel ends, and then each queue gets None."""
+    with suppress(EOFError, OSError):
+        while True:
+            (peer, header), body = channel.receive()
+            queues[peer].put((header, np.frombuffer(body, np.uint8)))
+    for queue in queues.values():
+        queue.put(None)
+
+
 class RelayedTransport:
-    def __init__(self, channel: Channel, peers: Sequence[int]) -> None:
-        self._channel = channel
-        self._arrived: dict[int, SimpleQueue[Any]] = {peer: SimpleQueue() for peer in peers}
-        self._reader = in_background(self._read)
+    def __init__(self, channel: Channel, peer: int, arrived: SimpleQueue[Message | None]) -> None:
+        self._channel, self._peer, self._arrived = channel, peer, arrived
 
-    def _read(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                (peer, header), body = self._channel.receive()
-                self._arrived[peer].put((header, np.frombuffer(body, np.uint8)))
-        for messages in self._arrived.values():
-            messages.put(None)
-
-    def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
+    def send(self, header: bytes, parts: Sequence[Bytes]) -> None:
         try:
-            self._channel.send((peer, header), parts)
+            self._channel.send((self._peer, header), parts)
         except OSError as error:
-            raise LinkLost(peer) from error
+            raise LinkLost(self._peer) from error
 
-    def receive(self, peer: int) -> tuple[bytes, Bytes]:
-        if (message := self._arrived[peer].get()) is None:
-            self._arrived[peer].put(None)
-            raise LinkLost(peer)
+    def receive(self) -> Message:
+        if (message := self._arrived.get()) is None:
+            self._arrived.put(None)
+            raise LinkLost(self._peer)
         return message
 
-    def backlog(self, peer: int) -> int:
+    def backlog(self) -> int:
         return 0
 
-    def settle(self, peer: int) -> None:
+    def settle(self) -> None:
         pass
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._channel.socket.shutdown(socket.SHUT_RDWR)
-        self._reader.join()

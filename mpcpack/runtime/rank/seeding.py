@@ -24,10 +24,9 @@ _TORCH_HEADER_BYTES = 24  # the seed and two positions come before the words
 def agree_keys(mailbox: Mailbox, seat: Seat, seed: int | None) -> tuple[Keys, bytes]:
     """This process's keys, and one that all have in common."""
     rank, root = seat.rank, new_key() if seed is None else key_from_seed(seed)
-    peers = [peer for peer in range(seat.processes) if peer != rank]
-    pairs = {peer: derive(root, f"{min(rank, peer)} and {max(rank, peer)}") for peer in peers}
+    pairs = {peer: derive(root, f"{min(rank, peer)} and {max(rank, peer)}") for peer in seat.peers}
     common = derive(root, "all")
-    for peer in () if seat.all_local else peers:
+    for peer in () if seat.all_local else seat.peers:
         if peer > rank:
             public = common if rank == 0 and peer < seat.world_size else b""
             mailbox.send(peer, SERVICE + pairs[peer] + public, [])

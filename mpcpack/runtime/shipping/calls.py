@@ -5,21 +5,18 @@ This uses cloudpickle. Functions of one script keep sharing their globals under 
 """
 
 import io
-import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
-from mpcpack.compat.job_pickling import JobPickler
+from mpcpack._by_value import ByValuePickler
 from mpcpack.compat.parties import registrations
-from mpcpack.packing import pack_chunks, pack_values, refuse_encrypted, unpack_buffer, unpack_values
+from mpcpack.packing import pack_chunks, pack_values, unpack_buffer, unpack_values
 from mpcpack.runtime.shipping.decorators import recipe_for
 from mpcpack.runtime.shipping.importable import travels_by_value
 from mpcpack.runtime.shipping.subsets import reduce_subset
@@ -59,13 +56,10 @@ def _first(value: Any, end: object) -> Any:
     return value
 
 
-class _Pickler(JobPickler):
+class _Pickler(ByValuePickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is CodeType:  # cloudpickle would drop the file name that errors point to
-            return marshal.loads, (marshal.dumps(obj),)
         if (recipe := recipe_for(obj)) is not None:
             return recipe
-        refuse_encrypted(obj)
         torch = sys.modules.get("torch")
         is_plain = torch is not None and type(obj) is torch.Tensor and not vars(obj)
         if is_plain and not (obj.is_meta or obj.is_nested):
@@ -74,9 +68,9 @@ class _Pickler(JobPickler):
 
 
 class _CallPickler(_Pickler):
-    def __init__(self, file: io.BytesIO, rank: int, world_size: int, cleanup: ExitStack) -> None:
+    def __init__(self, file: io.BytesIO, rank: int, world_size: int) -> None:
         super().__init__(file)
-        self._rank, self._world_size, self._cleanup = rank, world_size, cleanup
+        self._rank, self._world_size = rank, world_size
         self._seen_modules: set[int] = set()
         self._open_per_ranks = 0
         self.depends_on_rank = False
@@ -96,31 +90,20 @@ class _CallPickler(_Pickler):
             self._open_per_ranks -= 1
         if self._open_per_ranks and (reduced := reduce_subset(obj)) is not NotImplemented:
             return reduced
-        if isinstance(obj, FunctionType | type):
-            self._consider(sys.modules.get(obj.__module__))
-        elif isinstance(obj, ModuleType):
-            self._consider(obj)
+        module = sys.modules.get(obj.__module__) if isinstance(obj, FunctionType | type) else obj
+        if isinstance(module, ModuleType) and id(module) not in self._seen_modules:
+            self._seen_modules.add(id(module))
+            if travels_by_value(module):
+                self.take_along(module.__name__)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented:
             self.classes.append(obj)
         return reduced
 
-    def _consider(self, module: ModuleType | None) -> None:
-        if module is None or id(module) in self._seen_modules:
-            return
-        self._seen_modules.add(id(module))
-        listed = cloudpickle.list_registry_pickle_by_value
-        if travels_by_value(module) and module.__name__ not in listed():
-            # The list is by name, and in a rank a test's module is not a real one.
-            namesake = ModuleType(module.__name__)
-            cloudpickle.register_pickle_by_value(namesake)
-            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, namesake)
-
 
 def _ship(value: Any, rank: int, world_size: int) -> tuple[Shipment, bool]:
     file = io.BytesIO()
-    with ExitStack() as cleanup:
-        pickler = _CallPickler(file, rank, world_size, cleanup)
+    with closing(_CallPickler(file, rank, world_size)) as pickler:
         pickler.dump(value)
         pickler.dump(list(pickler.classes))
     return Shipment(file.getvalue(), pickler.classes), pickler.depends_on_rank
@@ -136,6 +119,14 @@ def why_it_cannot_travel(value: Any, world_size: int) -> Exception | None:
         except Exception as error:
             return error
     return None
+
+
+def require_callable(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"Expected a function to run, not {type(fn).__name__}. "
+            "Pass the function and then its arguments: launch(fn, x), not launch(fn(x))."
+        )
 
 
 def ship_call(
@@ -176,16 +167,9 @@ def known_by_name(classes: list[type]) -> Iterator[None]:
     """Lets pickle find the caller's classes in a rank, as `torch.save(model)` needs it to."""
     stand_ins: dict[str, ModuleType] = {}
     for cls in classes:
-        if cls.__qualname__.isidentifier() and (
-            cls.__module__ == "__main__"
-            or cls.__module__ in stand_ins
-            or cls.__module__ not in sys.modules
-        ):
-            setattr(
-                stand_ins.setdefault(cls.__module__, _StandIn(cls.__module__)),
-                cls.__qualname__,
-                cls,
-            )
+        home = cls.__module__
+        if cls.__qualname__.isidentifier() and (home == "__main__" or home not in sys.modules):
+            setattr(stand_ins.setdefault(home, _StandIn(home)), cls.__qualname__, cls)
     main = sys.modules["__main__"]
     sys.modules.update(stand_ins)
     try:

@@ -1,10 +1,12 @@
 """Turns the ranks' reports into a DesyncError that says who did what, where."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from mpcpack.errors import DesyncError
 from mpcpack.wire.checks.status import Operand, Report, Step, left_messages, stuck_ranks
+from mpcpack.wire.sites import UNKNOWN_SITE
 
 _REVEAL_HINT = (
     "Every party must call get_plain_text(). To reveal to one party, call "
@@ -38,169 +40,146 @@ _SEED_HINT = (
 )
 
 Row = tuple[str, ...]
+Reports = Mapping[int, Report]
+Finding = tuple[dict[int, Step], str, int]  # the steps at fault by rank, a hint, and whom to name
+Entry = TypeVar("Entry", Step, Operand)
 
 
-def explain(reports: Mapping[int, Report], *, between_hosts: bool = False) -> DesyncError:
+def explain(reports: Reports, *, between_hosts: bool = False) -> DesyncError:
     reports = dict(sorted(reports.items()))
     found = _lost_message(reports) or _different_collectives(reports) or _unfit_message(reports)
-    found = found or _unequal_fingerprints(reports) or _standstill(reports)
-    return DesyncError(f"{found}\n{_SEED_HINT}", found.rank) if between_hosts else found
+    steps, hint, culprit = found or _unequal_fingerprints(reports) or _standstill(reports)
+    at = f" at step {(steps.get(culprit) or min(steps.values())).number}" if steps else ""
+    rows = [_row(rank, report, steps.get(rank)) for rank, report in reports.items()]
+    lines = [f"the parties went separate ways{at}", *_aligned(rows), hint]
+    return DesyncError("\n".join([*lines, _SEED_HINT] if between_hosts else lines), culprit)
 
 
-def _unequal_fingerprints(reports: Mapping[int, Report]) -> DesyncError | None:
-    steps = {rank: own.steps[-1] for rank, own in reports.items() if own.unequal and own.steps}
-    if not steps:
-        return None
-    rows, hint = [_step_row(*pair) for pair in steps.items()], [_UNEQUAL_HINT]
-    # Only this host's report has operands.
-    if sites := {one.site: None for own in reports.values() for one in reversed(own.operands)}:
-        latest = [(str(site), site.source) for site in sites][:5]
-        hint += ["The last lines with public values here:", *_aligned(latest[::-1])]
-    return _separate_ways(steps[min(steps)].number, rows, "\n".join(hint), min(steps))
-
-
-def _lost_message(reports: Mapping[int, Report]) -> DesyncError | None:
+def _lost_message(reports: Reports) -> Finding | None:
     for sender, report in reports.items():
         for step in report.steps:
             if step.number == report.dropped:
-                rows = [
-                    _step_row(rank, step) if rank == sender else _present_row(rank, theirs)
-                    for rank, theirs in reports.items()
-                ]
                 hint = f'What rank {sender} sent was lost, as the "drop" fault asked.'
-                return _separate_ways(step.number, rows, hint, sender)
+                return {sender: step}, hint, sender
     return None
 
 
-def _different_collectives(reports: Mapping[int, Report]) -> DesyncError | None:
-    by_place: dict[int, dict[int, Step]] = {}
-    for rank, report in reports.items():
-        for step in report.steps:
-            if step.collective:
-                by_place.setdefault(step.collective, {})[rank] = step
-    for _, steps in sorted(by_place.items()):
-        views = {rank: (step.label, step.subject, step.provider) for rank, step in steps.items()}
-        if len(set(views.values())) > 1:
-            usual = Counter(views.values()).most_common(1)[0][0]
-            odd = next(rank for rank, view in views.items() if view != usual)
-            rows = [
-                _step_row(rank, steps[rank]) if rank in steps else _present_row(rank, report)
-                for rank, report in reports.items()
-            ]
-            return _separate_ways(steps[odd].number, rows, _cause(steps, reports), odd)
-    return None
+def _first_difference(
+    entries: Mapping[int, Iterable[Entry]], view: Callable[[Entry], tuple[int, object]]
+) -> dict[int, Entry]:
+    """`view` gives an entry's place, and what all ranks should have in that place."""
+    by_place: dict[int, dict[int, Entry]] = {}
+    for rank, own in entries.items():
+        for entry in own:
+            by_place.setdefault(view(entry)[0], {})[rank] = entry
+    places = (at for _, at in sorted(by_place.items()))
+    return next((at for at in places if len(set(map(view, at.values()))) > 1), {})
 
 
-def _cause(steps: Mapping[int, Step], reports: Mapping[int, Report]) -> str:
-    def differ(values: Mapping[int, object]) -> str:
+def _different_collectives(reports: Reports) -> Finding | None:
+    def view(step: Step) -> tuple[int, object]:
+        return step.collective, step._replace(number=0, site=UNKNOWN_SITE)
+
+    taken = {rank: [one for one in own.steps if one.collective] for rank, own in reports.items()}
+    if not (steps := _first_difference(taken, view)):
+        return None
+    ((usual, _),) = Counter(map(view, steps.values())).most_common(1)
+    return steps, _cause(steps, reports), next(r for r, one in steps.items() if view(one) != usual)
+
+
+def _cause(steps: Mapping[int, Step], reports: Reports) -> str:
+    def differ(field: str) -> str:
+        values = {rank: getattr(step, field) for rank, step in steps.items()}
         listed = ", ".join(f"rank {rank}: {value}" for rank, value in values.items())
         return listed if len(set(values.values())) > 1 else ""
 
     labels = {step.label for step in steps.values()}
-    if providers := differ({rank: step.provider for rank, step in steps.items()}):
+    if providers := differ("provider"):
         return f"The parties use different providers ({providers}). Pass provider= to the job."
     if len({label.partition("[")[0].rpartition(" ")[0] or label for label in labels}) > 1:
-        return _calls_hint(list(steps.values()))
+        return _calls_hint(steps)
     if len(labels) > 1:
         return _SHAPE_HINT
-    if bits := differ({rank: step.subject.precision for rank, step in steps.items()}):
+    if bits := differ("precision"):
         return (
             f"The parties differ in precision ({bits} bits). All must use the same precision= "
             "and encoder.precision_bits."
         )
-    if len({step.subject.secrets for step in steps.values()}) > 1:
+    if differ("secrets"):
         return _SECRETS_HINT
-    return "\n".join([_OPERANDS_HINT, *_first_different_operands(reports)])
+    applied = {rank: report.operands for rank, report in reports.items()}
+    first = _first_difference(applied, lambda one: (one.number, (one.op, one.digest)))
+    rows = [(f"rank {r}", one.op, str(one.site), one.site.source) for r, one in first.items()]
+    return _with_table(_OPERANDS_HINT, "The first public values that differ:", rows)
 
 
-def _calls_hint(steps: list[Step]) -> str:
-    reveals = any(
-        "get_plain_text" in step.site.source
-        and "reduce" in step.label
-        and step.label.count("[") == 1
-        for step in steps
-    )
+def _calls_hint(steps: Mapping[int, Step]) -> str:
+    opening = [one for one in steps.values() if "reduce" in one.label and one.label.count("[") == 1]
+    reveals = any("get_plain_text" in step.site.source for step in opening)
     return _REVEAL_HINT if reveals else _SAME_CALLS_HINT
 
 
-def _first_different_operands(reports: Mapping[int, Report]) -> list[str]:
-    by_number: dict[int, dict[int, Operand]] = {}
-    for rank, report in reports.items():
-        for operand in report.operands:
-            by_number.setdefault(operand.number, {})[rank] = operand
-    for _, applied in sorted(by_number.items()):
-        if len({(operand.op, operand.digest) for operand in applied.values()}) > 1:
-            rows = [
-                (f"rank {rank}", operand.op, str(operand.site), operand.site.source)
-                for rank, operand in applied.items()
-            ]
-            return ["The first public values that differ:", *_aligned(rows)]
-    return []
-
-
-def _unfit_message(reports: Mapping[int, Report]) -> DesyncError | None:
+def _unfit_message(reports: Reports) -> Finding | None:
     for rank, report in reports.items():
         if report.mismatch is not None:
             sender, number = report.mismatch
-            rows = [_step_row(rank, report.steps[-1])]
-            if sender in reports:
-                sent = [step for step in reports[sender].steps if step.number == number]
-                rows += [_step_row(sender, step) for step in sent[:1]]
+            theirs = reports[sender].steps if sender in reports else ()
+            sent = [(sender, step) for step in theirs if step.number == number]
             hint = (
                 f"What rank {sender} sent is not what rank {rank} expected. Both ends must agree "
                 "on the call, the shape and the dtype."
             )
-            return _separate_ways(report.steps[-1].number, sorted(rows), hint, rank)
+            return dict([(rank, report.steps[-1]), *sent]), hint, rank
     return None
 
 
-def _standstill(reports: Mapping[int, Report]) -> DesyncError:
+def _unequal_fingerprints(reports: Reports) -> Finding | None:
+    if not (steps := _last_steps(reports, [rank for rank, own in reports.items() if own.unequal])):
+        return None
+    # Only this host's report has operands.
+    sites = {one.site: None for own in reports.values() for one in reversed(own.operands)}
+    latest = [(str(site), site.source) for site in sites][4::-1]
+    hint = _with_table(_UNEQUAL_HINT, "The last lines with public values here:", latest)
+    return steps, hint, min(steps)
+
+
+def _standstill(reports: Reports) -> Finding:
     progress = {rank: report.progress for rank, report in reports.items()}
-    rows = {rank: _present_row(rank, report) for rank, report in reports.items()}
-    waiting = sorted(rank for rank in stuck_ranks(progress) if not progress[rank].finished)
-    if waiting:
-        steps = [reports[rank].steps[-1] for rank in waiting if reports[rank].steps]
+    if waiting := sorted(rank for rank in stuck_ranks(progress) if not progress[rank].finished):
+        steps = _last_steps(reports, waiting)
         awaited = [(rank, need[0]) for rank in waiting for need in progress[rank].waiting]
-        gone = [(rank, peer) for rank, peer in awaited if progress[peer].finished]
-        if gone:
+        if gone := [(rank, peer) for rank, peer in awaited if progress[peer].finished]:
             rank, culprit = gone[0]
-            hint = f"Rank {culprit} returned while rank {rank} waits for it. {_calls_hint(steps)}"
+            what = f"Rank {culprit} returned while rank {rank} waits for it"
         else:
-            culprit = waiting[0]
             circle = ", ".join(f"rank {rank} for rank {peer}" for rank, peer in awaited)
-            hint = f"The parties wait for each other: {circle}. {_calls_hint(steps)}"
+            what, culprit = f"The parties wait for each other: {circle}", waiting[0]
     elif left := left_messages(progress):
         sender, culprit = left[0]
-        steps = list(reports[sender].steps[-1:])
-        if steps:
-            rows[sender] = _step_row(sender, steps[0])
-        hint = (
-            f"Rank {culprit} returned without receiving what rank {sender} sent. "
-            f"{_calls_hint(steps)}"
-        )
+        steps = _last_steps(reports, [sender])
+        what = f"Rank {culprit} returned without receiving what rank {sender} sent"
     else:  # the step at fault is no longer in anyone's report
-        culprit, steps, hint = min(reports), [], _SAME_CALLS_HINT
-    number = min((step.number for step in steps), default=None)
-    return _separate_ways(number, list(rows.values()), hint, culprit)
+        return {}, _SAME_CALLS_HINT, min(reports, default=0)
+    return steps, f"{what}. {_calls_hint(steps)}", culprit
 
 
-def _step_row(rank: int, step: Step) -> Row:
-    return f"rank {rank}", step.label, str(step.site), step.site.source
+def _last_steps(reports: Reports, ranks: Iterable[int]) -> dict[int, Step]:
+    return {rank: step for rank in ranks for step in reports[rank].steps[-1:]}
 
 
-def _present_row(rank: int, report: Report) -> Row:
-    if report.progress.waiting and report.steps:
-        return _step_row(rank, report.steps[-1])
+def _row(rank: int, report: Report, at_fault: Step | None) -> Row:
+    """A rank's step at fault, or else what it is doing."""
+    last = report.steps[-1] if report.steps else None
+    if step := at_fault or (last if report.progress.waiting else None):
+        return f"rank {rank}", step.label, str(step.site), step.site.source
     state = "returned" if report.progress.finished else "running"
-    last = f"after {report.steps[-1].site}" if report.steps else "before any step"
-    return f"rank {rank}", state, last, ""
+    return f"rank {rank}", state, f"after {last.site}" if last else "before any step", ""
+
+
+def _with_table(hint: str, title: str, rows: Sequence[Row]) -> str:
+    return "\n".join([hint, title, *_aligned(rows)]) if rows else hint
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _separate_ways(number: int | None, rows: list[Row], hint: str, rank: int) -> DesyncError:
-    title = "the parties went separate ways" + (f" at step {number}" if number else "")
-    return DesyncError("\n".join([title, *_aligned(rows), hint]), rank)

@@ -13,7 +13,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 from crypten.communicator import DistributedCommunicator
@@ -252,7 +252,6 @@ def _observed(
 
 
 def _operation(method: Method, op: str, derive: Derive) -> Method:
-    @wraps(method)
     def tracked(*args: Any, **kwargs: Any) -> Any:
         if _state.subject is not None:
             return method(*args, **kwargs)
@@ -272,7 +271,6 @@ def _opened(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
 
 
 def _copying(method: Method) -> Method:
-    @wraps(method)
     def tracked(self: Any, other: Any) -> Any:
         _, factor = broadcast_factors(self._tensor.size(), other._tensor.size())
         secrets, operands = _print_of(other)
@@ -285,7 +283,6 @@ def _copying(method: Method) -> Method:
 def _sharing(method: Method) -> Method:
     source_place = list(inspect.signature(method).parameters).index("src") - 1
 
-    @wraps(method)
     def tracked(self: Any, *args: Any, **kwargs: Any) -> None:
         method(self, *args, **kwargs)
         if _state.subject is None and "_tensor" in self.__dict__:
@@ -296,7 +293,6 @@ def _sharing(method: Method) -> Method:
 
 
 def _drawing_zeros(method: Method) -> Method:
-    @wraps(method)
     def tracked(*args: Any, **kwargs: Any) -> Any:
         result, state = method(*args, **kwargs), _state
         if DistributedCommunicator.instance is state.communicator:  # not in a simulation
@@ -309,7 +305,6 @@ def _drawing_zeros(method: Method) -> Method:
 
 
 def _drawing_randomly(method: Method) -> Method:
-    @wraps(method)
     def tracked(*args: Any, **kwargs: Any) -> Any:
         result, state = method(*args, **kwargs), _state
         if state.subject is None and DistributedCommunicator.instance is state.communicator:

@@ -9,21 +9,16 @@ from mpcpack.wire.sites import Site
 Need = tuple[int, str, int]
 
 
-class Subject(NamedTuple):
-    """The shared tensors that a step is about, told by their public history alone."""
-
-    secrets: int = 0
-    operands: int = 0
-    precision: int = 0
-
-
 class Step(NamedTuple):
     number: int
     collective: int  # its place among the collective steps; 0 for a direct message
     label: str
     site: Site
-    subject: Subject
-    provider: str
+    provider: str = ""
+    # The shared tensors that it is about, told by their public history alone.
+    secrets: int = 0
+    operands: int = 0
+    precision: int = 0
 
 
 class Operand(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 Bytes = np.ndarray  # flat uint8
+Message = tuple[bytes, Bytes]  # a header and a body
 
 
 class _LinkFault(ConnectionError):
@@ -29,16 +30,16 @@ class LinkDamaged(_LinkFault):
 
 
 class Transport(Protocol):
-    """Ordered messages between each pair of processes. A message is a header and a body."""
+    """Ordered messages to and from one peer."""
 
-    def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
+    def send(self, header: bytes, parts: Sequence[Bytes]) -> None:
         """Starts a message without waiting. The parts must stay unchanged until `settle`."""
 
-    def receive(self, peer: int) -> tuple[bytes, Bytes]:
+    def receive(self) -> Message:
         """Waits for the next message. The body is the caller's, and aligned for any dtype."""
 
-    def backlog(self, peer: int) -> int:
+    def backlog(self) -> int:
         """How many messages in all the peer must take before `settle` returns; 0 for none."""
 
-    def settle(self, peer: int) -> None:
+    def settle(self) -> None:
         """Waits until the peer has taken enough for this side to go on."""

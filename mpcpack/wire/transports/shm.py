@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from mpcpack import _system
-from mpcpack.wire.transports.interface import Bytes, Transport
+from mpcpack.wire.transports.interface import Bytes, Message, Transport
 
 _CONTROL_BYTES = 256  # two semaphores and two positions, each on a cache line of its own
 _LOG_SPAN = 1 << 38  # only the pages that are written take memory
@@ -86,19 +86,18 @@ def _transfer(move: Any, descriptor: int, buffers: list[Any], offset: int, size:
 
 class ShmTransport:
     def __init__(
-        self, descriptor: int, rank: int, peers: Sequence[int], overflow: Transport
+        self, descriptor: int, rank: int, peer: int, processes: int, overflow: Transport
     ) -> None:
-        processes = len(peers) + 1
         self._descriptor, self._overflow = descriptor, overflow
         self._controls = mmap.mmap(descriptor, processes * processes * _CONTROL_BYTES)
-        self._outgoing = {peer: _Log(self._controls, rank * processes + peer) for peer in peers}
-        self._incoming = {peer: _Log(self._controls, peer * processes + rank) for peer in peers}
+        self._outgoing = _Log(self._controls, rank * processes + peer)
+        self._incoming = _Log(self._controls, peer * processes + rank)
         # Spinning takes a core from the very peer that is awaited, unless each rank has its own.
         self._spins = processes <= _system.usable_cores()
         self._waits_until_spin = self._pause = 0
 
-    def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
-        log = self._outgoing[peer]
+    def send(self, header: bytes, parts: Sequence[Bytes]) -> None:
+        log = self._outgoing
         while log.untaken and _instant.sem_trywait(log.taken) == 0:
             log.untaken -= 1
         if not log.untaken:
@@ -108,7 +107,7 @@ class ShmTransport:
         size += len(head)
         length = log.length.value
         if log.diverted > log.diverted_earlier or length + size > log.room:
-            self._overflow.send(peer, header, parts)
+            self._overflow.send(header, parts)
             log.diverted += 1
         else:
             _transfer(os.pwritev, self._descriptor, [head, *parts], log.start + length, size)
@@ -117,11 +116,11 @@ class ShmTransport:
         log.untaken += 1
         _instant.sem_post(log.written)
 
-    def receive(self, peer: int) -> tuple[bytes, Bytes]:
-        log = self._incoming[peer]
+    def receive(self) -> Message:
+        log = self._incoming
         self._acquire(log.written)
         if log.read_position.value == log.length.value:
-            message = self._overflow.receive(peer)
+            message = self._overflow.receive()
             _instant.sem_post(log.taken)
             return message
         offset = log.start + log.read_position.value
@@ -133,19 +132,19 @@ class ShmTransport:
         _instant.sem_post(log.taken)
         return bytes(header), body
 
-    def backlog(self, peer: int) -> int:
-        log = self._outgoing[peer]
+    def backlog(self) -> int:
+        log = self._outgoing
         if log.length.value > _KEPT_BYTES:
             return log.sent
-        if not (log.diverted and (needed := self._overflow.backlog(peer))):
+        if not (log.diverted and (needed := self._overflow.backlog())):
             return 0
         # The other transport counts only its own messages, and the earlier ones have been taken.
         return needed + log.sent - log.diverted if needed > log.diverted_earlier else 1
 
-    def settle(self, peer: int) -> None:
-        log = self._outgoing[peer]
+    def settle(self) -> None:
+        log = self._outgoing
         if log.diverted:
-            self._overflow.settle(peer)
+            self._overflow.settle()
         if log.length.value > _KEPT_BYTES:
             while log.untaken:
                 self._acquire(log.taken)

@@ -14,13 +14,13 @@ import ssl
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mpcpack.wire.allowance import Allowance
-from mpcpack.wire.transports.interface import Bytes, LinkDamaged, LinkLost
+from mpcpack.wire.transports.interface import Bytes, LinkDamaged, LinkLost, Message
 from mpcpack.wire.transports.tls_session import Session
 
 PREFIX = struct.Struct("<HQ")
@@ -39,45 +39,19 @@ RENEWAL_RECORDS = 1 << 20  # AES-GCM's limit is 2^24.5
 NewSession = Callable[[int, bool], Session]  # for this peer, and as the server or not
 
 
-class TlsTransport:
-    def __init__(
-        self, sessions: Mapping[int, Session], allowance: Allowance, renew: NewSession
-    ) -> None:
-        self._writers: dict[int, _Writer] = {}
-        self._readers: dict[int, FrameReader] = {}
-        for peer, session in sessions.items():
-            session.socket.settimeout(None)
-            self._writers[peer] = _Writer(session, peer, renew)
-            self._readers[peer] = FrameReader(session, peer, allowance, self._writers[peer])
-
-    def send(self, peer: int, header: bytes, parts: Sequence[Bytes]) -> None:
-        if self._writers[peer].is_overdue():  # this end has not read for long
-            self._readers[peer].read_ahead()
-        self._writers[peer].send(header, parts)
-
-    def receive(self, peer: int) -> tuple[bytes, Bytes]:
-        return self._readers[peer].receive()
-
-    def backlog(self, peer: int) -> int:
-        return self._writers[peer].backlog()
-
-    def settle(self, peer: int) -> None:
-        self._writers[peer].settle()
-
-
 class FrameReader:
     def __init__(
-        self, session: Session, peer: int, allowance: Allowance, writer: "_Writer"
+        self, session: Session, peer: int, allowance: Allowance, writer: "TlsTransport"
     ) -> None:
         self._session = self._successor = session
         self._peer, self._allowance, self._writer = peer, allowance, writer
         self._received = memoryview(bytearray(_CHUNK_BYTES))
         self._prefix = memoryview(bytearray(PREFIX.size))
-        self._frames: deque[tuple[bytes, Bytes]] = deque()
+        self._frames: deque[Message] = deque()
         self._reading = threading.Lock()
         self._failure: Exception | None = None
 
-    def receive(self) -> tuple[bytes, Bytes]:
+    def receive(self) -> Message:
         with self._reading:
             while not self._frames:
                 self._read()
@@ -134,9 +108,14 @@ class FrameReader:
         return target
 
 
-class _Writer:
-    def __init__(self, session: Session, peer: int, renew: NewSession) -> None:
+class TlsTransport:
+    def __init__(
+        self, session: Session, peer: int, allowance: Allowance, renew: NewSession
+    ) -> None:
+        session.socket.settimeout(None)
         self._session, self._peer, self.renew = session, peer, renew
+        self._reader = FrameReader(session, peer, allowance, self)
+        self.receive = self._reader.receive
         self._successor: Session | None = None
         self._awaited_since: int | None = None  # the count of records when its handshake began
         self._changed = threading.Condition()
@@ -149,6 +128,8 @@ class _Writer:
         threading.Thread(target=self._write_behind, daemon=True).start()
 
     def send(self, header: bytes, parts: Sequence[Bytes]) -> None:
+        if self.is_overdue():  # this end has not read for long
+            self._reader.read_ahead()
         size = sum(map(len, parts))
         pieces: list[Any] = [PREFIX.pack(len(header), size) + header, *parts]
         with self._changed:

@@ -56,7 +56,7 @@ def sessions(tmp_path):
 
 def mailbox(session, peer):
     limits = Allowance()
-    return Mailbox(TlsTransport({peer: session}, limits, session.renew), 2, limits)
+    return Mailbox({peer: TlsTransport(session, peer, limits, session.renew)}, limits)
 
 
 def noise(size, seed=0):
@@ -105,18 +105,18 @@ def test_no_key_seals_more_records_than_it_may(sessions, monkeypatch, senders):
 def test_a_small_message_is_copied_and_a_large_one_is_lent_until_it_settles(sessions):
     one, other = sessions()
     sender, large, small = (
-        TlsTransport({1: one}, Allowance(), one.renew),
+        TlsTransport(one, 1, Allowance(), one.renew),
         noise(5_000_000),
         noise(9),
     )
-    sender.send(1, DIRECT, [small])
-    assert sender.backlog(1) == 0
-    sender.send(1, DIRECT, [large])
-    sender.send(1, DIRECT, [small])
+    sender.send(DIRECT, [small])
+    assert sender.backlog() == 0
+    sender.send(DIRECT, [large])
+    sender.send(DIRECT, [small])
     small[:] = 0
-    assert sender.backlog(1) == 2
+    assert sender.backlog() == 2
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: (sender.settle(1), large.fill(0)))
+        pool.submit(lambda: (sender.settle(), large.fill(0)))
         reader = FrameReader(other, 0, Allowance(), None)
         for size in (9, 5_000_000, 9):
             assert np.array_equal(reader.receive()[1], noise(size))
@@ -179,7 +179,7 @@ def test_every_altered_byte_is_found_although_the_link_then_falls_idle(sessions,
     for place, bit in [(place, bit) for place in range(record_size) for bit in (0x01, 0x20)]:
         with ExitStack() as cleanup:
             one, other = sessions(cleanup)
-            TlsTransport({1: one}, Allowance(), one.renew).send(1, DIRECT, [noise(4)])
+            TlsTransport(one, 1, Allowance(), one.renew).send(DIRECT, [noise(4)])
             record = bytearray(other.socket.recv(record_size, socket.MSG_WAITALL))
             record[place] ^= bit
             other.feed(record)

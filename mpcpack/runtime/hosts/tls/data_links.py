@@ -25,12 +25,13 @@ def open_mailbox(seat: RosterSeat, descriptor: int) -> Mailbox:
     with socket.socket(fileno=descriptor) as listener:
         listener.setblocking(False)
         sessions = asyncio.run(_open(seat, listener))
-    allowance, sockets = Allowance(), {peer: one.socket for peer, one in sessions.items()}
+    allowance = Allowance()
 
     def renew(peer: int, as_server: bool) -> Session:
-        return Session(sockets[peer], tls_context(seat.roster, [peer], as_server=as_server))
+        return Session(sessions[peer].socket, tls_context(seat.roster, [peer], as_server=as_server))
 
-    return Mailbox(TlsTransport(sessions, allowance, renew), seat.processes, allowance)
+    links = {peer: TlsTransport(one, peer, allowance, renew) for peer, one in sessions.items()}
+    return Mailbox(links, allowance)
 
 
 async def _open(seat: RosterSeat, listener: socket.socket) -> dict[int, Session]:

@@ -121,7 +121,7 @@ class Link:
                 return note
         raise Refused("it sent a malformed note")
 
-    def close(self) -> None:
+    def close(self, after: object = None) -> None:
         with suppress(OSError):
             if alert := self.session.encrypt():  # tells the other end why
                 self.session.socket.send(alert)

@@ -7,10 +7,9 @@ import asyncio
 import json
 import socket
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from mpcpack.runtime.hosts.tls.gate import CONTROL, Gate
@@ -25,10 +24,10 @@ _PARTING_SECONDS = 1.5
 
 @dataclass
 class Peer:
-    facts: dict[str, Any]
-    dialled: bool  # whether it was this host's call that got through
+    link: Link
     state: dict[str, Any] = field(default_factory=dict)
     ended: BaseException | None = None  # what ended the link; a TimeoutError for silence
+    wake: asyncio.Event = field(default_factory=asyncio.Event)  # for the task that sends to it
 
 
 class Mesh:
@@ -47,16 +46,14 @@ class Mesh:
         self.peers: dict[int, Peer] = {}
         self.gate = Gate(roster, purpose, facts, self._follow_new_links, for_parties)
         self._roster, self._listener = roster, listener
-        self._dial = roster.peers if dial is None else dial
-        self._begun = False
+        self._begun = self._closing = False
         self._states = b"", b""  # for the parties, and for the dealer
         self._news = threading.Event()
-        self._followers: dict[Link, tuple[asyncio.Task[None], asyncio.Event]] = {}
-        self._closing = False
+        self._followers: list[asyncio.Task[None]] = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self._call(self._open)
+        self._call(self._accept(roster.peers if dial is None else dial))
 
     def post(self, for_parties: Mapping[str, Any], for_dealer: Mapping[str, Any]) -> None:
         states = json.dumps(for_parties).encode(), json.dumps(for_dealer).encode()
@@ -70,30 +67,27 @@ class Mesh:
 
     def begin(self) -> None:
         """From here on no link is made anew, and the port is the rank's until `take_port`."""
-        self._call(self._begin)
+        self._call(self._begin())
 
     def take_port(self) -> None:
-        self._call(self._accept)
+        self._call(self._accept([]))
 
     def close(self) -> None:
         """Gives the peers a moment to take the last state."""
         try:
-            self._call(self._close)
+            self._call(self._close())
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
-    def _call(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        asyncio.run_coroutine_threadsafe(work(), self._loop).result()
+    def _call(self, work: Coroutine[Any, Any, None]) -> None:
+        asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _open(self) -> None:
-        await self._accept()
-        self.gate.dial(self._dial)
-
-    async def _accept(self) -> None:
+    async def _accept(self, dial: list[int]) -> None:
         if self._listener is not None:
             self._accepting = self.gate.start(self.gate.accept(self._listener))
+        self.gate.dial(dial)
 
     async def _begin(self) -> None:
         self._begun = True
@@ -103,32 +97,29 @@ class Mesh:
     async def _close(self) -> None:
         self._closing = True
         self._wake_senders()
-        if followers := [task for task, _ in self._followers.values()]:
-            await asyncio.wait(followers, timeout=_PARTING_SECONDS)
+        if self._followers:
+            await asyncio.wait(self._followers, timeout=_PARTING_SECONDS)
         await self.gate.close()
 
     def _wake_senders(self) -> None:
-        for _, changed in self._followers.values():
-            changed.set()
+        for peer in self.peers.values():
+            peer.wake.set()
 
     def _follow_new_links(self) -> None:
         for rank, link in self.gate.links.items():
-            if link not in self._followers:
-                self.peers = {**self.peers, rank: Peer(link.hello["facts"], link.dialled)}
-                changed = asyncio.Event()
-                follower = self.gate.start(self._follow(rank, changed))
+            if rank not in self.peers or self.peers[rank].link is not link:
+                self.peers = {**self.peers, rank: Peer(link)}
+                self._followers.append(self.gate.start(self._follow(rank, self.peers[rank])))
                 # Not in the task's own `finally`, which an early or second cancellation skips.
-                follower.add_done_callback(partial(_close, link))
-                self._followers[link] = follower, changed
+                self._followers[-1].add_done_callback(link.close)
         self._news.set()
 
-    async def _follow(self, rank: int, changed: asyncio.Event) -> None:
-        link, peer = self.gate.links[rank], self.peers[rank]
-        sender = self.gate.start(self._send_states(link, changed, rank == self._roster.world_size))
+    async def _follow(self, rank: int, peer: Peer) -> None:
+        sender = self.gate.start(self._send_states(peer, rank == self._roster.world_size))
         try:
             while True:
                 async with asyncio.timeout(SILENCE_SECONDS):
-                    state = await link.receive()
+                    state = await peer.link.receive()
                 if state is not None:
                     peer.state = state
                     self._news.set()
@@ -136,29 +127,25 @@ class Mesh:
         except (OSError, EOFError, Refused) as error:
             peer.ended = LinkDamaged(rank) if is_damage(error) else error
             if not self._begun:  # it may come again
-                del self.gate.links[rank], self._followers[link]
+                del self.gate.links[rank]
             self._news.set()
         finally:
             sender.cancel()
             await asyncio.wait([sender])
 
-    async def _send_states(self, link: Link, changed: asyncio.Event, to_dealer: bool) -> None:
+    async def _send_states(self, peer: Peer, to_dealer: bool) -> None:
         """The dealer's heartbeats keep their own time: not even when a count changed is told."""
         sent, beat = b"", 0.0
         with suppress(OSError):  # the reader finds out why
             while not (self._closing and sent == self._states[to_dealer]):
-                changed.clear()
+                peer.wake.clear()
                 state = self._states[to_dealer]
                 if state != sent or self._loop.time() >= beat:
-                    await link.send(b"" if state == sent else state)
+                    await peer.link.send(b"" if state == sent else state)
                     sent, beat = state, self._loop.time() + _BEAT_SECONDS
                 if not self._closing:
                     with suppress(TimeoutError):
                         async with asyncio.timeout_at(beat):
-                            await changed.wait()
+                            await peer.wake.wait()
             # Closing with unread heartbeats would reset the connection, and could lose that state.
-            link.session.socket.shutdown(socket.SHUT_WR)
-
-
-def _close(link: Link, follower: object) -> None:
-    link.close()
+            peer.link.session.socket.shutdown(socket.SHUT_WR)

@@ -14,12 +14,14 @@ from click.testing import CliRunner
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
-from mpcpack import PartyError, PartyTimeout, current_party
+from mpcpack import DesyncError, PartyError, PartyTimeout, current_party
 from mpcpack.cli import main
+from mpcpack.runtime.hosts import peers
 from mpcpack.runtime.hosts.meeting import Meeting
+from mpcpack.runtime.hosts.supervising import HostSupervisor
 from mpcpack.runtime.hosts.tls import gate, keys, links
 from mpcpack.runtime.hosts.tls.roster import Address, load_roster
-from mpcpack.runtime.processes.supervisor import ElsewhereOutOfStep, ElsewhereTimedOut
+from mpcpack.runtime.processes.failures import Activity
 from mpcpack.wire.checks.status import out_of_step
 
 
@@ -216,7 +218,11 @@ def test_a_members_malformed_hello_is_turned_away(sides, alice, caplog, wait_unt
     assert alice.mesh.peers == {}
 
 
-def test_fuzzed_states_are_read_or_blamed_on_their_sender(alice):
+def test_fuzzed_states_are_read_or_blamed_on_their_sender(alice, monkeypatch):
+    monkeypatch.setattr(peers, "_REPORT_SECONDS", 0)
+    supervisor = HostSupervisor(alice, [], 2)  # with no rank to wait for
+    supervisor._wait_until = lambda done, seconds: None
+    supervisor._activities = lambda: {0: (Activity.RUNNING, [])}
     progress = [False, [[0, "sent", 1]], [0, 0, 0], [0, 0, 0], [0], 3, 77]
     step = [1, 1, "barrier", ["a.py", 3], 16, "TTP"]
     report = [progress, [step], [0, 1], None, False]
@@ -235,20 +241,17 @@ def test_fuzzed_states_are_read_or_blamed_on_their_sender(alice):
 
     for _ in range(1000):
         key = chance.choice(list(sound))
-        alice._others = {1: {key: mutated(sound[key])}, 2: {}}
+        alice.others = {1: {key: mutated(sound[key])}, 2: {}}
         try:
-            out_of_step(alice.exchange({}))
+            supervisor._check()
+            out_of_step(alice.read("progress", alice.progress))
             assert all(isinstance(ledger.rounds, int) for ledger in alice.ledgers().values())
             outcomes.add("read")
-        except ElsewhereTimedOut as late:
-            assert isinstance(late.args[0], float)
-        except ElsewhereOutOfStep:
-            with suppress(PartyError):
-                assert "\\x1b" not in repr([one.steps for one in alice.compare({}).values()])
         except PartyError as error:
-            assert str(error).isprintable()
-            outcomes.add("blamed" if "(bob) sent a malformed" in str(error) else "announced")
-    assert outcomes == {"read", "blamed", "announced"}
+            lines = [str(error)] if type(error) is PartyError else str(error).split("\n")
+            assert all(line.isprintable() for line in lines)
+            outcomes.add("blamed" if "(bob) sent a malformed" in str(error) else type(error))
+    assert outcomes == {"read", "blamed", PartyError, PartyTimeout, DesyncError}
 
 
 def test_the_doctor_says_who_is_reached_and_verified(sides, alice):

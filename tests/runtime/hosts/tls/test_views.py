@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 from collections import defaultdict
+from functools import partial
 
 import crypten
 import crypten.communicator as comm
@@ -23,16 +24,17 @@ EARLY_RANK = {"protocol": gate.PROTOCOL, "purpose": gate.DATA, "facts": {}}
 
 def tapped(fn, folder, *args):
     """Runs `fn`, and writes down each message that this party sends meanwhile and afterwards."""
-    transport, rank = current_steps("").mailbox.transport, current_party().rank
-    send, file = transport.send, folder / f"sent-{rank}"
+    mailbox, rank = current_steps("").mailbox, current_party().rank
+    file = folder / f"sent-{rank}"
     file.write_bytes(b"")
 
-    def noting(peer, header, parts):
+    def noting(peer, send, header, parts):
         with file.open("ab") as opened:
             pickle.dump((peer, header, b"".join(part.tobytes() for part in parts)), opened)
-        send(peer, header, parts)
+        send(header, parts)
 
-    transport.send = noting
+    for peer, link in mailbox.links.items():
+        link.send = partial(noting, peer, link.send)
     return fn(*args)
 
 
