@@ -10,7 +10,6 @@ import crypten
 import numpy
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from mpcpack.compat.autograd import views
@@ -21,7 +20,6 @@ from mpcpack.compat.tensors.engine import is_native
 from mpcpack.secret import layout
 from mpcpack.secret.values import Value, differentiable, is_secret, is_whole, precision
 from mpcpack.torch_ops import operators, refusals  # noqa: F401
-from mpcpack.torch_ops.coercion import coerce
 from mpcpack.torch_ops.memory import storage_of
 from mpcpack.torch_ops.plans import Output, Plan, as_secret
 from mpcpack.torch_ops.refusals import PublicWrite, Refusal
@@ -221,21 +219,6 @@ def _results(function: Callable[..., Any], arguments: _Arguments, plan: Plan) ->
     return results
 
 
-class _Coercing(TorchDispatchMode):
-    """Lets opened secrets stand where the secrets did."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-            return (x.round() if x.is_floating_point() > dtype.is_floating_point else x).to(dtype)
-
-        args, kwargs = coerce(op, args, kwargs or {}, torch.is_tensor, cast)
-        return op(*args, **kwargs)
-
-
 class Call:
     """A call that has been traced. The range checks observe `run`."""
 
@@ -257,24 +240,6 @@ class Call:
         tensors = list(map(stand_in, self._arguments.tensors, self._plan.dtypes))
         call = self._arguments.call(partial(partial, self._function), tensors)
         return None if self._plan.is_random else call
-
-    def in_the_clear(self, reveal: Callable[[Value], Tensor]) -> Any:
-        """What torch gives for the opened operands. None if that is up to chance."""
-        if self._plan.is_random:
-            return None
-        opened = list(zip(map(reveal, self._arguments.tensors), self._plan.dtypes, strict=True))
-
-        def evaluate(real: torch.dtype | None) -> Any:
-            tensors = [
-                x.to(real or dtype, copy=True) if dtype.is_floating_point else x.round().to(dtype)
-                for x, dtype in opened
-            ]
-            with torch.inference_mode(), _Coercing():
-                return self._arguments.call(self._function, tensors)
-
-        with suppress(RuntimeError):  # an argument may ask for a narrower dtype
-            return evaluate(torch.float64)
-        return evaluate(None)
 
 
 def _name_of(function: Callable[..., Any], given: str) -> str:

@@ -10,7 +10,7 @@ from mpcpack.errors import MpcpackError
 from mpcpack.numerics.comparison import agreement, report
 from mpcpack.numerics.comparison.agreement import Tolerance
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves
-from mpcpack.numerics.comparison.floats import FloatTensor
+from mpcpack.numerics.comparison.floats import FloatTensor, TorchFirst
 from mpcpack.numerics.comparison.magnification import find_magnification
 from mpcpack.numerics.comparison.program import Outcome, Program, prepare
 from mpcpack.numerics.comparison.recommendation import Calibration, Recommendation
@@ -157,22 +157,18 @@ def _most_complete(outcomes: list[Outcome]) -> Outcome:
 def _run_plain(
     program: Program, simulated: Outcome, settings: Settings, world_size: int
 ) -> Outcome:
-    """A function with a branch of its own for plaintext may need torch's meaning of each method."""
-    outcomes, failures = [], []
-    for kind in (FloatTensor, torch.Tensor):
-        try:
-            outcomes.append(program.run_plain(settings, world_size, kind))
-        except Exception as failure:
-            failures.append(failure)
-        else:
-            if not agreement.difference_in_form(outcomes[-1], simulated):
-                return outcomes[-1]
-    if outcomes:
-        return outcomes[0]
-    raise MpcpackError(
-        f"The function runs on CrypTen's tensors, but fails on torch's: {failures[0]!r}. Give it a "
-        "branch for plaintext, under `if not crypten.is_encrypted_tensor(x)`, or pass reference=."
-    ) from failures[0]
+    """A function with a branch of its own for plaintext may mean torch's `argmax`, or `max`."""
+    try:
+        plain = program.run_plain(settings, world_size, FloatTensor)
+        if agreement.difference_in_form(plain, simulated):
+            return program.run_plain(settings, world_size, TorchFirst)
+        return plain
+    except Exception as failure:
+        raise MpcpackError(
+            f"The function runs on CrypTen's tensors, but fails on floats: {failure!r}. Give it a "
+            "branch for plaintext, under `if not crypten.is_encrypted_tensor(x)`, or pass "
+            "reference=, which runs on torch's own tensors."
+        ) from failure
 
 
 def compare_quietly(
@@ -202,11 +198,10 @@ def compare_quietly(
         raise TypeError(f"reference must be a function of the inputs, not {reference!r:.60}.")
     program, simulated = prepare(fn, inputs, gradients), None
     tolerated = () if reference is None else (NeedsParties,)
-    with suppress(*tolerated), simulating(settings, world_size), monitoring() as range_log:
+    with suppress(*tolerated), simulating(settings, world_size), monitoring() as monitor:
         simulated = program.run()
-    if simulated is None:
-        plain, range_log = program.run_reference(reference), RangeLog()
-    elif reference is not None or isinstance(fn, torch.nn.Module):
+    range_log = RangeLog() if simulated is None else monitor.log
+    if simulated is None or reference is not None or isinstance(fn, torch.nn.Module):
         plain = program.run_reference(fn if reference is None else reference)
     else:
         plain = _run_plain(program, simulated, settings, world_size)

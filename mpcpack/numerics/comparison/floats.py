@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate, repeat
+from operator import mul
 from typing import Any
 
 import crypten
@@ -15,13 +17,18 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcpack.compat.calls.torch_calls import Extremes
-from mpcpack.compat.standing_in import instead
-from mpcpack.compat.stubs import Hook, observable, observing
+from mpcpack.compat.patching import Method
+from mpcpack.compat.stubs import observable, observing
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.numerics.comparison.captures import map_leaves
+from mpcpack.runtime.ranges.rules import RULES
+from mpcpack.runtime.ranges.watcher import calling
 from mpcpack.torch_ops.coercion import coerce
 
 observable(ConvertedModel, "encrypt", "forward")
+
+# CrypTen's names for a method's other operand, of which torch has its own.
+_OPERANDS = "kernel", "other", "p", "target", "tensor", "value", "y"
 
 
 def _one_hot(x: torch.Tensor, index: torch.Tensor, dim: int | None) -> torch.Tensor:
@@ -97,6 +104,21 @@ def _counting(x: Any, y: Any, **options: Any) -> Any:
     return torch.add(x.long() if x.dtype is torch.bool else x, y, **options)
 
 
+def _polynomial(x: Any, coeffs: Any, func: str = "mul") -> Any:
+    return sum(map(mul, coeffs, accumulate(repeat(x), getattr(torch, func))))
+
+
+def _convolution(name: str) -> Callable[..., Any]:
+    """CrypTen's take no bias, and its conv1d has the padding first."""
+    order = ("padding", "stride") if name == "conv1d" else ("stride", "padding")
+
+    def convolve(x: Any, kernel: Any, *args: Any, **options: Any) -> Any:
+        options |= zip((*order, "dilation", "groups"), args, strict=False)
+        return getattr(torch, name)(x, kernel, **options)
+
+    return convolve
+
+
 def _plain_text(x: Any, dst: int | None = None) -> torch.Tensor:
     return x.detach().clone().as_subclass(torch.Tensor)
 
@@ -112,6 +134,7 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
     "batchnorm": _batchnorm,
     "binary_cross_entropy": _loss(functional.binary_cross_entropy),
     "binary_cross_entropy_with_logits": _loss(functional.binary_cross_entropy_with_logits),
+    **{name: _convolution(name) for name in RULES if name.startswith("conv")},
     "cossin": lambda x: (x.cos(), x.sin()),
     "cross_entropy": _loss(functional.cross_entropy),
     "dot": lambda x, y, weights=None: (x * y * (1 if weights is None else weights)).sum(),
@@ -123,7 +146,7 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
     "max_pool2d": _max_pool2d,
     "min": _extreme(torch.min, _argmin),
     "new": lambda x, *args, **kwargs: crypten.cryptensor(*args, **kwargs),
-    "polynomial": lambda x, coeffs: sum(c * x**power for power, c in enumerate(coeffs, start=1)),
+    "polynomial": _polynomial,
     "pos_pow": lambda x, p: x.pow(p),
     "rappor_loss": _rappor_loss,
     "reciprocal": lambda x, input_in_01=False: torch.reciprocal(x),
@@ -134,7 +157,7 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Lenient(TorchDispatchMode):
+class Lenient(TorchDispatchMode):
     """Lets tensors mix dtypes wherever secrets may."""
 
     @classmethod
@@ -142,17 +165,20 @@ class _Lenient(TorchDispatchMode):
         return False  # or the first operator imports torch's compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = coerce(op, args, kwargs or {}, lambda _: True, torch.Tensor.to)
+        def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+            return (x.round() if x.is_floating_point() > dtype.is_floating_point else x).to(dtype)
+
+        args, kwargs = coerce(op, args, kwargs or {}, torch.is_tensor, cast)
         return op(*args, **kwargs)
 
 
-class FloatTensor(torch.Tensor):
-    """A torch tensor that also answers to the methods of CrypTen's."""
+class TorchFirst(torch.Tensor):
+    """A torch tensor that also answers to those of CrypTen's methods that torch lacks."""
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
-            if hasattr(functional, name):
-                return partial(getattr(functional, name), self)
+            if function := _CRYPTEN_METHODS.get(name) or getattr(functional, name, None):
+                return partial(function, self)
             if composite := get_grad_fn(name):
                 return partial(composite.forward, BaseAutogradContext(), self)
             if name in functions.sampling.__all__:
@@ -162,15 +188,25 @@ class FloatTensor(torch.Tensor):
     @property
     def grad(self) -> Any:
         grad = torch.Tensor.grad.__get__(self)  # type: ignore[union-attr]
-        return None if grad is None else grad.as_subclass(FloatTensor)
+        return None if grad is None else grad.as_subclass(type(self))
 
     @grad.setter
     def grad(self, value: Any) -> None:
         torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
 
-for _name, _method in _CRYPTEN_METHODS.items():
-    setattr(FloatTensor, _name, _method)
+# Where both have a method, this one has CrypTen's.
+FloatTensor: type[torch.Tensor] = type("FloatTensor", (TorchFirst,), dict(_CRYPTEN_METHODS))
+
+
+def cryptens_method(name: str, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """What torch gives for a call of one of CrypTen's methods."""
+    kwargs = {key: value for key, value in kwargs.items() if value is not None}
+    if not kwargs.keys().isdisjoint(_OPERANDS):
+        args += tuple(kwargs.pop(key) for key in ("p", "dim", "index", *_OPERANDS) if key in kwargs)
+    if name == "binary_cross_entropy":  # rounding may have taken a probability past its bounds
+        x, args = x.clamp(0, 1), (args[0].clamp(0, 1), *args[1:])
+    return getattr(x.as_subclass(FloatTensor), name)(*args, **kwargs)
 
 
 def _standing_in(kind: type[torch.Tensor], tensor: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -189,45 +225,39 @@ def _viewed_as(kind: type[torch.Tensor], tree: Any) -> Any:
     return map_leaves(lambda leaf: leaf.as_subclass(kind) if torch.is_tensor(leaf) else leaf, tree)
 
 
-def _in_the_clear(kind: type[torch.Tensor], forward: Callable[..., Any]) -> Callable[..., Any]:
+def _in_the_clear(kind: type[torch.Tensor], forward: Method, /, *args: Any, **kwargs: Any) -> Any:
     """A converted model computes exactly by itself, if its weights and inputs are torch's."""
-
-    def clear_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _viewed_as(torch.Tensor, (args, kwargs))
-        return _viewed_as(kind, forward(model, *args, **kwargs))
-
-    return clear_forward
+    args, kwargs = _viewed_as(torch.Tensor, (args, kwargs))
+    return _viewed_as(kind, forward(*args, **kwargs))
 
 
-def _making(kind: type[torch.Tensor], new: Callable[..., Any]) -> Callable[..., Any]:
+def _making(kind: type[torch.Tensor], new: Method, cls: type, *args: Any, **kwargs: Any) -> Any:
     """Python skips `__init__` if `__new__` gives an object of another class."""
-    return lambda cls, *args, **kw: _standing_in(kind, *args, **kw) if args or kw else new(cls)
+    return _standing_in(kind, *args, **kwargs) if args or kwargs else new(cls)
 
 
-def _taking_plaintext(look_up: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda module, name: name == "SUPPORTS_PLAINTEXT_INPUTS" or look_up(module, name)
+def _taking_plaintext(look_up: Method, module: Any, name: str) -> Any:
+    return name == "SUPPORTS_PLAINTEXT_INPUTS" or look_up(module, name)
 
 
-def _dropping_no_gradient(update: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda model, learning_rate, grad_threshold=None: update(
-        model, learning_rate, grad_threshold
-    )
+def _dropping_no_gradient(update: Method, model: Any, *args: Any, **kwargs: Any) -> None:
+    update(model, *args, **({"grad_threshold": None} if len(args) < 2 else {}) | kwargs)
 
 
 @contextmanager
-def computing_in_floats(kind: type[torch.Tensor] = FloatTensor) -> Iterator[None]:
+def computing_in_floats(kind: type[torch.Tensor]) -> Iterator[None]:
     """Inside the block, whatever CrypTen is asked to encrypt becomes a float tensor."""
-    hooks: list[Hook] = [
+    hooks = calling(
         (MPCTensor, "__new__", partial(_making, kind)),
-        (crypten, "cat", instead(torch.cat)),
-        (crypten, "stack", instead(torch.stack)),
-        (crypten, "rand", instead(lambda *size, **kw: torch.rand(*size).as_subclass(kind))),
-        (crypten, "randn", instead(lambda *size, **kw: torch.randn(*size).as_subclass(kind))),
-        (crypten, "no_grad", instead(torch.no_grad)),
+        (crypten, "cat", lambda _, *args, **kw: torch.cat(*args, **kw)),
+        (crypten, "stack", lambda _, *args, **kw: torch.stack(*args, **kw)),
+        (crypten, "rand", lambda _, *size, **kw: torch.rand(*size).as_subclass(kind)),
+        (crypten, "randn", lambda _, *size, **kw: torch.randn(*size).as_subclass(kind)),
+        (crypten, "no_grad", lambda _: torch.no_grad()),
         (crypten.nn.Module, "__getattribute__", _taking_plaintext),
         (crypten.nn.Module, "update_parameters", _dropping_no_gradient),
-        (ConvertedModel, "encrypt", instead(lambda model, *args, **kw: model)),
+        (ConvertedModel, "encrypt", lambda _, model, *args, **kw: model),
         (ConvertedModel, "forward", partial(_in_the_clear, kind)),
-    ]
-    with observing("plaintext", hooks), torch.enable_grad(), _Lenient():
+    )
+    with observing("plaintext", hooks), torch.enable_grad(), Lenient():
         yield

@@ -63,8 +63,8 @@ class Calibration:
     approximations: frozenset[str]
 
     def monitored(self, changes: Settings, traces: bool = False) -> tuple[Outcome, RangeLog]:
-        with simulating(self.settings | changes, self.world_size), monitoring(traces) as log:
-            return self.program.run(), log
+        with simulating(self.settings | changes, self.world_size), monitoring(traces) as monitor:
+            return self.program.run(), monitor.log
 
     def _excess(self, settings: Settings, tolerance: Tolerance) -> float:
         """Counts the spread between draws of the noise once more, since a real run draws afresh."""

@@ -1,11 +1,9 @@
-"""Opens every operation's operands, repeats it in torch, and logs what differs."""
+"""The party's half of the range checks: hands every call's shares to an `Examiner`."""
 
-import math
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from traceback import walk_stack
 from typing import Any
@@ -16,30 +14,25 @@ import numpy as np
 import torch
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from mpcpack.compat.patching import Method
-from mpcpack.compat.stubs import Hook, observable, observing
-from mpcpack.numerics.comparison.floats import FloatTensor
-from mpcpack.numerics.ranges.approximations import (
-    APPROXIMATIONS,
-    FAR_OFF,
-    IN_01,
-    RELATIVE_TOLERANCE,
-)
-from mpcpack.numerics.ranges.range_log import FEW_UNITS, RangeLog, below_precision
+from mpcpack.compat.stubs import observable, observing
+from mpcpack.numerics.comparison.floats import cryptens_method
+from mpcpack.numerics.ranges.approximations import APPROXIMATIONS, IN_01
+from mpcpack.numerics.ranges.examiner import Examiner
 from mpcpack.numerics.settings import ENGINE, active_settings
 from mpcpack.numerics.simulation.simulator import is_simulating
-from mpcpack.runtime.ranges import rules
-from mpcpack.runtime.ranges.findings import CallSite, Finding
-from mpcpack.runtime.ranges.rules import Array, Step, largest
-from mpcpack.runtime.ranges.watcher import Opener, Watcher, open_quietly
-from mpcpack.secret.values import INFINITY, fraction_bits, parts
+from mpcpack.packing.nested import leaves, map_leaves
+from mpcpack.runtime.ranges.findings import CallSite
+from mpcpack.runtime.ranges.referee import Entry, Share
+from mpcpack.runtime.ranges.rules import RULES, Step
+from mpcpack.runtime.ranges.watcher import Reporter, Watcher, calling
+from mpcpack.secret.values import parts
 from mpcpack.torch_ops.calls import Call
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
-from mpcpack.wire.steps import refuse_between_hosts
+from mpcpack.wire.steps import off_the_record, refuse_between_hosts
 
-_PRODUCTS = [name for name, rule in rules.RULES.items() if rule.is_product] + ["square"]
+_PRODUCTS = [name for name, rule in RULES.items() if rule.is_product] + ["square"]
 _METHODS = [
     *_PRODUCTS,
     *("add", "sub", "__rsub__"),
@@ -53,7 +46,6 @@ _LAYER_FOLDERS = tuple(
     os.path.join(*name.split("."), "")
     for name in ("crypten.nn", "crypten.optim", "mpcpack.models", "mpcpack.torch_ops")
 )
-_REFUSALS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
 
 def _called_by_user() -> bool:
@@ -66,195 +58,142 @@ def _called_by_user() -> bool:
     return True
 
 
+def _here(operation: str) -> CallSite:
+    return CallSite(operation, user_site(), current_layer())
+
+
 def _is_secret(value: Any) -> bool:
     return isinstance(value, MPCTensor) and value.ptype == crypten.mpc.arithmetic
 
 
-def _values(operand: Any) -> Any:
-    if not _is_secret(operand):
-        is_real = torch.is_tensor(operand) and operand.is_floating_point()
-        return operand.detach().double() if is_real else operand
-    share, bits = parts(operand)
-    return open_quietly(share).double() / 2**bits
+def _held(value: Any, dtype: torch.dtype = torch.float64) -> Any:
+    """What the examiner gets of a value."""
+    if _is_secret(value):
+        share, bits = parts(value)
+        return Share(share.numpy(), bits, dtype)
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value.copy())
+    return value.detach() if torch.is_tensor(value) else value
 
 
-def _in_torch(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-    """What torch gives for one of CrypTen's methods, and the numbers of its operands."""
-    (x, *rest), named = tree_map(_values, (args, kwargs))
-    operands = [each for each in (x, *rest) if isinstance(each, torch.Tensor | float)]
-    with suppress(*_REFUSALS):  # CrypTen takes more than torch does
-        return getattr(x.as_subclass(FloatTensor), name)(*rest, **named), operands
-    return None, operands
+class Monitor(Watcher):
+    """The examiner is in the launcher. Without one, as in a simulation, each party has its own."""
 
-
-@dataclass
-class _Running:
-    """The outermost operation, which is the one that its caller can change."""
-
-    place: CallSite
-    approximations: list[str] = field(default_factory=list)
-    divisor: float = 0  # the most that CrypTen's own truncation has divided by
-
-
-class _Monitor(Opener):
-    def __init__(self, log: RangeLog) -> None:
-        self.log = log
-        self._running: _Running | None = None
+    def __init__(self, traces: bool) -> None:
         self._approximates = active_settings()[ENGINE] == "crypten"
+        self.log = Examiner(self._approximates, traces)
+        self._is_simulating, self._running = is_simulating(), False
+        self._reporter = None if self._is_simulating else Reporter.of_this_process()
+        self._block = next(self._reporter.blocks) if self._reporter else 0
 
-    def judge(self, step: Step, numbers: list[Array], finding: Finding | None) -> None:
-        place = self._running.place if self._running else rules.place_of(step)
-        self.log.bounded(place, exact := rules.result_of(step, numbers), step.limit)
-        if finding is not None:
-            self.log.add(replace(finding, operation=place.operation), place)
-        if self._running is None:
-            self.log.saw(place, exact)
-            self.log.traced(place, exact, exact, numbers)
-            self.log.rounded(place, "result", exact, step.bits, vital=False)
+    def _enter(self, method: Callable[..., None], *arguments: Any) -> None:
+        entry = Entry(self._block, self.log, method, arguments)
+        if self._reporter is not None:
+            self._reporter.enter(entry)
+            return
+        for share in () if self._is_simulating else entry.shares():
+            with off_the_record():
+                share.elements = comm.get().all_reduce(torch.tensor(share.elements)).numpy()
+        method(self.log, *arguments)
 
-    def _observe(self, name: str, run: Callable[[], Any], exact: Any, operands: list[Any]) -> Any:
+    def require_no_finding(self, cause: Exception | None = None) -> None:
         __tracebackhide__ = True
-        shown = name if "." in name else name.strip("_").replace("rsub", "sub")
-        self._running = running = _Running(CallSite(shown, user_site(), current_layer()))
+        reporter = self._reporter
+        found = reporter.findings(self._block, waits=not cause) if reporter else self.log.findings
+        if found:
+            raise AssertionError("\n".join(map(str, found))) from cause
+
+    def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
+        pairs = zip(operands, step.operand_bits, strict=True)
+        held = [x.numpy() if bits is None else Share(x.numpy(), bits) for x, bits in pairs]
+        self._enter(Examiner.step, step, held, self.handles_shares)
+
+    def _observe(
+        self, name: str, run: Callable[[], Any], in_torch: partial[Any] | None, given: list[Any]
+    ) -> Any:
+        """Around the outermost call, which is the one that its caller can change."""
+        __tracebackhide__ = True
+        repeat = in_torch and (in_torch.func, in_torch.args, in_torch.keywords)
+        vital = name in _PRODUCTS and _called_by_user()
+        self._enter(Examiner.begin, _here(name), repeat, given, vital)
+        self._running, held = True, None
         try:
             results = run()
+            held = [_held(x) if _is_secret(x) else None for x in leaves(results)]
+            return results
         finally:
-            self._running = None
-        for got, wanted in zip(tree_leaves(results), tree_leaves(exact), strict=False):
-            if _is_secret(got) and torch.is_tensor(wanted) and got.shape == wanted.shape:
-                numbers = [np.asarray(x).astype(float) for x in (_values(got), wanted, *operands)]
-                if not self.handles_shares:
-                    self._compare(running, fraction_bits(got), *numbers)
-        return results
+            self._running = False
+            self._enter(Examiner.end, held and ([] if self.handles_shares else held))
 
-    def _compare(self, call: _Running, bits: int, got: Array, exact: Array, *given: Array) -> None:
-        place, log, used = call.place, self.log, [APPROXIMATIONS[n] for n in call.approximations]
-        # An infinity is meant to become a large number, as in a mask for attention.
-        exact = np.where(np.isinf(exact) & (got * np.sign(exact) > INFINITY / 16), got, exact)
-        size = np.abs(np.where(np.isfinite(exact), exact, 0))
-        is_approximation = place.operation in APPROXIMATIONS
-        log.traced(place, got, exact, given)
-        log.saw(place, given[0] if is_approximation else exact)
-        limit = 2.0 ** (63 - bits) / max(call.divisor, 1)
-        if not used:
-            log.bounded(place, size, limit)
-        allowed = used[0].absolute_tolerance if used and is_approximation else FAR_OFF
-        allowed += RELATIVE_TOLERANCE * size + 2.0**-bits * (1 + size.max(initial=0))
-        lost = [value for x in given[1:2] if 0 < abs(value := largest(x)) * 2**bits < FEW_UNITS]
-        if not (wrong := ~(np.abs(got - exact) <= allowed)).any():
-            vital = place.operation in _PRODUCTS and _called_by_user()
-            if not (is_sum := place.operation in ("add", "sub")):
-                log.rounded(place, "result", exact, bits, vital)
-            if lost and (is_sum or (self._approximates and vital)):
-                log.rounded(place, "operand", given[1], bits, vital)
-        elif not used and size.max() >= limit:
-            log.add(place.overflow(largest(exact), limit, bits, 1 + bool(call.divisor)), place)
-        elif not used and lost:
-            log.add(below_precision(place, "operand", lost[0], bits), place)
-        else:
-            problem = f"it gives {got[wrong][0]:.6g} where torch gives {exact[wrong][0]:.6g}"
-            remedy = "Rescale the operands, so that they and the result are nearer to 1."
-            if not np.isfinite(exact[wrong][0]):
-                remedy = "A secret is always a finite number. Shift or mask the input first."
-            elif used:
-                remedy = f'{used[0].advice}. Or try Comparison.recommend(), or engine="native".'
-            value = (given[0] if is_approximation else got)[wrong][0]
-            log.add(place.finding("domain", float(value), None, problem, remedy), place)
+    def method(self, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
 
-    def method(self, name: str, method: Method) -> Method:
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run() -> Any:
             __tracebackhide__ = True
-            if self._running and self._approximates and name in APPROXIMATIONS:
-                used = name + IN_01 * bool(kwargs.get("input_in_01") or any(args[1:]))
-                self._running.approximations.append(used)
-                self.log.approximations.add(used)
+            if self._approximates and name in APPROXIMATIONS:
+                in_01 = kwargs.get("input_in_01") or any(args[1:])
+                self._enter(Examiner.approximate, name + IN_01 if in_01 else name)
             return method(*args, **kwargs)
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            if Watcher.innermost is not self or not _is_secret(args[0]):
-                return method(*args, **kwargs)
-            if self._running:
-                return run(*args, **kwargs)
-            return self._observe(
-                name, partial(run, *args, **kwargs), *_in_torch(name, args, kwargs)
-            )
+        if self._running or not _is_secret(args[0]):
+            return run()
+        held, named = map_leaves(_held, (args, kwargs))
+        given = [each for each in held if isinstance(each, Share | torch.Tensor | float)]
+        # Torch has nothing that stands for bits, or for the tensors that an MPCTensor holds.
+        has_others = any(hasattr(each, "share") for each in leaves((held, named)))
+        in_torch = None if has_others else partial(cryptens_method, name, *held, **named)
+        return self._observe(name.strip("_").replace("rsub", "sub"), run, in_torch, given)
 
-        return watched
+    def torch_call(self, run: Method, call: Call) -> Any:
+        __tracebackhide__ = True
+        if self._running:
+            return run(call)
+        given: list[Any] = []
 
-    def torch_call(self, run: Method) -> Method:
-        def watched(call: Call) -> Any:
-            __tracebackhide__ = True
-            if self._running or Watcher.innermost is not self:
-                return run(call)
-            place, exact = CallSite(call.name, user_site(), current_layer()), None
-            operands: list[Any] = []
+        def hold(tensor: Any, dtype: torch.dtype) -> Any:
+            given.append(_held(tensor, dtype))
+            return given[-1]
 
-            def opened(operand: Any) -> Any:
-                operands.append(_values(operand))
-                return operands[-1]
+        return self._observe(call.name, partial(run, call), call.restated(hold), given)
 
-            try:
-                exact = call.in_the_clear(opened)
-            except _REFUSALS as error:
-                problem, remedy = f"torch refuses these values: {error}", "Clamp or mask the input."
-                self.log.add(place.finding("domain", math.nan, None, problem, remedy), place)
-            return self._observe(call.name, partial(run, call), exact, operands)
+    def encryption(self, init: Method, secret: Any, tensor: Any, *args: Any, **kwargs: Any) -> None:
+        """The owner's floats go as a share of their bits, to which the other parties add zeros."""
+        __tracebackhide__ = True
+        init(secret, tensor, *args, **kwargs)
+        if not self._running and _is_secret(secret) and secret.numel():
+            share, bits = parts(secret)
+            values = torch.zeros(share.shape, dtype=torch.float64)
+            if self._is_simulating or kwargs.get("src", 0) == comm.get().get_rank():
+                values.copy_(torch.as_tensor(_held(tensor), dtype=torch.float64))
+            held = Share(values.numpy().view(np.int64), bits)
+            self._enter(Examiner.encrypt, _here("encrypt"), held, _called_by_user())
 
-        return watched
+    def truncation(self, divide: Method, x: ArithmeticSharedTensor, y: Any) -> Any:
+        if self._running and self._approximates and isinstance(y, int | float) and y % 1 == 0:
+            may_fail = comm.get().get_world_size() > 1
+            self._enter(Examiner.truncate, abs(y), Share(x.share.numpy(), 0) if may_fail else None)
+        return divide(x, y)
 
-    def encryption(self, init: Method) -> Method:
-        def watched(secret: Any, tensor: Any, *args: Any, **kwargs: Any) -> None:
-            __tracebackhide__ = True
-            init(secret, tensor, *args, **kwargs)
-            # The one party of a simulation shares its own value, whatever the source.
-            is_source = is_simulating() or kwargs.get("src", 0) == comm.get().get_rank()
-            if Watcher.innermost is self and is_source and not self._running:
-                values = np.asarray(_values(tensor) if _is_secret(secret) else [], np.float64)
-                place = CallSite("encrypt", user_site(), current_layer())
-                if values.size and np.isfinite(values).all():
-                    scale = 2.0 ** (bits := fraction_bits(secret))
-                    self.log.saw(place, values)
-                    self.log.traced(place, np.round(values * scale) / scale, values, [])
-                    self.log.bounded(place, values, 2.0**63 / scale)
-                    self.log.rounded(place, "input", values, bits, _called_by_user())
-
-        return watched
-
-    def truncation(self, divide: Method) -> Method:
-        def watched(x: ArithmeticSharedTensor, y: Any) -> Any:
-            running = self._running if Watcher.innermost is self else None
-            if running and self._approximates and isinstance(y, int | float) and y % 1 == 0:
-                running.divisor = max(running.divisor, abs(y))
-                if comm.get().get_world_size() > 1:
-                    self.log.truncated(running.place, open_quietly(x.share).numpy())
-            return divide(x, y)
-
-        return watched
-
-    def update(self, update: Method) -> Method:
+    def update(self, update: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Unless it is given a threshold of the user's own, CrypTen drops large gradients."""
+        drops = self._approximates and len(args) + len(kwargs) == 1
+        for name, weight in model.named_parameters() if drops else ():
+            if _is_secret(weight.grad):
+                place = CallSite("update_parameters", user_site(), name.removesuffix(".data"))
+                self._enter(Examiner.update, place, _held(weight.grad))
+        return update(model, *args, **kwargs)
 
-        def watched(model: Any, learning_rate: Any, *args: Any, **kwargs: Any) -> Any:
-            drops = self._approximates and not (args or kwargs) and Watcher.innermost is self
-            for name, weight in model.named_parameters() if drops else ():
-                value = largest(_values(weight.grad).numpy()) if _is_secret(weight.grad) else 0
-                if abs(value) >= 100:
-                    place = CallSite("update_parameters", user_site(), name.removesuffix(".data"))
-                    problem = "CrypTen takes no step where a gradient is 100 or more in size"
-                    remedy = "Pass grad_threshold=None, or use crypten.optim.SGD."
-                    finding = place.finding("domain", value, (-100, 100), problem, remedy)
-                    self.log.add(finding, place)
-            return update(model, learning_rate, *args, **kwargs)
-
-        return watched
+    def if_innermost(self, hook: Method, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        call = partial(hook, original) if Watcher.innermost is self else original
+        return call(*args, **kwargs)
 
 
 @contextmanager
-def monitoring(traces: bool = False) -> Iterator[RangeLog]:
+def monitoring(traces: bool = False) -> Iterator[Monitor]:
     """Records every operation in the block. With real parties, all of them must enter it."""
-    monitor = _Monitor(RangeLog([] if traces else None))
-    hooks: list[Hook] = [
+    monitor = Monitor(traces)
+    hooks = [
         *((MPCTensor, name, partial(monitor.method, name)) for name in _METHODS),
         (MPCTensor, "__init__", monitor.encryption),
         (Call, "run", monitor.torch_call),
@@ -263,24 +202,23 @@ def monitoring(traces: bool = False) -> Iterator[RangeLog]:
     ]
     for owner, name, _ in hooks:
         observable(owner, name)
-    with tracking_layers(), monitor.watching(), observing("ranges", hooks):
-        yield monitor.log
+    guarded = calling(*((*at, partial(monitor.if_innermost, hook)) for *at, hook in hooks))
+    with tracking_layers(), monitor.watching(), observing("ranges", guarded):
+        yield monitor
 
 
 @contextmanager
 def checking_ranges() -> Iterator[None]:
     """Raises AssertionError at the end of the block if an operation in it left its range.
 
-    Every party must enter it. It opens every operand to every party, so it is for tests only.
+    Every party must enter it, and each gets the findings with the values that they name.
     """
     __tracebackhide__ = True
-    refuse_between_hosts("checking_ranges()", "it opens every secret to all parties")
-    with monitoring() as log:
+    refuse_between_hosts("checking_ranges()", "it needs all shares of every secret in one place")
+    with monitoring() as monitor:
         try:
             yield
         except Exception as error:
-            if log.findings:  # the likely reason for the error
-                raise AssertionError("\n".join(map(str, log.findings))) from error
+            monitor.require_no_finding(error)  # the likely reason for the error
             raise
-    if log.findings:
-        raise AssertionError("\n".join(map(str, log.findings)))
+    monitor.require_no_finding()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class RangeLog:
     def findings(self) -> list[Finding]:
         if self.spoiled or (probability := self.truncation_probability) < LIKELY:
             return list(self._found.values())
-        seen = self.ranges[place := max(self._failures, key=self._failures.__getitem__)]
+        seen = self._range(place := max(self._failures, key=self._failures.__getitem__))
         value = max(seen.low, seen.high, key=abs)
         limit = abs(value) * LIKELY / sum(self._failures.values())
         problem = f"truncation fails with probability {probability:.2g} per run, with a huge error"
@@ -80,22 +80,21 @@ class RangeLog:
         finding = place.finding("truncation", value, (-limit, limit), problem, remedy)
         return [*self._found.values(), replace(finding, probability=probability)]
 
-    def add(self, finding: Finding, place: CallSite) -> None:
+    def add(self, finding: Finding) -> None:
         if not self.spoiled:
-            self._found[place], self.spoiled = finding, True
+            self._found[CallSite(finding.operation, finding.site, finding.layer)] = finding
+            self.spoiled = True
 
     def _range(self, place: CallSite) -> Range:
         return self.ranges.get(place) or Range(place.operation, place.site, place.layer)
 
-    def saw(self, place: CallSite, values: Array) -> None:
-        if values.size:
-            seen = self._range(place)
-            low, high = min(seen.low, float(values.min())), max(seen.high, float(values.max()))
-            self.ranges[place] = replace(seen, low=low, high=high, calls=seen.calls + 1)
-
-    def traced(self, *call: Any) -> None:
+    def saw(self, call: Traced, values: Array) -> None:
         if self.trace is not None:
-            self.trace.append(Traced(*call))
+            self.trace.append(call)
+        if values.size:
+            seen = self._range(call.place)
+            low, high = min(seen.low, float(values.min())), max(seen.high, float(values.max()))
+            self.ranges[call.place] = replace(seen, low=low, high=high, calls=seen.calls + 1)
 
     def bounded(self, place: CallSite, values: Array, limit: float) -> None:
         headroom = math.log2(limit) - math.log2(size) if (size := abs(largest(values))) else 64

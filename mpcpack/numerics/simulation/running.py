@@ -6,7 +6,7 @@ from mpcpack.numerics.comparison.program import prepare
 from mpcpack.numerics.settings import active_settings
 from mpcpack.numerics.simulation.simulator import simulating
 from mpcpack.runtime.options import parse_options
-from mpcpack.runtime.ranges.watcher import Opener, Watcher
+from mpcpack.runtime.ranges.watcher import InSimulation, Watcher
 
 
 def simulate(
@@ -26,6 +26,6 @@ def simulate(
     """
     __tracebackhide__ = True
     parse_options(world_size, {"seed": seed, "engine": engine, "check_overflow": check_overflow})
-    program, watcher = prepare(fn, inputs), Opener() if check_overflow else Watcher()
+    program, watcher = prepare(fn, inputs), InSimulation() if check_overflow else Watcher()
     with simulating(active_settings(config, engine), world_size, seed or 0), watcher.watching():
         return program.run().output

@@ -5,7 +5,7 @@ A share is then the value itself, and everything above the communicator runs unc
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import crypten
@@ -13,14 +13,14 @@ from crypten.communicator import Communicator
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver, converters
 
-from mpcpack import wire
 from mpcpack.compat.patching import Method
-from mpcpack.compat.standing_in import instead, standing_alone
-from mpcpack.compat.stubs import Hook, observable, observing
+from mpcpack.compat.standing_in import standing_alone
+from mpcpack.compat.stubs import observable, observing
 from mpcpack.errors import MpcpackError
 from mpcpack.numerics.settings import Settings, using_settings
 from mpcpack.runtime import identity
-from mpcpack.runtime.ranges.watcher import Watcher
+from mpcpack.runtime.ranges.watcher import Watcher, calling
+from mpcpack.wire.steps import off_the_record
 
 # These choose how parties cooperate, never what they compute.
 _WITHOUT_PARTIES = {"mpc.provider": "TFP", "mpc.protocol": "beaver", "mpc.active_security": False}
@@ -79,40 +79,29 @@ def is_simulating() -> bool:
     return isinstance(crypten.communicator.get(), _LoneCommunicator)
 
 
-def _as_rank_0(share: Method) -> Method:
-    def share_as_rank_0(self: Any, *args: Any, src: Any = 0, **kwargs: Any) -> None:
-        is_party = src in range(crypten.communicator.get().get_world_size())
-        share(self, *args, src=0 if is_party else src, **kwargs)
-
-    return share_as_rank_0
+def _as_rank_0(share: Method, self: Any, *args: Any, src: Any = 0, **kwargs: Any) -> None:
+    is_party = src in range(crypten.communicator.get().get_world_size())
+    share(self, *args, src=0 if is_party else src, **kwargs)
 
 
-def _as_one_party(protocol: Method) -> Method:
+def _as_one_party(protocol: Method, *args: Any, **kwargs: Any) -> Any:
     """For those of CrypTen's protocols that take each party's share in turn."""
-
-    def alone(*args: Any, **kwargs: Any) -> Any:
-        communicator = crypten.communicator.get()
-        world_size, communicator.world_size = communicator.world_size, 1
-        try:
-            return protocol(*args, **kwargs)
-        finally:
-            communicator.world_size = world_size
-
-    return alone
+    communicator = crypten.communicator.get()
+    world_size, communicator.world_size = communicator.world_size, 1
+    try:
+        return protocol(*args, **kwargs)
+    finally:
+        communicator.world_size = world_size
 
 
-def _describe(tensor: Any) -> str:
-    return f"MPCTensor(simulated, {tensor.get_plain_text()})"
-
-
-_HOOKS: list[Hook] = [
+_HOOKS = calling(
     (ArithmeticSharedTensor, "__init__", _as_rank_0),
     (BinarySharedTensor, "__init__", _as_rank_0),
     (converters, "_A2B", _as_one_party),
-    (MPCTensor, "_eqz_2PC", instead(lambda x: x._ltz().add((-x)._ltz()).neg().add(1))),
-    (beaver, "truncate", instead(_as_one_party(lambda x, y: x.div_(y)))),
-    (MPCTensor, "__repr__", instead(_describe)),
-]
+    (MPCTensor, "_eqz_2PC", lambda _, x: x._ltz().add((-x)._ltz()).neg().add(1)),
+    (beaver, "truncate", lambda _, x, y: _as_one_party(x.div_, y)),
+    (MPCTensor, "__repr__", lambda _, x: f"MPCTensor(simulated, {x.get_plain_text()})"),
+)
 for _owner, _name, _ in _HOOKS:
     observable(_owner, _name)
 
@@ -122,19 +111,21 @@ _one_at_a_time = threading.RLock()
 @contextmanager
 def simulating(settings: Settings, world_size: int, seed: int = 0) -> Iterator[None]:
     """Inside the block CrypTen needs no parties. Its state is put back afterwards."""
-    seed %= 2**62
-    with ExitStack() as stack:
-        if not _one_at_a_time.acquire(blocking=False):
-            raise MpcpackError(
-                "Another thread is in a simulation, and CrypTen has one state for the whole "
-                "process. Run simulate() and compare() one after another, or in separate processes."
-            )
-        stack.callback(_one_at_a_time.release)
-        stack.enter_context(wire.off_the_record())
-        stack.enter_context(using_settings(settings | _WITHOUT_PARTIES))
-        stack.enter_context(standing_alone(_LoneCommunicator(world_size), seed))
-        stack.enter_context(identity.posing_as(identity.Party(0, world_size)))
-        stack.enter_context(Watcher().watching())
-        stack.enter_context(crypten.enable_grad())
-        stack.enter_context(observing("simulation", _HOOKS))
-        yield
+    if not _one_at_a_time.acquire(blocking=False):
+        raise MpcpackError(
+            "Another thread is in a simulation, and CrypTen has one state for the whole "
+            "process. Run simulate() and compare() one after another, or in separate processes."
+        )
+    try:
+        with (
+            off_the_record(),
+            using_settings(settings | _WITHOUT_PARTIES),
+            standing_alone(_LoneCommunicator(world_size), seed % 2**62),
+            identity.posing_as(identity.Party(0, world_size)),
+            Watcher().watching(),
+            crypten.enable_grad(),
+            observing("simulation", _HOOKS),
+        ):
+            yield
+    finally:
+        _one_at_a_time.release()

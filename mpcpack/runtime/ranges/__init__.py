@@ -2,5 +2,5 @@
 
     a step of secret/ ──> watcher ──> shares ──> referee, in the launcher ──> rules ──> a finding
 
-A simulation and `checking_ranges` open the shares on the spot, and apply the same rules.
+`checking_ranges` sends whole calls the same way. A simulation applies the rules on the spot.
 """

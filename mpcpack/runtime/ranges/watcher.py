@@ -1,13 +1,14 @@
 """The party's half: notes the steps on secrets, and the moments at which a result gets out."""
 
+import itertools
 import os
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import crypten
-import crypten.communicator as comm
 import numpy as np
 import torch
 from crypten.mpc import MPCTensor
@@ -20,12 +21,13 @@ from mpcpack.errors import RangeError
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.ranges import rules
 from mpcpack.runtime.ranges.findings import CallSite, Finding
-from mpcpack.runtime.ranges.referee import Sighting, Sightings, overflow_error
+from mpcpack.runtime.ranges.referee import Entry, Ruling, Sighting, Sightings, overflow_error
 from mpcpack.runtime.ranges.rules import RULES, Array, Step
+from mpcpack.runtime.shipping.calls import pack_reply
 from mpcpack.secret.values import as_public, is_secret, parts, precision
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.sites import current_layer, is_library_file, user_site
-from mpcpack.wire.steps import Steps, off_the_record
+from mpcpack.wire.steps import Steps
 
 _FOLD_FROM = 1 << 13  # elements
 _MOST_STEPS, _MOST_BYTES = 512, 1 << 24  # that a rank notes before it reports
@@ -67,13 +69,15 @@ class Watcher:
 
 @contextmanager
 def watching_job(channel: Channel, steps: Steps, is_wanted: bool) -> Iterator[None]:
-    if not is_wanted or steps.between_hosts:
-        with BetweenHosts().watching() if is_wanted else nullcontext():
+    reporter = None if steps.between_hosts else Reporter(channel, steps)
+    outer, Reporter.of_job = Reporter.of_job, reporter
+    try:
+        with (reporter or BetweenHosts()).watching() if is_wanted else nullcontext():
             yield
-        return
-    with (reporter := Reporter(channel, steps)).watching():
-        yield
-    reporter.finish()
+    finally:
+        Reporter.of_job = outer
+    if reporter and is_wanted:
+        reporter.finish()
 
 
 def settle() -> None:
@@ -83,25 +87,15 @@ def settle() -> None:
         Watcher.innermost.settle()
 
 
-def open_quietly(share: torch.Tensor) -> torch.Tensor:
-    with off_the_record():
-        return comm.get().all_reduce(share.contiguous()) if share.numel() else share
-
-
-class Opener(Watcher):
-    """Opens each step's operands to all parties, which in a simulation is to nobody new."""
+class InSimulation(Watcher):
+    """A share is the value there, so each step is judged on the spot."""
 
     def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
         __tracebackhide__ = True
-        pairs = zip(operands, step.operand_bits, strict=True)
-        values = [(x.double() if bits is None else open_quietly(x)).numpy() for x, bits in pairs]
-        numbers = rules.decoded(step, values)
-        if not (self.handles_shares and rules.is_masked(step, numbers)):
-            self.judge(step, numbers, rules.fault_in(step, numbers))
-
-    def judge(self, step: Step, numbers: list[Array], finding: Finding | None) -> None:
-        __tracebackhide__ = True
-        if finding is not None:
+        finding = rules.fault_in(
+            step, numbers := rules.decoded(step, [x.numpy() for x in operands])
+        )
+        if finding and not (self.handles_shares and rules.is_masked(step, numbers)):
             raise overflow_error(finding)
 
 
@@ -137,20 +131,31 @@ def _whole(step: Step, operands: Sequence[Array]) -> Sighting:
 class Reporter(Watcher):
     """Sends shares to the launcher. Of a large step it sends folds, and the rest on demand."""
 
+    of_job: ClassVar["Reporter | None"] = None
+
     def __init__(self, channel: Channel, steps: Steps) -> None:
         self._channel, self._steps, self._pid = channel, steps, os.getpid()
-        self._noted: dict[Hashable, Sighting] = {}
+        self._noted: dict[Hashable, Sighting | bytes] = {}
         self._held: dict[Hashable, tuple[Step, list[Array]]] = {}
         self._bytes = self._round = self._count = 0
         self._is_stopped = False
+        self.blocks = itertools.count()
+
+    @classmethod
+    def of_this_process(cls) -> "Reporter | None":
+        """A process that the job forked must keep off the channel."""
+        return cls.of_job if cls.of_job and cls.of_job._pid == os.getpid() else None
+
+    def _key(self, *marks: Hashable) -> Hashable:
+        """Counting from the last message lets one rank take a local step that the others do not."""
+        self._count = self._count + 1 if self._round == self._steps.ledger.rounds else 0
+        self._round = self._steps.ledger.rounds
+        return self._round, self._count, marks
 
     def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
         __tracebackhide__ = True
-        # Counting from the last message lets one rank take a local step that the others do not.
-        self._count = self._count + 1 if self._round == self._steps.ledger.rounds else 0
-        self._round = self._steps.ledger.rounds
         shapes = tuple(tuple(x.shape) for x in operands)
-        key = self._round, self._count, step.name, fingerprints.print_of(result), shapes
+        key = self._key(step.name, fingerprints.print_of(result), shapes)
         rule, arrays = RULES[step.name], [x.numpy() for x in operands]
         may_wrap = rule.is_sum or rule.is_product or step.name == "div"
         if not may_wrap or sum(x.size for x in arrays) < _FOLD_FROM:
@@ -168,6 +173,21 @@ class Reporter(Watcher):
         if len(self._noted) >= _MOST_STEPS or self._bytes >= _MOST_BYTES:
             self.settle()
 
+    def enter(self, entry: Entry) -> None:
+        shapes = (share.elements.shape for share in entry.shares())
+        packed = b"".join(pack_reply(entry, []))
+        self._noted[self._key(entry.method.__name__, user_site(), *shapes)] = packed
+        self._bytes += len(packed)
+        if len(self._noted) >= _MOST_STEPS or self._bytes >= _MOST_BYTES:
+            self._ask()
+
+    def findings(self, block: int, *, waits: bool) -> list[Finding]:
+        """Unless it `waits` for all ranks to come to the block's end, they may not be all."""
+        self._noted["end", block] = Sighting(None, [], [])
+        while not (ruling := self._ask()).is_final and waits:
+            pass
+        return ruling.findings.get(block, [])
+
     def settle(self) -> None:
         __tracebackhide__ = True
         if self._noted and os.getpid() == self._pid:
@@ -183,7 +203,7 @@ class Reporter(Watcher):
         if self._noted:
             self._channel.send(Sightings(self._noted, self.handles_shares, asks=False))
 
-    def _ask(self) -> None:
+    def _ask(self) -> Ruling:
         noted, self._noted, self._bytes, held = self._noted, {}, 0, self._held
         while True:
             self._channel.send(Sightings(noted, self.handles_shares, asks=True))
@@ -194,6 +214,7 @@ class Reporter(Watcher):
         self._is_stopped |= ruling.stop
         if ruling.is_final:
             held.clear()
+        return ruling
 
 
 def _room(name: str, numbers: Sequence[tuple[torch.Tensor, int | None]]) -> int:
@@ -215,78 +236,65 @@ def _step(name: str, operands: Sequence[Any], bits: int) -> tuple[Step, list[tor
     return Step(name, user_site(), current_layer(), *scale, parameters), [x for x, _ in numbers]
 
 
-def _on_step(run: Method) -> Method:
-    def watched(name: str, function: Method, *operands: Any) -> Any:
-        __tracebackhide__ = True
-        if name not in RULES or type(watcher := Watcher.innermost) in (Watcher, BetweenHosts):
-            return run(name, function, *operands)
-        result = run(name, function, *operands)
+def _on_step(run: Method, name: str, function: Method, *operands: Any) -> Any:
+    __tracebackhide__ = True
+    result = run(name, function, *operands)
+    if name in RULES and type(watcher := Watcher.innermost) not in (Watcher, BetweenHosts):
         made = (*result, operands[0])[0] if isinstance(result, tuple | list) else result
         bits = parts(made)[1] or max(parts(x)[1] for x in operands[:2] if is_secret(x))
         if bits or name == "require_within":  # a whole number wraps, as torch's int64 does
             step, numbers = _step(name, operands, bits)
             if all(x.is_cpu and x.numel() for x in numbers):
                 watcher.see(step, numbers, made)  # type: ignore[union-attr]
-        return result
-
-    return watched
+    return result
 
 
-def _on_opening(get_plain_text: Method) -> Method:
-    def watched(secret: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        values = get_plain_text(secret, *args, **kwargs)  # first, to show that ranks are in step
-        Watcher.innermost.opened(secret, values)  # type: ignore[union-attr]
-        return values
-
-    return watched
+def _on_opening(get_plain_text: Method, secret: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    values = get_plain_text(secret, *args, **kwargs)  # first, to show that ranks are in step
+    Watcher.innermost.opened(secret, values)  # type: ignore[union-attr]
+    return values
 
 
-def _then_settle(reveal: Method) -> Method:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        elements = reveal(*args, **kwargs)
-        settle()
-        return elements
-
-    return watched
+def _then_settle(reveal: Method, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    elements = reveal(*args, **kwargs)
+    settle()
+    return elements
 
 
-def _first_settle(save: Method) -> Method:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        settle()
-        return save(*args, **kwargs)
-
-    return watched
+def _first_settle(save: Method, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    settle()
+    return save(*args, **kwargs)
 
 
 def _is_called_by_user() -> bool:
+    """For a hook: whether the program itself called what it observes."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_filename != stubs.__file__:
         frame = frame.f_back
     return not is_library_file(frame.f_back.f_code.co_filename)
 
 
-def _on_raw_shares(make: Method) -> Method:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        Watcher.innermost.has_set_shares |= _is_called_by_user()  # type: ignore[union-attr]
-        return make(*args, **kwargs)
-
-    return watched
+def _on_raw_shares(make: Method, *args: Any, **kwargs: Any) -> Any:
+    Watcher.innermost.has_set_shares |= _is_called_by_user()  # type: ignore[union-attr]
+    return make(*args, **kwargs)
 
 
-def _on_reading(read: Method) -> Method:
-    def watched(secret: Any) -> torch.Tensor:
-        share = read(secret)
-        if (watcher := Watcher.innermost) and _is_called_by_user() and not watcher.handles_shares:
-            watcher.read_share = None if share.is_inference() else (share, share._version)
-        return share
-
-    return watched
+def _on_reading(read: Method, secret: Any) -> torch.Tensor:
+    share = read(secret)
+    if (watcher := Watcher.innermost) and _is_called_by_user() and not watcher.handles_shares:
+        watcher.read_share = None if share.is_inference() else (share, share._version)
+    return share
 
 
-_HOOKS: list[stubs.Hook] = [
+def calling(*hooks: tuple[Any, str, Method]) -> list[stubs.Hook]:
+    """Each function gets what it stands in front of, and then the call's arguments."""
+    return [(owner, name, partial(partial, function)) for owner, name, function in hooks]
+
+
+_HOOKS = calling(
     (stubs.Protocols, "run", _on_step),
     (MPCTensor, "get_plain_text", _on_opening),
     (ArithmeticSharedTensor, "reveal", _then_settle),
@@ -298,4 +306,4 @@ _HOOKS: list[stubs.Hook] = [
     (MPCTensor, "share=", _on_raw_shares),
     (ArithmeticSharedTensor, "from_shares", _on_raw_shares),
     (ArithmeticSharedTensor, "share=", _on_raw_shares),
-]
+)

@@ -1,10 +1,16 @@
+from functools import partial
+from unittest import mock
+
 import crypten
 import crypten.communicator as comm
+import numpy
 import pytest
 import torch
 
 import mpcpack
 from mpcpack.numerics import checking_ranges
+from mpcpack.runtime.ranges.watcher import Reporter
+from mpcpack.wire.steps import current_steps
 
 
 def report_of(body):
@@ -65,3 +71,32 @@ def test_checking_changes_no_share_and_costs_no_message(warm):
         shares = [[share.tolist() for share in rank] for rank in parties.run(job)]
         outcomes.append((shares, parties.cost.rounds, parties.cost.bytes))
     assert outcomes[0] == outcomes[1]
+
+
+def test_the_shares_meet_in_the_launcher_and_no_rank_receives_any(warm):
+    def job():
+        received = sum(current_steps("").mailbox.received)
+        report = report_of(lambda: crypten.cryptensor([1e14, 1e14], src=1).sum())
+        return report, sum(current_steps("").mailbox.received) - received
+
+    for report, messages in warm(check_overflow=False).run(job):
+        assert report.startswith("sum at") and messages == 0
+
+
+def test_without_a_launcher_the_parties_examine_the_shares_themselves(warm):
+    def job():
+        with mock.patch.object(Reporter, "of_job", None):
+            return report_of(lambda: crypten.cryptensor([1e9], src=1).square())
+
+    assert all(report.startswith("square at") for report in warm().run(job))
+
+
+@pytest.mark.parametrize("engine", ["native", "crypten"])
+def test_a_call_in_cryptens_own_spelling_is_checked_too(warm, engine):
+    def spelt(value):
+        x = crypten.cryptensor([[value, 1.0]])
+        x.index_add(0, torch.arange(1), tensor=x).sub(y=1).mul(numpy.ones(2))
+        x[None].conv1d(torch.ones(1, 1, 2), 1)
+
+    assert warm(engine=engine).run(report_of, partial(spelt, 2.0)) == [None, None]
+    assert warm(engine=engine).run(report_of, partial(spelt, 1e14))[0].startswith("index_add at")
