@@ -1,12 +1,17 @@
 import math
 import os
+import platform
+from importlib import metadata
 
 import click
 
+from mpcpack import compat
 from mpcpack.cli.jobs import check_roster_options, roster_options, usage_errors
-from mpcpack.runtime import health, launch
+from mpcpack.runtime import launch
 
 _WAIT_SECONDS = 10.0
+_PACKAGES = ("mpcpack", "crypten", "torch", "numpy", "onnx", "pytest", "tenseal", "concrete-python")
+_FACTORS = (6.0, 7.0)
 
 
 @click.command("doctor")
@@ -55,20 +60,32 @@ def _examine_roster(file: str, key: str, listen: str | None, seconds: float) -> 
 
 
 def _examine_installation() -> None:
-    for name, version in health.versions().items():
-        click.echo(f"{name:<16} {version}")
-    hook = (
-        "off (MPCPACK_NO_HOOK)" if os.environ.get("MPCPACK_NO_HOOK", "0") not in ("", "0") else "on"
-    )
-    click.echo(f"{'import hook':<16} {hook}\n")
+    click.echo(f"{'python':<16} {platform.python_version()}")
+    for name in _PACKAGES:
+        versions = (installed.version for installed in metadata.distributions(name=name))
+        click.echo(f"{name:<16} {next(versions, 'not installed')}")
+    is_off = os.environ.get("MPCPACK_NO_HOOK", "0") not in ("", "0")
+    click.echo(f"{'import hook':<16} {'off (MPCPACK_NO_HOOK)' if is_off else 'on'}\n")
 
-    (patches, product), (_, their_product) = launch(health.examine_rank, timeout=60)
+    (patches, product), (_, their_product) = launch(_examine_rank, timeout=60)
     width = max(len(name) for _, name, _ in patches)
     for kind, name, reason in sorted(patches, key=lambda patch: patch[0] != "repair"):
         click.echo(f"{kind:<11} {name:<{width}}  {reason}")
 
-    left, right = health.FACTORS
+    left, right = _FACTORS
     click.echo(f"\ntwo-party product: {left:g} x {right:g} = {product:.4g}")
     if product != their_product or not math.isclose(product, left * right, abs_tol=0.01):
         raise click.ClickException("The product is wrong. This installation cannot be trusted.")
     click.echo("ok")
+
+
+def _examine_rank() -> tuple[list[tuple[str, str, str]], float]:
+    """Runs in each of two parties: the patches in force there, and a product of their secrets."""
+    import crypten
+
+    patches: list[tuple[str, str, str]]
+    patches = [(patch.kind, patch.name, patch.reason) for patch in compat.active_patches()]
+    patches += [("not applied", patch.name, str(why)) for patch, why in compat.skipped_patches()]
+    own = _FACTORS[crypten.communicator.get().get_rank()]
+    product = crypten.cryptensor(own, src=0) * crypten.cryptensor(own, src=1)
+    return patches, product.get_plain_text().item()

@@ -68,7 +68,7 @@ class Script:
             except SystemExit as stop:
                 if stop.code not in (None, 0):
                     raise
-            _wait_for_threads()
+            threading._shutdown()  # type: ignore[attr-defined]  # Python's own wait for threads
 
     def _execute(self, main: ModuleType) -> None:
         if self.is_module:
@@ -82,16 +82,6 @@ class Script:
         else:
             main.__file__ = str(path)
             exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
-
-
-def _wait_for_threads() -> None:
-    """Python waits for a script's threads, and first tells its idle pools to end."""
-    for name in ("concurrent.futures.thread", "concurrent.futures.process"):
-        if name in sys.modules:
-            sys.modules[name]._python_exit()
-    for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
-            thread.join()
 
 
 def exit_code(error: PartyError, failures: list[Failure]) -> int:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from mpcpack.errors import DesyncError, PartyError, PartyTimeout
@@ -43,18 +42,12 @@ _NOT_ON_A_ROSTER = {
 class Membership:
     """One host's place on a roster."""
 
+    rank: int
+    master: Address  # there is none, so the rank's variables name its own host
     roster: Roster
     listen: Address
     join_timeout: float
     allow_different_programs: bool
-
-    @property
-    def rank(self) -> int:
-        return self.roster.rank
-
-    @property
-    def master(self) -> Address:
-        return self.roster.own.address
 
     def meet(self, facts: Mapping[str, object], program: object, cleanup: ExitStack) -> Meeting:
         roster, digests = self.roster, {}
@@ -90,7 +83,8 @@ def parse_membership(
             else "The roster has no dealer, which the TTP provider needs. Add a [dealer]."
         )
     options = _with_provider(options, roster.has_dealer, "add a [dealer] to the roster")
-    return Membership(roster, local_address(roster, listen), seconds, different), options
+    local = local_address(roster, listen)
+    return Membership(roster.rank, roster.own.address, roster, local, seconds, different), options
 
 
 def parse_cluster(
@@ -183,6 +177,7 @@ def join_job(
         except DesyncError:
             raise
         except BaseException as error:
+            pool.kill()
             _share_failure(error, pool, hosts)
             raise
     ledgers = {**hosts.ledgers(), **dict(zip(shipments, outcome.ledgers, strict=True))}
@@ -195,8 +190,9 @@ def _connect(pool: Pool, hosts: Meeting, master: Address, seconds: float, consol
     roster = hosts.roster
     place = roster.rank, roster.world_size, roster.has_dealer, "tls", *master, seconds
     seat = RosterSeat(*place, roster=roster, dials=hosts.dialled())
+    pool.supervisor = HostSupervisor(hosts)
     try:
-        pool.seat([seat], [[hosts.listener.fileno()]], partial(HostSupervisor, hosts), console)
+        pool.supervisor.seat([seat], [[hosts.listener.fileno()]], console)
     except PartyTimeout:
         raise PartyTimeout(
             "the parties met, but their second connections did not get through within "

@@ -49,9 +49,7 @@ class Agent:
         self._store.set(_PORT_KEY, str(port))
 
     def posted_port(self) -> int | None:
-        with suppress(
-            RuntimeError, ValueError
-        ):  # the wait's deadline reports an agent that is gone
+        with suppress(RuntimeError, ValueError):  # the deadline reports an agent that is gone
             if self._store.check([_PORT_KEY]):
                 return int(self._store.get(_PORT_KEY)) % 65536
         return None

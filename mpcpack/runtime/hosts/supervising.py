@@ -1,6 +1,6 @@
 """The supervisor of one host's rank, which also minds what the other hosts say of theirs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +10,13 @@ from mpcpack.runtime.processes import failures
 from mpcpack.runtime.processes.channel import Message
 from mpcpack.runtime.processes.failures import Activity
 from mpcpack.runtime.processes.supervisor import QUICK_PROBE_SECONDS, SETTLE_SECONDS, Supervisor
-from mpcpack.runtime.processes.worker import Worker
 from mpcpack.wire.checks.diagnosis import explain
 from mpcpack.wire.checks.status import Progress
 
 
 class HostSupervisor(Supervisor):
-    def __init__(self, hosts: peers.Hosts, workers: Sequence[Worker], world_size: int) -> None:
-        super().__init__(workers, world_size)
+    def __init__(self, hosts: peers.Hosts) -> None:
+        super().__init__()
         self._hosts, self._rank = hosts, hosts.rank
 
     def run(self, *job: Any) -> dict[int, Message]:
@@ -35,7 +34,7 @@ class HostSupervisor(Supervisor):
         if failure := hosts.announced_failure():
             raise failure
         for rank in hosts.told("report"):
-            if self._rank == self._world_size:
+            if self._rank == hosts.roster.world_size:
                 raise hosts.desync(rank)
             self._wait_until(self._settled, SETTLE_SECONDS)  # the rank here may find it too
             raise self._desync_error()

@@ -5,7 +5,6 @@ another thread:   the supervisor, which sees the inline rank as one more worker
 """
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from mpcpack.runtime.messages import Job, Seat
@@ -28,22 +27,49 @@ class _InlineSupervisor(Supervisor):
     nor takes the debugger from it.
     """
 
-    def __init__(self, workers: Sequence[Worker], seat: Seat, inline: InlineRank) -> None:
-        self._rank, self._inline = seat.rank, inline
+    def __init__(self, rank: int, leaving: Exceptions) -> None:
+        super().__init__()
+        self._rank, self._leaving = rank, leaving
         self._questions: dict[Worker, Any] = {}
-        super().__init__(workers, seat.world_size)
+        self.inline: InlineRank | None = None
+
+    def seat(self, seats: list[Seat], shared: list[list[int]], console: Console) -> None:
+        super().seat(seats, shared, console)
+        worker = self.workers[self._rank]
+        self._selector.unregister(worker.channel.socket)
+        self.inline = InlineRank(seats[self._rank], worker.channel, self._leaving)
+        worker.channel, worker.probe = self.inline.for_supervisor
+        self._listen_to(worker)
+
+    def dismiss(self) -> None:
+        self._disconnect()
+        super().dismiss()
+
+    def kill(self) -> None:
+        self._disconnect()
+        super().kill()
+
+    def release(self) -> None:
+        super().release()
+        if self.inline is not None:
+            self.inline.release()
+
+    def _disconnect(self) -> None:
+        if self.inline is not None:
+            self.inline.disconnect()
 
     def run(
         self, job: Job, shipments: Shipments, console: Console, timeout: float | None
     ) -> dict[int, Message]:
         """The timeout does not hold, since someone may be stepping through the inline rank."""
         __tracebackhide__ = True
+        assert self.inline is not None
         replies = Background(self._supervise, job, shipments, console)
         try:
-            self._inline.run_next_job(console)
+            self.inline.run_next_job(console)
             replies.thread.join()
         except BaseException:
-            for worker in self._workers:
+            for worker in self.workers:
                 worker.kill()
             replies.thread.join()
             raise
@@ -54,7 +80,7 @@ class _InlineSupervisor(Supervisor):
             return super().run(job, shipments, console, None)
         finally:
             if self._rank not in self._settled():
-                self._inline.disconnect()
+                self._disconnect()
 
     def _answer(self, worker: Worker, body: Any) -> None:
         if worker.rank == self._rank:
@@ -89,31 +115,11 @@ class InlinePool(Pool):
         super().__init__()
         self._leaving = leaving
         self.inline_rank: int | None = None  # of the processes that start next
-        self.inline: InlineRank | None = None
 
-    def _disown(self) -> None:
-        self.inline = None
-        super()._disown()
+    @property
+    def inline(self) -> InlineRank | None:
+        return getattr(self.supervisor, "inline", None)
 
-    def seat(self, seats: Sequence[Seat], *args: Any, **kwargs: Any) -> None:
-        super().seat(seats, *args, **kwargs)
-        if self.inline_rank is not None:
-            worker, seat = self._workers[self.inline_rank], seats[self.inline_rank]
-            self.inline = InlineRank(seat, worker.channel, self._leaving)
-            worker.channel, worker.probe = self.inline.for_supervisor
-            self._supervisor = _InlineSupervisor(self._workers, seat, self.inline)
-
-    def close(self) -> None:
-        if self.inline is not None:
-            self.inline.disconnect()
-        super().close()
-
-    def kill(self) -> None:
-        inline, self.inline = self.inline, None
-        if inline is not None:
-            inline.disconnect()
-        try:
-            super().kill()
-        finally:
-            if inline is not None:
-                inline.release()
+    def _new_supervisor(self) -> Supervisor:
+        rank = self.inline_rank
+        return Supervisor() if rank is None else _InlineSupervisor(rank, self._leaving)

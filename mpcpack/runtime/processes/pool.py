@@ -15,13 +15,11 @@ from typing import Any, NamedTuple
 
 from mpcpack.errors import PartyError, RangeError
 from mpcpack.runtime import environment
-from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.messages import Job, Seat
 from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.console import Console, Stream
 from mpcpack.runtime.processes.failures import Failure
 from mpcpack.runtime.processes.supervisor import Shipments, Supervisor
-from mpcpack.runtime.processes.worker import Worker
 from mpcpack.runtime.shipping.calls import ship_call, unpack_reply
 from mpcpack.wire.conditions import StepOptions
 from mpcpack.wire.cost import Cost, Ledger, add_up
@@ -29,7 +27,6 @@ from mpcpack.wire.records import Event, Span
 
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 600.0  # the fork server's import on a cold network disk is the slow part
-_EXIT_SECONDS = 5.0
 
 
 class Shape(NamedTuple):
@@ -81,26 +78,18 @@ class Pool:
         self.shape: Shape | None = None
         self.failures: list[Failure] = []  # every rank's, after a job that failed
         self.outlive_failures = False  # if all ranks have come to the job's end, and in step
-        self._workers: list[Worker] = []
-        self._supervisor: Supervisor | None = None
+        self.supervisor = Supervisor()
         self._jobs = itertools.count(1)
         self.lock = threading.RLock()  # for callers that share the pool between threads
         _pools.add(self)
 
     def __del__(self) -> None:
-        self._disown()
-
-    def _disown(self) -> None:
-        """Closes this process's ends of the connections, and no other's."""
-        for worker in self._workers:
-            worker.release()
-        self._workers, self._supervisor, self.shape = [], None, None
-        self.lock = threading.RLock()
+        self.supervisor.release()
 
     def start(self, shape: Shape) -> None:
         """Makes sure that processes of this shape are running on this machine."""
-        if self._supervisor is not None and self.shape == shape:
-            if self._supervisor.all_alive():
+        if self.shape == shape:
+            if self.supervisor.all_alive():
                 return
             self.kill()
         self.close()
@@ -118,27 +107,18 @@ class Pool:
                     cleanup.callback(os.close, memory)
             address = _LOOPBACK, listener.getsockname()[1]
             seats = [Seat(rank, *shape, *address, _START_SECONDS) for rank in range(processes)]
-            self.seat(seats, [[*shared, listener.fileno()], *[shared] * (processes - 1)])
+            descriptors = [[*shared, listener.fileno()], *[shared] * (processes - 1)]
+            self.supervisor, withheld = self._new_supervisor(), _Withheld()
+            try:
+                self.supervisor.seat(seats, descriptors, withheld)
+            except BaseException:
+                self.kill()
+                withheld.release()
+                raise
+        self.shape = shape
 
-    def seat(
-        self,
-        seats: Sequence[Seat],
-        shared: Sequence[Sequence[int]],
-        supervising: Callable[[list[Worker], int], Supervisor] = Supervisor,
-        console: Console | None = None,
-    ) -> None:
-        """Starts a process for each seat, and waits until it has joined the others."""
-        withheld, size = _Withheld(), seats[0].world_size
-        try:
-            for seat, descriptors in zip(seats, shared, strict=True):
-                self._workers.append(Worker(seat.rank, party_name(seat.rank, size), descriptors))
-            self._supervisor = supervising(self._workers, size)
-            self._supervisor.seat(seats, console or withheld)
-        except BaseException:
-            self.kill()
-            withheld.release()
-            raise
-        self.shape = Shape(size, seats[0].has_dealer, seats[0].transport)
+    def _new_supervisor(self) -> Supervisor:
+        return Supervisor()
 
     def run(
         self,
@@ -154,14 +134,10 @@ class Pool:
         shipped = ship_call(fn, args, kwargs, range(options.world_size), options.world_size)
         config = options.crypten_config()
         self.start(shape_of(options, config))
-        return self.run_shipped(dict(enumerate(shipped)), options, config, console)
+        return self.run_shipped(dict(enumerate(shipped)), options, config, console or Console())
 
     def run_shipped(
-        self,
-        shipments: Shipments,
-        options: Options,
-        config: dict[str, Any],
-        console: Console | None,
+        self, shipments: Shipments, options: Options, config: dict[str, Any], console: Console
     ) -> Outcome:
         __tracebackhide__ = True
         supervisor, is_local = self.supervisor, options.transport != "tls"
@@ -171,7 +147,7 @@ class Pool:
         around = environment.capture(max(1, len(shipments)))
         job = Job(next(self._jobs), seed, config, around, steps, options.is_watched)
         try:
-            replies = supervisor.run(job, shipments, console or Console(), options.timeout)
+            replies = supervisor.run(job, shipments, console, options.timeout)
         except BaseException as error:
             self.failures = list(supervisor.failures)
             was_raised = type(error) in (PartyError, RangeError)
@@ -183,39 +159,22 @@ class Pool:
             self.close()
         return _outcome(replies, shipments)
 
-    @property
-    def supervisor(self) -> Supervisor:
-        assert self._supervisor is not None
-        return self._supervisor
-
     def close(self) -> None:
-        """Lets the processes end in good order, and kills those that do not."""
         try:
-            for worker in self._workers:
-                worker.dismiss()
-            if self._supervisor is not None:
-                self._supervisor.wait_for_exits(_EXIT_SECONDS)
+            self.supervisor.dismiss()
         finally:
             self.kill()
 
     def kill(self) -> None:
-        workers, supervisor = self._workers, self._supervisor
-        self._workers, self._supervisor, self.shape = [], None, None
-        try:
-            for worker in workers:
-                worker.kill()
-            # Without a pid the fork server is still importing, and there is nothing to wait for.
-            if supervisor is not None and any(worker.pid for worker in workers):
-                supervisor.wait_for_exits(_EXIT_SECONDS)
-        finally:
-            for worker in workers:
-                worker.release()
+        ending, self.supervisor, self.shape = self.supervisor, Supervisor(), None
+        ending.kill()
 
 
 def _disown_pools() -> None:
     """A forked copy of the caller would take the caller's replies, so it starts its own ranks."""
     for pool in list(_pools):
-        pool._disown()
+        pool.supervisor.release()
+        pool.supervisor, pool.shape, pool.lock = Supervisor(), None, threading.RLock()
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -39,21 +39,16 @@ _PATIENT_SECONDS = 5.0  # on a busy machine, word of a death or a rank's report 
 _ANSWER_SECONDS = 0.7  # after a timeout, when a rank may well be stopped
 # A death is noticed a little after it happens, and may already have broken a peer's connection.
 _DEATH_LAG = 0.1
+_EXIT_SECONDS = 5.0
 
 Shipments = Mapping[int, Shipment]  # by rank; the dealer gets none
 
 
 class Supervisor:
-    def __init__(self, workers: Sequence[Worker], world_size: int) -> None:
-        self._workers, self._world_size = workers, world_size
-        self._parties = {worker.rank for worker in workers if worker.rank < world_size}
+    def __init__(self) -> None:
+        self.workers: list[Worker] = []
+        self._world_size = 0
         self._selector = selectors.PollSelector()
-        for worker in workers:
-            self._watch(worker.status, self._on_status, worker)
-            self._watch(worker.channel.socket, self._read, worker, worker.channel, self._on_message)
-            self._watch(worker.probe.socket, self._read, worker, worker.probe, self._on_answer)
-            for stream, descriptor in worker.outputs.items():
-                self._watch(descriptor, self._on_output, worker, stream)
         self._unanswered: set[int] = set()
         self._begin(None, {}, Console(), None)
 
@@ -70,10 +65,17 @@ class Supervisor:
         self._busy: set[int] = set()  # the ranks that were given work
         self.failures: list[Failure] = []
 
-    def seat(self, seats: Sequence[Seat], console: Console) -> None:
-        """Waits until each process has joined the others."""
+    def seat(self, seats: list[Seat], shared: list[list[int]], console: Console) -> None:
+        """Starts a process for each seat, and waits until it has joined the others."""
+        self._world_size = seats[0].world_size
         self._begin(None, {}, console, seats[0].join_timeout)
-        for worker, seat in zip(self._workers, seats, strict=True):
+        for seat, descriptors in zip(seats, shared, strict=True):
+            worker = Worker(seat.rank, self._title(seat.rank), descriptors)
+            self.workers.append(worker)
+            self._watch(worker.status, self._on_status, worker)
+            self._listen_to(worker)
+            for stream, descriptor in worker.outputs.items():
+                self._watch(descriptor, self._on_output, worker, stream)
             self._start(worker, seat)
         self._wait(self._all_settled)
 
@@ -82,7 +84,7 @@ class Supervisor:
     ) -> dict[int, Message]:
         """Each rank's reply. A dealer beside parties gets the job only once it is needed."""
         self._begin(job, shipments, console, timeout)
-        for worker in self._workers:
+        for worker in self.workers:
             if worker.rank in shipments:
                 self._start(worker, job, [shipments[worker.rank].pickled])
             elif not shipments:
@@ -92,7 +94,7 @@ class Supervisor:
 
     def all_alive(self) -> bool:
         self._handle_events(0)
-        return not any(worker.gone for worker in self._workers)
+        return not any(worker.gone for worker in self.workers)
 
     def is_idle(self) -> bool:
         """After a failure: whether every process is through with the job, and could run another."""
@@ -105,8 +107,32 @@ class Supervisor:
     def left_messages(self) -> bool:
         return out_of_step(self._progress)
 
-    def wait_for_exits(self, seconds: float) -> None:
-        self._wait_until(lambda: all(worker.gone for worker in self._workers), seconds)
+    def dismiss(self) -> None:
+        """Lets the processes end in good order, for a while."""
+        for worker in self.workers:
+            worker.dismiss()
+        self._wait_for_exits()
+
+    def kill(self) -> None:
+        try:
+            for worker in self.workers:
+                worker.kill()
+            # Without a pid the fork server is still importing, and there is nothing to wait for.
+            if any(worker.pid for worker in self.workers):
+                self._wait_for_exits()
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        """Closes this process's ends of the connections, and no other's."""
+        for worker in self.workers:
+            worker.release()
+
+    def _title(self, rank: int) -> str:
+        return party_name(rank, self._world_size)
+
+    def _wait_for_exits(self) -> None:
+        self._wait_until(lambda: all(worker.gone for worker in self.workers), _EXIT_SECONDS)
         self._handle_events(0)
         self._console.flush()
 
@@ -138,6 +164,10 @@ class Supervisor:
         while not done() and (left := deadline - time.monotonic()) > 0:
             self._handle_events(left)
 
+    @property
+    def _parties(self) -> set[int]:
+        return self._busy - {self._world_size}
+
     def _settled(self) -> set[int]:
         return {*self._replies, *(failure.rank for failure in self.failures)}
 
@@ -148,12 +178,16 @@ class Supervisor:
         """`handle` returns False once the source has ended."""
         self._selector.register(source, selectors.EVENT_READ, partial(handle, *args))
 
+    def _listen_to(self, worker: Worker) -> None:
+        self._watch(worker.channel.socket, self._read, worker, worker.channel, self._on_message)
+        self._watch(worker.probe.socket, self._read, worker, worker.probe, self._on_answer)
+
     def _handle_events(self, timeout: float) -> None:
         for key, _ in self._selector.select(timeout):
             if not key.data():
                 self._selector.unregister(key.fileobj)
         for rank, ruling in self._referee.rulings(self._settled()):
-            self._workers[rank].channel.post(ruling)
+            self.workers[rank].channel.post(ruling)
 
     def _start(self, worker: Worker, work: Seat | Job | None, body: Sequence[Any] = ()) -> None:
         self._busy.add(worker.rank)
@@ -189,7 +223,7 @@ class Supervisor:
             case Sightings():
                 self._referee.take(worker.rank, note)
             case Word.DEALER_NEEDED:
-                self._start(self._workers[-1], self._job)
+                self._start(self.workers[-1], self._job)
             case Prompt():
                 self._debug(worker, note)
             case Failed():
@@ -232,7 +266,7 @@ class Supervisor:
         self._deadline += time.monotonic() - started
 
     def _probe(self, *, in_detail: bool = False) -> None:
-        for worker in self._workers:
+        for worker in self.workers:
             # A rank that cannot answer must not be asked until its socket is full.
             if self._job and (in_detail or worker.rank not in self._unanswered):
                 self._unanswered.add(worker.rank)
@@ -250,7 +284,7 @@ class Supervisor:
     def _note_progress(self, rank: int, progress: Progress | None) -> None:
         # The dealer only ever waits for rank 0, and a last word outranks a late answer.
         has_finished = rank in self._progress and self._progress[rank].finished
-        if progress and rank in self._parties and not has_finished:
+        if progress and rank < self._world_size and not has_finished:
             self._progress[rank] = progress
 
     def _check(self, elsewhere: Mapping[int, Progress] | None = None) -> None:
@@ -268,7 +302,7 @@ class Supervisor:
 
     def _has_cause(self) -> bool:
         """False while there are only broken connections, to a rank here that has yet to report."""
-        silent = {worker.rank for worker in self._workers} - self._settled()
+        silent = {worker.rank for worker in self.workers} - self._settled()
         lost = {failure.report.lost_peer for failure in self.failures}
         return None in lost or not lost & silent
 
@@ -294,7 +328,7 @@ class Supervisor:
     def _activities(self) -> dict[int, failures.Doing]:
         reports = self._gather_reports(_ANSWER_SECONDS)
         waiting = {rank for rank, report in reports.items() if report.progress.waiting}
-        running = [worker for worker in self._workers if worker.rank not in self._replies]
+        running = [worker for worker in self.workers if worker.rank not in self._replies]
         for worker in running:
             worker.request_stack()
         deadline = time.monotonic() + _ANSWER_SECONDS
@@ -309,5 +343,4 @@ class Supervisor:
         return found
 
     def _timeout_error(self, seconds: float) -> PartyError:
-        title = partial(party_name, world_size=self._world_size)
-        return failures.timeout_error(seconds, self._activities(), title)
+        return failures.timeout_error(seconds, self._activities(), self._title)

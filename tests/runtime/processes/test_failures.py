@@ -127,7 +127,7 @@ def test_a_dead_dealer_is_named():
         return (x * x).get_plain_text()
 
     with mpcpack.Parties(provider="TTP", timeout=60) as parties:
-        dealer_pid = parties._pool._workers[2].pid
+        dealer_pid = parties._pool.supervisor.workers[2].pid
         with pytest.raises(PartyError, match=r"^the dealer was killed") as caught:
             parties.run(kill_the_dealer)
     assert caught.value.rank == 2
@@ -176,7 +176,9 @@ def test_a_function_that_does_not_load_in_the_rank_says_so(warm):
 def test_a_rank_that_died_while_idle_is_replaced(warm):
     first, _ = warm().run(os.getpid)
     os.kill(first, signal.SIGKILL)
-    assert select.select([warm()._pool._workers[0].status], [], [], 60)[0]  # word of it has come
+    assert select.select([warm()._pool.supervisor.workers[0].status], [], [], 60)[
+        0
+    ]  # word of it has come
     assert warm().run(lambda: 1) == [1, 1]
 
 
@@ -208,7 +210,7 @@ def test_a_stopped_process_is_named_however_large_the_arguments(stopped, name):
         return (x * x).get_plain_text()
 
     with mpcpack.Parties(provider="TTP", timeout=1) as parties:
-        os.kill(parties._pool._workers[stopped].pid, signal.SIGSTOP)
+        os.kill(parties._pool.supervisor.workers[stopped].pid, signal.SIGSTOP)
         with pytest.raises(PartyTimeout, match=f"{name} does not answer") as caught:
             parties.run(square, bytes(20 << 20))
     assert caught.value.rank == stopped

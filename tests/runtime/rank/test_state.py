@@ -142,14 +142,17 @@ def test_torchs_collectives_do_not_wait_for_the_dealer(warm):
 def test_a_job_that_needs_no_masks_does_not_reach_the_dealer(warm):
     parties = warm()
     parties.run(share_of_a_product)
-    dealer = parties._pool._workers[-1].pid
+    dealer = parties._pool.supervisor.workers[-1].pid
     os.kill(dealer, signal.SIGSTOP)
     try:
         assert parties.run(lambda: crypten.cryptensor([1.0]).get_plain_text().item()) == [1, 1]
     finally:
         os.kill(dealer, signal.SIGCONT)
     parties.run(share_of_a_product)
-    assert (parties.cost.dealer_requests > 0, parties._pool._workers[-1].pid) == (True, dealer)
+    assert (parties.cost.dealer_requests > 0, parties._pool.supervisor.workers[-1].pid) == (
+        True,
+        dealer,
+    )
 
 
 def test_switching_to_ttp_without_a_dealer_says_what_to_pass(warm):

@@ -220,7 +220,7 @@ def test_a_members_malformed_hello_is_turned_away(sides, alice, caplog, wait_unt
 
 def test_fuzzed_states_are_read_or_blamed_on_their_sender(alice, monkeypatch):
     monkeypatch.setattr(peers, "_REPORT_SECONDS", 0)
-    supervisor = HostSupervisor(alice, [], 2)  # with no rank to wait for
+    supervisor = HostSupervisor(alice)  # with no rank to wait for
     supervisor._wait_until = lambda done, seconds: None
     supervisor._activities = lambda: {0: (Activity.RUNNING, [])}
     progress = [False, [[0, "sent", 1]], [0, 0, 0], [0, 0, 0], [0], 3, 77]
