@@ -95,8 +95,8 @@ def test_without_a_launcher_the_parties_examine_the_shares_themselves(warm):
 def test_a_call_in_cryptens_own_spelling_is_checked_too(warm, engine):
     def spelt(value):
         x = crypten.cryptensor([[value, 1.0]])
-        x.index_add(0, torch.arange(1), tensor=x).sub(y=1).mul(numpy.ones(2))
-        x[None].conv1d(torch.ones(1, 1, 2), 1)
+        x.index_add(0, torch.arange(1), tensor=x).sub(value=1).mul(numpy.ones(2))
+        x[None].conv1d(torch.ones(1, 1, 2), padding=1)
 
     assert warm(engine=engine).run(report_of, partial(spelt, 2.0)) == [None, None]
     assert warm(engine=engine).run(report_of, partial(spelt, 1e14))[0].startswith("index_add at")
