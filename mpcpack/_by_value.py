@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from mpcpack.compat.job_pickling import JobPickler
-from mpcpack.packing import refuse_encrypted
+from mpcpack.packing.encrypted import refuse_encrypted
 
 
 class ByValuePickler(JobPickler):

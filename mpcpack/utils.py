@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mpcpack.packing import pack_values, unpack_values
+from mpcpack.packing.values import pack_values, unpack_values
 
 if TYPE_CHECKING:
     import crypten

@@ -2,9 +2,3 @@
 
 fn ── tracing ──> nodes ── lowering ──> graph of steps ──> clear | mpc | fhe evaluator
 """
-
-from mpcpack.circuits.circuit import compile_circuit
-from mpcpack.circuits.dual import DualArray
-from mpcpack.circuits.quantizer import Quantizer
-
-__all__ = ["DualArray", "Quantizer", "compile_circuit"]

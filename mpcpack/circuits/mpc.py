@@ -9,8 +9,9 @@ import numpy as np
 
 from mpcpack.circuits.graph import Graph
 from mpcpack.circuits.nodes import INTEGER_BITS
-from mpcpack.runtime import Parties, per_rank
 from mpcpack.runtime.options import parse_options
+from mpcpack.runtime.parties import Parties
+from mpcpack.runtime.shipping.calls import per_rank
 
 
 class MpcBackend:

@@ -11,9 +11,9 @@ import numpy as np
 from mpcpack.circuits.nodes import fits
 from mpcpack.circuits.tracing import Tracer, as_floats, as_integers, seen
 from mpcpack.errors import PackError
-from mpcpack.packing import pack_document, unpack_document
 from mpcpack.packing.container import check_version
 from mpcpack.packing.files import atomic_write
+from mpcpack.packing.values import pack_document, unpack_document
 
 # A scale and a zero point: value = (integer - zero point) * scale.
 Grid = tuple[float, int]

@@ -38,7 +38,7 @@ def create(base: Path, tuned: Path, out: Path, hidden: bool, force: bool) -> Non
 
     A delta is not encryption. The report lists the bytes that are readable without BASE.
     """
-    from mpcpack.weights.deltas import create_delta
+    from mpcpack.weights.deltas.creating import create_delta
 
     with _progress_bar("Creating") as progress:
         report = create_delta(base, tuned, out, overwrite=force, hidden=hidden, progress=progress)
@@ -54,7 +54,7 @@ def create(base: Path, tuned: Path, out: Path, hidden: bool, force: bool) -> Non
 @_force
 def apply(base: Path, delta: Path, out: Path, force: bool) -> None:
     """Rebuild the tuned file or folder from BASE and DELTA, byte for byte."""
-    from mpcpack.weights.deltas import apply_delta
+    from mpcpack.weights.deltas.applying import apply_delta
 
     with _progress_bar("Applying") as progress:
         apply_delta(base, delta, out, overwrite=force, progress=progress)

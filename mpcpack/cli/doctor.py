@@ -7,7 +7,7 @@ import click
 
 from mpcpack import compat
 from mpcpack.cli.jobs import check_roster_options, roster_options, usage_errors
-from mpcpack.runtime import launch
+from mpcpack.runtime.parties import launch
 
 _WAIT_SECONDS = 10.0
 _PACKAGES = ("mpcpack", "crypten", "torch", "numpy", "onnx", "pytest", "tenseal", "concrete-python")

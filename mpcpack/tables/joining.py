@@ -13,7 +13,7 @@ from mpcpack import protocols
 from mpcpack.compat.dtypes import set_dtype
 from mpcpack.errors import RefusedElsewhere
 from mpcpack.numerics.simulation.simulator import is_simulating
-from mpcpack.packing import pack_values, unpack_values
+from mpcpack.packing.values import pack_values, unpack_values
 from mpcpack.runtime.shipping.calls import PerRank
 from mpcpack.secret.comparisons import less
 from mpcpack.secret.layout import summed

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from mpcpack.errors import DesyncError, PartyError
-from mpcpack.runtime import current_party
+from mpcpack.runtime.identity import current_party
 from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.processes.forking import start_fork_server

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from mpcpack.packing.nested import map_leaves
-from mpcpack.runtime import per_rank
 from mpcpack.runtime.options import Options, parse_options
 from mpcpack.runtime.processes.pool import Pool
+from mpcpack.runtime.shipping.calls import per_rank
 from mpcpack.testing.defaults import with_test_options
 from mpcpack.testing.evidence import Evidence, Leak, Slot, View
 from mpcpack.testing.watching import public_output, watch

@@ -15,7 +15,7 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook, observing
 from mpcpack.packing.nested import leaves
-from mpcpack.runtime import current_party
+from mpcpack.runtime.identity import current_party
 from mpcpack.wire.communicator import RECEIVING, PartyCommunicator
 from mpcpack.wire.sites import is_library_file, user_site
 from mpcpack.wire.steps import Steps, current_steps

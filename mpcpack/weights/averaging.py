@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from mpcpack.errors import PackError
-from mpcpack.packing import document_kind, pack_document, unpack_document
 from mpcpack.packing.container import blaming_the_bytes
+from mpcpack.packing.values import document_kind, pack_document, unpack_document
 from mpcpack.weights import chain, ckks
 from mpcpack.weights.lossless import Zstd
 from mpcpack.weights.tree import Position, Tree, dtype_name, is_dense, map_values, tensor_view

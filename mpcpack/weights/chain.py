@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import Any
 
 from mpcpack.errors import PackError
-from mpcpack.packing import unpack_document
 from mpcpack.packing.container import blaming_the_bytes, check_version
+from mpcpack.packing.values import unpack_document
 from mpcpack.weights.tree import Tree, from_plain_tensors, size_of, to_plain_tensors
 
 KIND = "encoded"

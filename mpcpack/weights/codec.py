@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mpcpack.errors import PackError
-from mpcpack.packing import pack_document
+from mpcpack.packing.values import pack_document
 from mpcpack.weights.chain import KIND, Receiver, decode, encode_stages
 from mpcpack.weights.tree import FLOATS, Tree, dtype_name
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpcpack.packing import refuse_encrypted
-from mpcpack.packing.encrypted import is_crypten_model
+from mpcpack.packing.encrypted import is_crypten_model, refuse_encrypted
 from mpcpack.packing.nested import leaves, map_leaves, map_located
 
 FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}

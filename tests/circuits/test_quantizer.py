@@ -6,7 +6,7 @@ import torch
 
 from mpcpack import PackError, pack_values
 from mpcpack.numerics import Quantizer
-from mpcpack.packing import pack_document
+from mpcpack.packing.values import pack_document
 
 GOLDEN = Path(__file__).parent / "golden" / "quantizer-v1.mpcpack"
 

@@ -21,7 +21,7 @@ from torch import nn
 
 import mpcpack
 from mpcpack import ConversionError, PackError, cli
-from mpcpack.packing import document_kind, pack_document, unpack_document
+from mpcpack.packing.values import document_kind, pack_document, unpack_document
 from mpcpack.weights import Int8
 
 MOST_SECONDS, MOST_BYTES = 2, 200 * 2**20

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mpcpack import PackError, pack_values, unpack_values
-from mpcpack.packing import (
+from mpcpack.packing.values import (
     document_kind,
     pack_chunks,
     pack_document,

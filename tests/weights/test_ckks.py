@@ -9,7 +9,7 @@ import tenseal
 import torch
 
 from mpcpack import PackError, pack_model, pack_values, unpack_model, unpack_values
-from mpcpack.packing import pack_document, unpack_document
+from mpcpack.packing.values import pack_document, unpack_document
 from mpcpack.weights import (
     BFloat16,
     Ckks,

@@ -11,7 +11,7 @@ import torch
 import zstandard
 
 from mpcpack import PackError, pack_values
-from mpcpack.packing import pack_document, unpack_document
+from mpcpack.packing.values import pack_document, unpack_document
 from mpcpack.weights import (
     BFloat16,
     Codec,

@@ -28,8 +28,8 @@ from mpcpack.errors import PackError
 from mpcpack.models.shares.agreement import on_every_party, own_rank
 from mpcpack.models.shares.contents import describe, fingerprint
 from mpcpack.models.shares.restoring import Restorer
-from mpcpack.packing import pack_document, unpack_document
 from mpcpack.packing.files import atomic_write, sync
+from mpcpack.packing.values import pack_document, unpack_document
 from mpcpack.runtime.ranges.watcher import settle
 from mpcpack.secret.values import precision
 from mpcpack.wire.checks.fingerprints import as_if_opening

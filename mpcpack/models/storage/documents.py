@@ -11,7 +11,8 @@ from mpcpack.models.blaming import blaming
 from mpcpack.models.conversion import convert, trace
 from mpcpack.models.onnx.secrecy import is_mask
 from mpcpack.models.storage import modules
-from mpcpack.packing import pack_document, refuse_encrypted, unpack_document
+from mpcpack.packing.encrypted import refuse_encrypted
+from mpcpack.packing.values import pack_document, unpack_document
 from mpcpack.secret.values import Value
 
 KIND = "model"

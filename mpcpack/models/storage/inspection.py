@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mpcpack.errors import PackError
-from mpcpack.packing import document_kind, unpack_document
 from mpcpack.packing.container import Container, element_count
 from mpcpack.packing.model_state import PendingModels
 from mpcpack.packing.reading import Reader
+from mpcpack.packing.values import document_kind, unpack_document
 from mpcpack.weights.deltas import container as deltas
 from mpcpack.weights.deltas.trees import Meter, regular_file
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mpcpack import runtime
 from mpcpack.errors import MpcpackError
 from mpcpack.numerics.comparison import agreement, report
 from mpcpack.numerics.comparison.agreement import Tolerance
@@ -19,6 +18,7 @@ from mpcpack.numerics.ranges.range_log import Range, RangeLog
 from mpcpack.numerics.settings import ENGINE, Settings, active_settings, using_settings
 from mpcpack.numerics.simulation.simulator import NeedsParties, simulating
 from mpcpack.runtime.options import parse_options
+from mpcpack.runtime.parties import Parties, launch
 from mpcpack.runtime.ranges.findings import PRECISION, Finding
 from mpcpack.runtime.ranges.watcher import Watcher
 
@@ -178,7 +178,7 @@ def compare_quietly(
     *,
     gradients: bool = False,
     reference: Any = None,
-    parties: "runtime.Parties | None" = None,
+    parties: Parties | None = None,
     config: Any = None,
     **options: Any,
 ) -> Comparison:
@@ -206,7 +206,7 @@ def compare_quietly(
     else:
         plain = _run_plain(program, simulated, settings, world_size)
     if parties is None:
-        outcomes = runtime.launch(
+        outcomes = launch(
             _run_encrypted, program, settings, world_size=world_size, config=config, **options
         )
     else:

@@ -16,7 +16,7 @@ from typing import Any
 
 from mpcpack._by_value import ByValuePickler
 from mpcpack.compat.parties import registrations
-from mpcpack.packing import pack_chunks, pack_values, unpack_buffer, unpack_values
+from mpcpack.packing.values import pack_chunks, pack_values, unpack_buffer, unpack_values
 from mpcpack.runtime.shipping.decorators import recipe_for
 from mpcpack.runtime.shipping.importable import travels_by_value
 from mpcpack.runtime.shipping.subsets import reduce_subset

@@ -20,7 +20,7 @@ from mpcpack.testing.defaults import running_with
 from mpcpack.testing.plugin import _unrewritten, flags, sniffing  # noqa: F401
 
 if TYPE_CHECKING:
-    from mpcpack.runtime import Parties
+    from mpcpack.runtime.parties import Parties
     from mpcpack.testing.plugin.controller.patches import PatchRecord
     from mpcpack.testing.plugin.controller.running import Trial
 
@@ -212,7 +212,7 @@ def _mpc_rank() -> None:
 @pytest.fixture(scope="session")
 def party(_mpc_rank: None) -> Any:
     """This rank's `mpcpack.Party`. A test or fixture that asks for it runs on every rank."""
-    from mpcpack.runtime import current_party
+    from mpcpack.runtime.identity import current_party
     from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
     return RankFixture("party", current_party)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mpcpack.errors import PackError
-from mpcpack.packing import document_kind, pack_document, unpack_document
 from mpcpack.packing.container import blaming_the_bytes, check_version
+from mpcpack.packing.values import document_kind, pack_document, unpack_document
 from mpcpack.weights.declassifying.flow import Flow
 from mpcpack.weights.declassifying.onnx_models import parse_model, scrub_model
 from mpcpack.weights.declassifying.operators import Role

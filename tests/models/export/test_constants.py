@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from mpcpack import ConversionError, convert, pack_model
-from mpcpack.packing import unpack_document
+from mpcpack.packing.values import unpack_document
 from mpcpack.utils import pytorch_to_onnx
 
 LEARNED = float(np.float32(0.7318264))

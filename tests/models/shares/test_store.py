@@ -14,7 +14,7 @@ import torch
 
 from mpcpack import launch, load_shares, save_shares
 from mpcpack.errors import DesyncError, PackError, PartyError
-from mpcpack.packing import pack_document, unpack_document
+from mpcpack.packing.values import pack_document, unpack_document
 
 
 def rank():

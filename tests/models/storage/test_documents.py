@@ -7,7 +7,7 @@ from torch import nn
 
 import mpcpack
 from mpcpack import PackError, convert, pack_model, unpack_model
-from mpcpack.packing import pack_document, unpack_document
+from mpcpack.packing.values import pack_document, unpack_document
 from mpcpack.weights import Int8, Pipeline, Zstd
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -6,7 +6,7 @@ from safetensors.torch import save
 
 from mpcpack import pack_model, pack_values, unpack_model
 from mpcpack.cli import main
-from mpcpack.packing import pack_document
+from mpcpack.packing.values import pack_document
 from mpcpack.weights import Ckks, Zstd, declassify
 
 INPUT = torch.linspace(-1, 1, 24).reshape(2, 3, 4)

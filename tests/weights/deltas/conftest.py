@@ -1,6 +1,6 @@
 import pytest
 
-from mpcpack.weights.deltas import apply_delta, create_delta
+from mpcpack.weights import apply_delta, create_delta
 
 
 def _contents(root):

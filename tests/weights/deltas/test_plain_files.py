@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpcpack.weights.deltas import apply_delta, create_delta
+from mpcpack.weights import apply_delta, create_delta
 from mpcpack.weights.deltas.trees import BLOCK_BYTES
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from mpcpack.cli import main
 from mpcpack.errors import PackError
-from mpcpack.weights.deltas import apply_delta, create_delta
+from mpcpack.weights import apply_delta, create_delta
 
 TUNED = {"a": b"tuned a", "sub": {"b": b"tuned b"}}
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from mpcpack.weights.deltas import apply_delta, create_delta
+from mpcpack.weights import apply_delta, create_delta
 
 
 def weights(*names, shape=(40, 50)):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mpcpack.numerics.random_state import drawing_from
-from mpcpack.runtime import Parties
+from mpcpack.runtime.parties import Parties
 from mpcpack.runtime.processes.pool import Outcome
 from mpcpack.testing.case import MultiProcessTestCase
 from mpcpack.testing.defaults import derived_seed, is_property_test, laid_over, running_with

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from mpcpack.runtime import current_party
+from mpcpack.runtime.identity import current_party
 from mpcpack.runtime.rank import uplink
 from mpcpack.testing.plugin import tracebacks
 from mpcpack.testing.plugin.rank.relaying import tell

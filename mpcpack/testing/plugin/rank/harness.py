@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from mpcpack.runtime import current_party
+from mpcpack.runtime.identity import current_party
 from mpcpack.runtime.rank import uplink
 from mpcpack.testing.plugin.rank import examples
 from mpcpack.testing.plugin.rank.endings import Reporter

@@ -19,7 +19,7 @@ import pytest
 # Rewritten assertions read two variables here, and pytest has no public way to set them.
 from _pytest.assertion import util as assertions
 
-from mpcpack.runtime import current_party
+from mpcpack.runtime.identity import current_party
 from mpcpack.runtime.rank import uplink
 from mpcpack.testing.plugin.rank.coverage import coverage_settings, measuring_coverage
 

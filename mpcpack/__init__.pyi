@@ -1,0 +1,35 @@
+from .errors import ConversionError as ConversionError
+from .errors import DesyncError as DesyncError
+from .errors import MpcpackError as MpcpackError
+from .errors import PackError as PackError
+from .errors import PartyError as PartyError
+from .errors import PartyTimeout as PartyTimeout
+from .errors import RangeError as RangeError
+from .models.conversion import convert as convert
+from .models.encrypting import encrypt_module as encrypt_module
+from .models.generation import generate as generate
+from .models.shares.store import load_shares as load_shares
+from .models.shares.store import save_shares as save_shares
+from .models.sharing import reveal_model as reveal_model
+from .models.sharing import share_model as share_model
+from .models.storage.documents import pack_model as pack_model
+from .models.storage.documents import unpack_model as unpack_model
+from .numerics.comparison.comparing import Comparison as Comparison
+from .numerics.comparison.comparing import compare as compare
+from .numerics.simulation.running import simulate as simulate
+from .packing.values import pack_values as pack_values
+from .packing.values import unpack_values as unpack_values
+from .protocols.own import dealt as dealt
+from .runtime.identity import Party as Party
+from .runtime.identity import current_party as current_party
+from .runtime.parties import Parties as Parties
+from .runtime.parties import join as join
+from .runtime.parties import launch as launch
+from .runtime.parties import run_multiprocess as run_multiprocess
+from .runtime.parties import run_party as run_party
+from .runtime.shipping.calls import per_rank as per_rank
+from .tables.joining import join_tables as join_tables
+from .wire.conditions import Fault as Fault
+from .wire.conditions import Network as Network
+
+__version__: str

@@ -1,0 +1,17 @@
+from .averaging import average as average
+from .batches import as_tensors as as_tensors
+from .batches import split_samples as split_samples
+from .chain import decode as decode
+from .ckks import Ckks as Ckks
+from .codec import Codec as Codec
+from .declassifying import declassify as declassify
+from .deltas.applying import apply_delta as apply_delta
+from .deltas.creating import create_delta as create_delta
+from .lossless import Zstd as Zstd
+from .lossy import BFloat16 as BFloat16
+from .lossy import Int8 as Int8
+from .lossy import Qsgd as Qsgd
+from .pipeline import Pipeline as Pipeline
+from .privacy import Gaussian as Gaussian
+from .privacy import Laplace as Laplace
+from .privacy import RandomizedResponse as RandomizedResponse
