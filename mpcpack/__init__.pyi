@@ -1,3 +1,7 @@
+from . import numerics as numerics
+from . import testing as testing
+from . import utils as utils
+from . import weights as weights
 from .errors import ConversionError as ConversionError
 from .errors import DesyncError as DesyncError
 from .errors import MpcpackError as MpcpackError

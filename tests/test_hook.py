@@ -52,3 +52,15 @@ def test_crypten_compiles_when_warnings_are_errors():
         "print(crypten.__version__)"
     )
     assert run(code) == "0.4.1"
+
+
+def test_every_public_name_loads_from_a_bare_import_which_loads_no_torch():
+    code = (
+        "import mpcpack, sys\n"
+        "print('torch' in sys.modules)\n"
+        "for name in ('numerics', 'testing', 'utils', 'weights'):\n"
+        "    module = getattr(mpcpack, name)\n"
+        "    print(all(getattr(module, each) for each in module.__all__), name in mpcpack.__all__)\n"
+        "print(all(getattr(mpcpack, each) for each in mpcpack.__all__))"
+    )
+    assert run(code).split() == ["False", *["True", "False"] * 4, "True"]
