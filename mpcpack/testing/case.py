@@ -176,8 +176,9 @@ class MultiProcessTestCase(unittest.TestCase):
         self._mpc_run(RankTest(self), self._mpc_options | settled | in_the_config)
 
     def _run_under_unittest(self, test: RankTest, given: dict[str, Any]) -> None:
-        pool = _pool_of(type(self))
-        self.addClassCleanup(_dismiss, type(self))  # the class travels, so it cannot hold the pool
+        cls: Any = type(self)
+        pool = _pool_of(cls)
+        self.addClassCleanup(_dismiss, cls)  # the class travels, so it cannot hold the pool
         options = parse_options(given.pop("world_size"), {"timeout": TIMEOUT, **given})
         if options.seed is None:
             options = replace(options, seed=int.from_bytes(os.urandom(4), "little"))

@@ -1,26 +1,24 @@
 """Runs a protocol many times with each of two secrets, and compares what the other parties see."""
 
-import secrets
+import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from mpcpack.packing.nested import map_leaves
-from mpcpack.runtime.options import Options, parse_options
+from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.processes.pool import Pool
 from mpcpack.runtime.shipping.calls import per_rank
 from mpcpack.testing.defaults import with_test_options
 from mpcpack.testing.evidence import Evidence, Leak, Slot, View
-from mpcpack.testing.watching import public_output, watch
+from mpcpack.testing.watching import watch
 from mpcpack.wire.conditions import is_count
 from mpcpack.wire.sites import Site
-
-__all__ = ["assert_no_leak", "public_output"]
 
 FALSE_ALARM_RATE = 1e-6
 _PILOT_RUNS = 3
@@ -58,17 +56,24 @@ def assert_no_leak(
         raise ValueError(f"owner must be a rank from 0 to {world_size - 1}, not {owner!r}")
     if runs is not None and not (is_count(runs) and runs >= _EARLY_LOOK):
         raise ValueError(f"runs must be {_EARLY_LOOK} or more to show anything, not {runs!r}")
-    if (shapes := [_map(_shape, one) for one in (secret_a, secret_b)])[0] != shapes[1]:
+    pair = secret_a, secret_b
+    if (shapes := [_map(lambda x: tuple(np.shape(x)), one) for one in pair])[0] != shapes[1]:
         raise ValueError(f"The secrets must have one shape, which is public; they have {shapes}.")
     if _map(_listed, secret_a) == _map(_listed, secret_b):
         raise ValueError("The two secrets are equal, so no view could tell them apart.")
 
-    pool = Pool()
-    try:
-        run = partial(_views, pool, fn, owner, checked, _seeds(checked.seed))
-        _compare(run, (secret_a, secret_b), runs)
-    finally:
-        pool.close()
+    seeds = random.Random(checked.seed)
+
+    def views_of(secret: Any) -> dict[int, View]:
+        __tracebackhide__ = True
+        zeros = _map(_zeros, secret)
+        inputs = per_rank(*(secret if rank == owner else zeros for rank in range(world_size)))
+        job = replace(checked, record=True, seed=seeds.getrandbits(63))
+        results = pool.run(watch, (fn, inputs, owner), {}, job).results
+        return {rank: _view(*seen) for rank, seen in enumerate(results) if rank != owner}
+
+    with closing(Pool()) as pool:
+        _compare(views_of, pair, runs)
 
 
 def _compare(
@@ -93,29 +98,6 @@ def _compare(
                     raise AssertionError(_explain(leak, rank, done))
 
 
-def _seeds(seed: int | None) -> Iterator[int]:
-    generator = np.random.default_rng(secrets.randbits(64) if seed is None else abs(seed))
-    while True:
-        yield int(generator.integers(2**63))
-
-
-def _views(
-    pool: Pool,
-    fn: Callable[[Any], object],
-    owner: int,
-    options: Options,
-    seeds: Iterator[int],
-    secret: Any,
-) -> dict[int, View]:
-    __tracebackhide__ = True
-    zeros = _map(_zeros, secret)
-    inputs = per_rank(*(secret if rank == owner else zeros for rank in range(options.world_size)))
-    outcome = pool.run(
-        watch, (fn, inputs, owner), {}, replace(options, record=True, seed=next(seeds))
-    )
-    return {rank: _view(*seen) for rank, seen in enumerate(outcome.results) if rank != owner}
-
-
 def _view(places: list[tuple[Any, ...]], values: np.ndarray) -> View:
     view, occurrences, start = {}, Counter[tuple[Any, ...]](), 0
     for kind, op, source, site, content, size in places:
@@ -136,10 +118,6 @@ def _map(convert: Callable[[Any], Any], secret: Any) -> Any:
         return convert(value)
 
     return map_leaves(checked, secret, plain=True)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(getattr(value, "shape", ()))
 
 
 def _listed(value: Any) -> Any:

@@ -27,12 +27,10 @@ def assert_matches_plaintext(
         options: those of `mpcpack.compare`. The running test's are the defaults.
     """
     __tracebackhide__ = True
+    options |= {"world_size": world_size, "gradients": gradients, "reference": reference}
     if options.get("parties") is None:
-        options = with_test_options({**options, "world_size": world_size})
-        world_size = options.pop("world_size", None)
-    comparison = compare_quietly(
-        fn, inputs, world_size, gradients=gradients, reference=reference, **options
-    )
+        options = with_test_options(options)
+    comparison = compare_quietly(fn, inputs, **options)
     if diagnosis := diagnose(comparison, atol, rtol):
         raise AssertionError(diagnosis)
     return comparison

@@ -13,9 +13,10 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.compat.patching import Method
-from mpcpack.compat.stubs import Hook, observing
+from mpcpack.compat.stubs import observing
 from mpcpack.packing.nested import leaves
 from mpcpack.runtime.identity import current_party
+from mpcpack.runtime.ranges.watcher import calling
 from mpcpack.wire.communicator import RECEIVING, PartyCommunicator
 from mpcpack.wire.sites import is_library_file, user_site
 from mpcpack.wire.steps import Steps, current_steps
@@ -59,43 +60,35 @@ def _noting_more(steps: Steps) -> AbstractContextManager[None]:
     """Adds what a party can make of its messages. A share is random until it meets the others."""
 
     def note_held(shared: Any) -> None:
-        share = _innermost(shared)
-        if share.numel():
+        if (share := _innermost(shared)).numel():
             steps.note("held", "share", None, share, user_site())
 
-    def on_sharing(init: Method) -> Method:
-        def noted(self: Any, *args: Any, **kwargs: Any) -> None:
-            init(self, *args, **kwargs)
-            note_held(self)
+    def on_sharing(init: Method, secret: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(secret, *args, **kwargs)
+        note_held(secret)
 
-        return noted
+    def on_reading(read: Method, shared: Any) -> Any:
+        if not is_library_file(sys._getframe(2).f_code.co_filename):
+            note_held(shared)
+        return read(shared)
 
-    def on_reading(share: Method) -> Method:
-        def noted(self: Any) -> Any:
-            if not is_library_file(sys._getframe(2).f_code.co_filename):
-                note_held(self)
-            return share(self)
+    def on_receiving(name: str, receive: Method, /, *args: Any, **kwargs: Any) -> Any:
+        result = receive(*args, **kwargs)
+        if name.endswith("gather") and result[0] is not None:
+            steps.note("opened", name, None, sum(result))
+        elif name.endswith("_obj"):
+            for tensor in _found_in(result, torch.Tensor):
+                steps.note("opened", name, None, tensor)
+        if not is_library_file((caller := sys._getframe(2)).f_code.co_filename):
+            for shared in _found_in(dict(caller.f_locals), _SHARED):
+                note_held(shared)
+        return result
 
-        return noted
-
-    def on_receiving(receive: Method, name: str) -> Method:
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            result = receive(*args, **kwargs)
-            if name.endswith("gather") and result[0] is not None:
-                steps.note("opened", name, None, sum(result))
-            elif name.endswith("_obj"):
-                for tensor in _found_in(result, torch.Tensor):
-                    steps.note("opened", name, None, tensor)
-            if not is_library_file((caller := sys._getframe(2)).f_code.co_filename):
-                for shared in _found_in(dict(caller.f_locals), _SHARED):
-                    note_held(shared)
-            return result
-
-        return noted
-
-    hooks: list[Hook] = [(MPCTensor, "__init__", on_sharing)]
-    hooks += [(owner, "share", on_reading) for owner in _SHARED]
-    hooks += [(PartyCommunicator, name, partial(on_receiving, name=name)) for name in RECEIVING]
+    hooks = calling(
+        (MPCTensor, "__init__", on_sharing),
+        *((owner, "share", on_reading) for owner in _SHARED),
+        *((PartyCommunicator, name, partial(on_receiving, name)) for name in RECEIVING),
+    )
     return observing("leaks", hooks)
 
 

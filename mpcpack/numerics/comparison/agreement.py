@@ -38,28 +38,10 @@ def default_tolerance(precision: int, approximations: Iterable[str]) -> Toleranc
     )
 
 
-def as_numbers(value: Any) -> torch.Tensor | None:
+def _as_numbers(value: Any) -> torch.Tensor | None:
     if isinstance(value, numpy.ndarray | numbers.Real):
         value = torch.tensor(numpy.array(value, dtype=numpy.float64))
     return value.double() if torch.is_tensor(value) else None
-
-
-def _shapes(outcome: Outcome) -> dict[str, Any]:
-    numeric = {name: as_numbers(value) for name, value in outcome.leaves().items()}
-    return {name: value if value is None else tuple(value.shape) for name, value in numeric.items()}
-
-
-def difference_in_form(plain: Outcome, other: Outcome) -> str | None:
-    """Says why two outcomes cannot be compared number by number, if they cannot."""
-    expected, got = _shapes(plain), _shapes(other)
-    if expected.keys() != got.keys():
-        return f"plaintext gives {', '.join(expected)}, but CrypTen gives {', '.join(got)}"
-    for name, shape in expected.items():
-        if shape != got[name]:
-            return f"{name} has shape {shape} in plaintext, but {got[name]} in CrypTen"
-        if shape is None and (left := plain.leaves()[name]) != (right := other.leaves()[name]):
-            return f"{name} is {left!r} in plaintext, but {right!r} in CrypTen"
-    return None
 
 
 @dataclass(frozen=True)
@@ -91,27 +73,34 @@ class Deviation:
         return bool(vanished.double().mean() >= MANY)
 
 
-def deviations(plain: Outcome, other: Outcome) -> list[Deviation]:
-    """One for each result that is not empty, and that has the same shape in both."""
-    others = other.leaves()
-    pairs = [
-        (name, as_numbers(v), as_numbers(others.get(name))) for name, v in plain.leaves().items()
-    ]
-    return [
-        Deviation(name, left, right)
-        for name, left, right in pairs
-        if left is not None and right is not None and left.shape == right.shape and left.numel()
-    ]
+class Gap:
+    """`deviations` has each result that is not empty, and that has the same shape in both runs."""
 
+    def __init__(self, plain: Outcome, other: Outcome) -> None:
+        expected, got = plain.leaves(), other.leaves()
+        self.deviations: list[Deviation] = []
+        differences = []
+        if expected.keys() != got.keys():
+            names = ", ".join(expected), ", ".join(got)
+            differences.append("plaintext gives {}, but CrypTen gives {}".format(*names))
+        for name, value in expected.items():
+            left, right = _as_numbers(value), _as_numbers(own := got.get(name))
+            shape, its = (x if x is None else tuple(x.shape) for x in (left, right))
+            if shape != its:
+                differences.append(f"{name} has shape {shape} in plaintext, but {its} in CrypTen")
+            elif left is not None and right is not None and left.numel():
+                self.deviations.append(Deviation(name, left, right))
+            elif left is None and value != own:
+                differences.append(f"{name} is {value!r} in plaintext, but {own!r} in CrypTen")
+        # Why the two cannot be compared number by number, if they cannot.
+        self.in_form = next(iter(differences), None)
 
-def largest_error(plain: Outcome, other: Outcome) -> float:
-    if difference_in_form(plain, other):
-        return math.inf
-    return max((each.errors.max().item() for each in deviations(plain, other)), default=0.0)
+    def _largest(self, each: Iterable[torch.Tensor]) -> float:
+        return math.inf if self.in_form else max((x.max().item() for x in each), default=0.0)
 
+    @property
+    def error(self) -> float:
+        return self._largest(each.errors for each in self.deviations)
 
-def largest_excess(plain: Outcome, other: Outcome, tolerance: Tolerance) -> float:
-    if difference_in_form(plain, other):
-        return math.inf
-    excesses = (each.excess(tolerance).max().item() for each in deviations(plain, other))
-    return max(excesses, default=0.0)
+    def excess(self, tolerance: Tolerance) -> float:
+        return self._largest(each.excess(tolerance) for each in self.deviations)

@@ -1,13 +1,14 @@
 """Runs a program in floats, simulated and on real parties, and says where they part."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from mpcpack.errors import MpcpackError
-from mpcpack.numerics.comparison import agreement, report
-from mpcpack.numerics.comparison.agreement import Tolerance
+from mpcpack.numerics.comparison import report
+from mpcpack.numerics.comparison.agreement import Gap, Tolerance, default_tolerance
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves
 from mpcpack.numerics.comparison.floats import FloatTensor, TorchFirst
 from mpcpack.numerics.comparison.magnification import find_magnification
@@ -68,18 +69,24 @@ class Comparison:
             name: Gradient(value, self._outcomes[1].gradients.get(name), encrypted.gradients[name])
             for name, value in plain.gradients.items()
         }
-        self.max_error: float = agreement.largest_error(plain, encrypted)
+        self.max_error: float = self._real.error
         self.ranges: list[Range] = [each for each in range_log.ranges.values() if each.calls]
         self.truncation_probability: float = range_log.truncation_probability
         self.findings: list[Finding] = (
             range_log.findings or self._blamed(range_log) or self._magnified()
         )
 
+    @property
+    def _predicted(self) -> Gap:
+        return Gap(self._outcomes[0], self._outcomes[1])
+
+    @property
+    def _real(self) -> Gap:
+        return Gap(self._outcomes[0], self._outcomes[2])
+
     def _blamed(self, range_log: RangeLog) -> list[Finding]:
         """Rounding away part of a tensor is routine, and a fault only if the result shows it."""
-        plain, simulated, _ = self._outcomes
-        results = agreement.deviations(plain, simulated)
-        suspects = list(range_log.suspects.values())
+        results, suspects = self._predicted.deviations, list(range_log.suspects.values())
         if any(each.is_far_off for each in results):
             return suspects[:1]
         if any(each.has_vanished_values for each in results):
@@ -87,13 +94,8 @@ class Comparison:
         return []
 
     def _magnified(self) -> list[Finding]:
-        plain, *others = self._outcomes
         tolerance = self._tolerance()
-        if any(
-            agreement.difference_in_form(plain, other)
-            or agreement.largest_excess(plain, other, tolerance) <= 1
-            for other in others
-        ):
+        if any(gap.in_form or gap.excess(tolerance) <= 1 for gap in (self._predicted, self._real)):
             return []
         return find_magnification(self._calibration, tolerance)
 
@@ -101,7 +103,7 @@ class Comparison:
         if atol is None and rtol is None:
             bits = self._calibration.settings[PRECISION]
             bits = min(bits, 16) if self._is_native else bits
-            return agreement.default_tolerance(bits, self._calibration.approximations)
+            return default_tolerance(bits, self._calibration.approximations)
         return Tolerance(atol or 0.0, rtol or 0.0)
 
     def recommend(self, atol: float | None = None, rtol: float | None = None) -> Recommendation:
@@ -112,10 +114,9 @@ class Comparison:
         return self._calibration.recommend(self._tolerance(atol, rtol))
 
     def __str__(self) -> str:
-        plain, _, encrypted = self._outcomes
-        sections = [report.results_table(*self._outcomes)]
-        if difference := agreement.difference_in_form(plain, encrypted):
-            sections.append(f"The results differ in form: {difference}.")
+        sections = [report.results_table(self._predicted, real := self._real)]
+        if real.in_form:
+            sections.append(f"The results differ in form: {real.in_form}.")
         sections.append(report.ranges_table(self.ranges))
         sections += map(str, self.findings)
         if not self._has_secrets:
@@ -127,7 +128,7 @@ class Comparison:
                 f" A truncation fails with probability {self.truncation_probability:.1g} per run."
             )
             sections.append("No findings." + ("" if self._is_native else risk))
-            if any(each.is_far_off for each in agreement.deviations(plain, encrypted)):
+            if any(each.is_far_off for each in real.deviations):
                 sections.append(
                     "The results are far apart all the same. Look for secret randomness, for data "
                     "that differs by rank, or for a method that differs from torch's."
@@ -160,7 +161,7 @@ def _run_plain(
     """A function with a branch of its own for plaintext may mean torch's `argmax`, or `max`."""
     try:
         plain = program.run_plain(settings, world_size, FloatTensor)
-        if agreement.difference_in_form(plain, simulated):
+        if Gap(plain, simulated).in_form:
             return program.run_plain(settings, world_size, TorchFirst)
         return plain
     except Exception as failure:
@@ -174,8 +175,8 @@ def _run_plain(
 def compare_quietly(
     fn: Any,
     inputs: tuple[Any, ...],
-    world_size: int | None,
     *,
+    world_size: int | None = None,
     gradients: bool = False,
     reference: Any = None,
     parties: Parties | None = None,
@@ -187,12 +188,13 @@ def compare_quietly(
         world_size = 2 if world_size is None else world_size
         engine = parse_options(world_size, {**options, "config": config}).engine
         settings = active_settings(config, engine)
+        run: Any = partial(launch, world_size=world_size, config=config, **options)
     else:
         if options or world_size not in (None, parties.world_size):
             given = ", ".join(options) or "world_size"
             raise TypeError(f"With parties=, give {given} to Parties() instead.")
-        world_size = parties.world_size
-        settings = parties.run(active_settings, config)[0]
+        world_size, run = parties.world_size, parties.run
+        settings = run(active_settings, config)[0]
 
     if not (reference is None or callable(reference)):
         raise TypeError(f"reference must be a function of the inputs, not {reference!r:.60}.")
@@ -205,12 +207,7 @@ def compare_quietly(
         plain = program.run_reference(fn if reference is None else reference)
     else:
         plain = _run_plain(program, simulated, settings, world_size)
-    if parties is None:
-        outcomes = launch(
-            _run_encrypted, program, settings, world_size=world_size, config=config, **options
-        )
-    else:
-        outcomes = parties.run(_run_encrypted, program, settings)
+    outcomes = run(_run_encrypted, program, settings)
     used = frozenset(range_log.approximations)
     calibration = Calibration(program, plain, settings, world_size, used)
     return Comparison(calibration, simulated, _most_complete(outcomes), range_log)
@@ -228,7 +225,7 @@ def compare(fn: Any, *inputs: Any, world_size: int | None = None, **options: Any
             `reference=` for the plain function, where `fn` works on shares.
     """
     __tracebackhide__ = True
-    comparison = compare_quietly(fn, inputs, world_size, **options)
+    comparison = compare_quietly(fn, inputs, world_size=world_size, **options)
     print(comparison)
     return comparison
 
@@ -237,24 +234,17 @@ def diagnose(comparison: Comparison, atol: float | None, rtol: float | None) -> 
     """Why the encrypted run does not match the plain one, or None if it does."""
     if not comparison._has_secrets:
         return _NO_SECRETS
-    plain, simulated, encrypted = comparison._outcomes
-    tolerance = comparison._tolerance(atol, rtol)
-    problems = [
-        report.mismatch_line(each, tolerance)
-        for each in agreement.deviations(plain, encrypted)
-        if each.excess(tolerance).max() > 1
-    ]
-    if difference := agreement.difference_in_form(plain, encrypted):
-        problems.append(difference)
-    if not problems:
-        if any(each.kind == "truncation" for each in comparison.findings):
+    real, tolerance = comparison._real, comparison._tolerance(atol, rtol)
+    kinds = {each.kind for each in comparison.findings}
+    if real.excess(tolerance) <= 1:
+        if "truncation" in kinds:
             return f"The encrypted run matches plaintext only by luck.\n\n{comparison}"
         return None
-    text = f"The encrypted run does not match plaintext: {problems[0]}.\n\n{comparison}"
-    if not comparison._is_simulated:
+    wrong = [each for each in real.deviations if each.excess(tolerance).max() > 1]
+    problem = report.mismatch_line(wrong[0], tolerance) if wrong else real.in_form
+    text = f"The encrypted run does not match plaintext: {problem}.\n\n{comparison}"
+    if real.in_form or kinds - {"magnification"} or not comparison._is_simulated:
         return text
-    if difference or any(each.kind != "magnification" for each in comparison.findings):
-        return text
-    if agreement.largest_excess(plain, simulated, tolerance) <= 1:
+    if comparison._predicted.excess(tolerance) <= 1:
         text += "\nThe simulation does match, so the cause is chance or the real parties."
     return f"{text}\n{comparison.recommend(tolerance.atol, tolerance.rtol)}"

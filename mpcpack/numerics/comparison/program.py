@@ -1,9 +1,8 @@
 """A user's function or model with its inputs, ready to run in floats, simulated or encrypted."""
 
 import copy
-import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -21,6 +20,7 @@ from mpcpack.models.language import is_language_model
 from mpcpack.models.torch_copies import copy_module
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebind
 from mpcpack.numerics.comparison.floats import computing_in_floats
+from mpcpack.numerics.random_state import RandomState, drawing_from, random_state
 from mpcpack.numerics.settings import Settings, active_settings
 from mpcpack.numerics.simulation.simulator import simulating
 from mpcpack.runtime.shipping.calls import PerRank
@@ -35,20 +35,6 @@ class Outcome(NamedTuple):
     def leaves(self) -> dict[str, Any]:
         gradients = {f"gradient of {name}": value for name, value in self.gradients.items()}
         return dict(named_leaves(self.output, "output")) | gradients
-
-
-def _random_state() -> tuple[Any, ...]:
-    return torch.get_rng_state(), numpy.random.get_state(), random.getstate()
-
-
-@contextmanager
-def _drawing_from(state: tuple[Any, ...]) -> Iterator[None]:
-    setters: Any = torch.set_rng_state, numpy.random.set_state, random.setstate
-    with ExitStack() as restore:
-        for setter, before, wanted in zip(setters, _random_state(), state, strict=True):
-            restore.callback(setter, before)
-            setter(wanted)
-        yield
 
 
 def _once_each(swap: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -144,14 +130,6 @@ def _opened_output(value: Any) -> Any:
     return _opened(value)
 
 
-def _encrypted(tensor: torch.Tensor, requires_grad: bool) -> Any:
-    return crypten.cryptensor(tensor.detach(), requires_grad=requires_grad)
-
-
-def _unchanged(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_(requires_grad)
-
-
 def _backward(output: Any, sources: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Differentiates a fixed random mix of the outputs: a plain sum hides a softmax's gradient."""
     generator = torch.Generator().manual_seed(0)
@@ -181,16 +159,16 @@ class Program:
     fn: Any
     inputs: tuple[Any, ...]
     gradients: bool
-    random_state: tuple[Any, ...]
+    random_state: RandomState
 
     def run(self) -> Outcome:
         """Runs on whatever CrypTen stands for now: real parties, or a simulation."""
         with crypten.enable_grad():
-            return self._run(self.fn, _encrypted)
+            return self._run(self.fn)
 
     def run_plain(self, settings: Settings, world_size: int, kind: type[torch.Tensor]) -> Outcome:
         with simulating(settings, world_size), computing_in_floats(kind):
-            return self._run(self.fn, _encrypted)
+            return self._run(self.fn)
 
     def run_reference(self, reference: Any) -> Outcome:
         """Runs a function of torch's tensors, or the module that `fn` was converted from."""
@@ -200,9 +178,9 @@ class Program:
             computing_in_floats(torch.Tensor),
             torch.set_grad_enabled(self.gradients or not is_module),
         ):
-            return self._run(copy_module(reference).eval() if is_module else reference, _unchanged)
+            return self._run(copy_module(reference).eval() if is_module else reference)
 
-    def _run(self, fn: Any, share: Callable[[torch.Tensor, bool], Any]) -> Outcome:
+    def _run(self, fn: Any) -> Outcome:
         __tracebackhide__ = True
         used_models = [fn] if isinstance(fn, torch.nn.Module) else []
         tensors = [leaf for _, leaf in named_leaves(self.inputs, "") if torch.is_tensor(leaf)]
@@ -220,9 +198,10 @@ class Program:
         def encrypt_input(value: Any) -> Any:
             if not torch.is_tensor(value):
                 return encrypt_model(value)
-            return share(value, value.requires_grad or (all_inputs and value.is_floating_point()))
+            requires_grad = value.requires_grad or (all_inputs and value.is_floating_point())
+            return crypten.cryptensor(value.detach(), requires_grad=requires_grad)
 
-        with _drawing_from(self.random_state), _undoing_encryption():
+        with drawing_from(self.random_state), _undoing_encryption():
             inputs = map_leaves(encrypt_input, self.inputs)
             output = rebind(encrypt_model, fn)(*inputs)
             if isinstance(self.fn, ConvertedModel) and is_language_model(self.fn.program):
@@ -244,11 +223,11 @@ def _sources(inputs: Any, used_models: list[Any]) -> dict[str, Any]:
 def prepare(fn: Any, inputs: tuple[Any, ...], gradients: bool = False) -> Program:
     if not callable(fn):
         raise TypeError(f"Expected a function or a model as the first argument, not {fn!r:.60}.")
-    state = _random_state()
+    state = random_state()
     plain_copy = _once_each(_plain_copy)
     inputs = map_leaves(lambda value: _plain_input(plain_copy(value)), inputs)
     if isinstance(fn, torch.nn.Module):
-        with _drawing_from(state):
+        with drawing_from(state):
             inputs = map_leaves(partial(_in_dtype_of, fn), inputs)
             fn = trace(copy_module(fn).eval(), inputs)
     elif isinstance(fn, crypten.nn.Module):

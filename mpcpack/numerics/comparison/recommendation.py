@@ -5,12 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mpcpack.numerics.comparison.agreement import (
-    Tolerance,
-    deviations,
-    largest_error,
-    largest_excess,
-)
+from mpcpack.numerics.comparison.agreement import Gap, Tolerance
 from mpcpack.numerics.comparison.program import Outcome, Program
 from mpcpack.numerics.comparison.tuning import tune
 from mpcpack.numerics.ranges.approximations import APPROXIMATIONS
@@ -71,7 +66,7 @@ class Calibration:
         excesses = []
         for seed in _SEEDS:
             with simulating(settings, self.world_size, seed):
-                excesses.append(largest_excess(self.plain, self.program.run(), tolerance))
+                excesses.append(Gap(self.plain, self.program.run()).excess(tolerance))
             if excesses[-1] > 1:
                 return excesses[-1]
         return max(2 * max(excesses) - min(excesses), 1.1 * max(excesses))
@@ -84,7 +79,7 @@ class Calibration:
         outcome, log = self.monitored(changes)
         overflows = any(each.headroom <= 0 for each in log.ranges.values())
         risk = 1.0 if overflows else log.truncation_probability
-        return _Attempt(changes, excess, largest_error(self.plain, outcome), risk)
+        return _Attempt(changes, excess, Gap(self.plain, outcome).error, risk)
 
     def _attempts(self, tolerance: Tolerance) -> Iterator[_Attempt]:
         """Fewer bits while the values are too large, or more while they are not."""
@@ -101,7 +96,7 @@ class Calibration:
                 return
 
     def recommend(self, tolerance: Tolerance) -> Recommendation:
-        if not all(each.plain.isfinite().all() for each in deviations(self.plain, self.plain)):
+        if Gap(self.plain, self.plain).error == math.inf:
             text = f"No setting meets {tolerance}: the plain result holds NaN or infinity."
             return Recommendation(None, math.inf, math.nan, text)
         tried = []

@@ -1,35 +1,22 @@
 """Lays a comparison out as text."""
 
-import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from mpcpack.numerics.comparison.agreement import Deviation, Tolerance, deviations
-from mpcpack.numerics.comparison.program import Outcome
+from mpcpack.numerics.comparison.agreement import Deviation, Gap, Tolerance
 from mpcpack.numerics.ranges.range_log import Range
 from mpcpack.runtime.ranges.findings import interval_text
 
 _MOST_ROWS = 12
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    table = Table(*headings, box=box.MARKDOWN, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    if not table.row_count:
-        return ""
-    text = io.StringIO()
-    # Wide, because a wrapped or shortened number is worse than a long line.
-    Console(
-        file=text, width=400, markup=False, emoji=False, color_system=None, force_jupyter=False
-    ).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    head, *lines = (" | ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *rows))
+    return "\n".join([head, "-|-".join("-" * width for width in widths), *lines]) if rows else ""
 
 
 def _index_of_largest(values: torch.Tensor) -> tuple[int, ...]:
@@ -41,10 +28,10 @@ def _element(name: str, index: tuple[int, ...]) -> str:
     return f"{name}{list(index)}" if index else name
 
 
-def results_table(plain: Outcome, simulated: Outcome, encrypted: Outcome) -> str:
+def results_table(simulated: Gap, encrypted: Gap) -> str:
     """For each result, the element at which the real run is furthest from plaintext."""
-    predictions = {each.name: each.other for each in deviations(plain, simulated)}
-    results = deviations(plain, encrypted)
+    predictions = {each.name: each.other for each in simulated.deviations}
+    results = encrypted.deviations
     if len(results) > _MOST_ROWS:
         results = sorted(results, key=lambda each: -each.errors.max().item())[:_MOST_ROWS]
     rows = []

@@ -193,7 +193,7 @@ class Monitor(Watcher):
 def monitoring(traces: bool = False) -> Iterator[Monitor]:
     """Records every operation in the block. With real parties, all of them must enter it."""
     monitor = Monitor(traces)
-    hooks = [
+    hooks: list[tuple[Any, str, Method]] = [
         *((MPCTensor, name, partial(monitor.method, name)) for name in _METHODS),
         (MPCTensor, "__init__", monitor.encryption),
         (Call, "run", monitor.torch_call),
@@ -202,8 +202,8 @@ def monitoring(traces: bool = False) -> Iterator[Monitor]:
     ]
     for owner, name, _ in hooks:
         observable(owner, name)
-    guarded = calling(*((*at, partial(monitor.if_innermost, hook)) for *at, hook in hooks))
-    with tracking_layers(), monitor.watching(), observing("ranges", guarded):
+    guarded = [(owner, name, partial(monitor.if_innermost, hook)) for owner, name, hook in hooks]
+    with tracking_layers(), monitor.watching(), observing("ranges", calling(*guarded)):
         yield monitor
 
 

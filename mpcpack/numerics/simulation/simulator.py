@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import crypten
-from crypten.communicator import Communicator
+from crypten.communicator import InProcessCommunicator
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver, converters
 
@@ -30,7 +30,7 @@ class NeedsParties(MpcpackError):
     """The function exchanges messages that a simulation cannot stand in for."""
 
 
-class _LoneCommunicator(Communicator):
+class _LoneCommunicator(InProcessCommunicator):
     """Holds the only share that is not zero, so that every collective returns its input."""
 
     rank = 0
@@ -39,18 +39,6 @@ class _LoneCommunicator(Communicator):
         self.world_size = world_size
         self._name = "rank0"
         self.reset_communication_stats()
-
-    def get_world_size(self) -> int:
-        return self.world_size
-
-    def get_rank(self) -> int:
-        return self.rank
-
-    def get_name(self) -> str:
-        return self._name
-
-    def set_name(self, name: str) -> None:
-        self._name = name
 
     def barrier(self) -> None:
         pass

@@ -19,7 +19,6 @@ from mpcpack.wire.conditions import is_number
 
 _LIMITS = "max_rounds", "max_bytes"
 _NAMES = (*OPTION_NAMES, "fresh", *_LIMITS)
-_PARAMETER = "_mpc_{}"
 
 
 class Plan(NamedTuple):
@@ -69,26 +68,25 @@ def expand_lists(metafunc: pytest.Metafunc) -> None:
     for name in _NAMES:
         values = given.get(name, ())
         if _is_list_of_choices(name, values) and len(values):
-            labels = [_label(name, value, place) for place, value in enumerate(values)]
-            metafunc.fixturenames.append(_PARAMETER.format(name))
-            metafunc.parametrize(_PARAMETER.format(name), list(values), ids=labels)
+            # Each test gets its value in a marker of its own, which is closer than the list's.
+            tests = [
+                pytest.param(x, id=_label(name, x, place), marks=pytest.mark.mpc(**{name: x}))
+                for place, x in enumerate(values)
+            ]
+            metafunc.fixturenames.append(f"_mpc_{name}")
+            metafunc.parametrize(f"_mpc_{name}", tests)
 
 
 def marked_options(item: pytest.Function) -> dict[str, Any]:
-    given = _merged(item)
-    refuse_unknown(given, _NAMES)
-    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    refuse_unknown(given := _merged(item), _NAMES)
     for name, value in given.items():
-        if not _is_list_of_choices(name, value):
-            continue
-        if not len(value):
-            raise ValueError(f"{name} is an empty list, which would run no test.")
-        if _PARAMETER.format(name) not in chosen:
+        if _is_list_of_choices(name, value):
             raise ValueError(
                 f"{name} must be a single value here. A list works only in the marker of a "
                 "function, class or module that pytest can parametrize, not in unittest classes."
+                if len(value)
+                else f"{name} is an empty list, which would run no test."
             )
-        given[name] = chosen[_PARAMETER.format(name)]
     return given
 
 

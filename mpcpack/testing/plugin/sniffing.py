@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
+from glob import glob
 from itertools import islice
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def _entries(config: pytest.Config, arguments: list[str]) -> Iterator[str | None
     here = config.invocation_params.dir
     roots = [here / argument.partition("::")[0] for argument in arguments]
     if not roots and here == config.rootpath:
-        roots = [path for pattern in config.getini("testpaths") for path in _matches(here, pattern)]
+        found = (glob(each, root_dir=here, recursive=True) for each in config.getini("testpaths"))
+        roots = [here / path for paths in found for path in paths]
     patterns, unwanted = config.getini("python_files"), config.getini("norecursedirs")
     for root in roots or [here]:
         if os.path.isfile(root):
@@ -47,12 +49,6 @@ def _entries(config: pytest.Config, arguments: list[str]) -> Iterator[str | None
             for name in files:
                 is_test = name.endswith(".py") and any(fnmatch(name, p) for p in patterns)
                 yield os.path.join(folder, name) if is_test else None
-
-
-def _matches(folder: Path, pattern: str) -> list[Path]:
-    from glob import glob
-
-    return [folder / path for path in glob(pattern, root_dir=folder, recursive=True)]
 
 
 def expects_mpc_tests(config: pytest.Config) -> bool:

@@ -45,7 +45,7 @@ class Listener(Console):
         self._failed_inline = False
         self._debugging = False
         self._post_mortem: Ending | None = None
-        self.endings: dict[Subtest | None, list[Ending]] = defaultdict(list)
+        self.endings: dict[Any, list[Ending]] = defaultdict(list)  # by Subtest, and None
         self.opened_debugger = False
         self.quit_debugger = False
 

@@ -4,12 +4,14 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import pytest
 
-from mpcpack.testing.plugin.rank.side_effects import SideEffects
+from mpcpack.testing.plugin.rank.namespaces import globals_of
+from mpcpack.testing.plugin.rank.side_effects import with_side_effects
 from mpcpack.wire.steps import off_the_record
 
 
@@ -65,27 +67,24 @@ def _run_to_end(generator: Iterator[Any], name: str) -> None:
             raise ValueError(f"The fixture {name!r} has more than one yield.")
 
 
-_shared: dict[int, tuple[Any, SideEffects, ExitStack]] = {}
+_shared: dict[int, tuple[Callable[[], Any], ExitStack]] = {}
 
 
 def set_up(key: int, fixture: RankFixture, cls: type | None) -> None:
     """The job that sets up a shared fixture, which this rank then keeps under `key`."""
     with Fixtures() as fixtures:
         fixtures.resolve(fixture.arguments)
-        with SideEffects(fixture.function, cls) as effects:
-            value = fixtures.value(fixture)
-        _shared[key] = value, effects, fixtures.pop_all()
+        make, namespace = partial(fixtures.value, fixture), globals_of(fixture.function)
+        _shared[key] = with_side_effects(make, namespace, cls), fixtures.pop_all()
 
 
 def shared_value(key: int) -> Any:
-    value, effects, _ = _shared[key]
-    effects.repeat()
-    return value
+    return _shared[key][0]()
 
 
 def tear_down(key: int) -> None:
-    _, effects, cleanup = _shared.pop(key)
-    effects.repeat()
+    repeat_side_effects, cleanup = _shared.pop(key)
+    repeat_side_effects()
     cleanup.close()
 
 

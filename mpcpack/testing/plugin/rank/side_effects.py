@@ -13,66 +13,57 @@ from crypten.config import cfg
 
 from mpcpack.compat.parties import config_snapshot
 from mpcpack.compat.settings import flatten
-from mpcpack.testing.plugin.rank.namespaces import globals_of
-
-_MODES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-    "folder": (os.getcwd, os.chdir),
-    "path": (lambda: list(sys.path), lambda path: sys.path.__setitem__(slice(None), path)),
-    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "torch's grad": (torch.is_grad_enabled, torch.set_grad_enabled),
-    "CrypTen's grad": (lambda: crypten.CrypTensor.AUTOGRAD_ENABLED, crypten.set_grad_enabled),
-}
 
 
-def _settings() -> dict[tuple[str, str], Any]:
-    return {
-        **{("mode", name): read() for name, (read, _) in _MODES.items()},
-        **{("variable", name): value for name, value in os.environ.items()},
-        **{("config", name): value for name, value in flatten(config_snapshot())},
-    }
+def _set_path(path: list[str]) -> None:
+    sys.path[:] = path
 
 
-def _change(kind: str, name: str, value: Any) -> None:
-    if kind == "mode":
-        _MODES[name][1](value)
-    elif kind == "config":
-        setattr(cfg, name, value)
-    elif value is None:
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
         del os.environ[name]
     else:
         os.environ[name] = value
+
+
+def _settings() -> dict[tuple[Any, ...], Any]:
+    """Each value under the function that sets it, and that function's other arguments."""
+    return {
+        (os.chdir,): os.getcwd(),
+        (_set_path,): list(sys.path),
+        (torch.set_default_dtype,): torch.get_default_dtype(),
+        (torch.set_grad_enabled,): torch.is_grad_enabled(),
+        (crypten.set_grad_enabled,): crypten.CrypTensor.AUTOGRAD_ENABLED,
+        **{(_set_variable, name): value for name, value in os.environ.items()},
+        **{(cfg.__setattr__, name): value for name, value in flatten(config_snapshot())},
+    }
 
 
 def _rebound(before: dict[str, Any], after: Any) -> dict[str, Any]:
     return {name: one for name, one in after.items() if before.get(name, before) is not one}
 
 
-class SideEffects:
-    """Notes the changes of its block to settings, to the fixture's globals and to `cls`."""
+def with_side_effects(
+    set_up: Callable[[], Any], namespace: dict[str, Any], cls: type | None
+) -> Callable[[], Any]:
+    """Runs `set_up`. The result gives its value, and first repeats what it changed."""
+    attributes = vars(cls) if cls else {}
+    before, old_globals, old_attributes = _settings(), dict(namespace), dict(attributes)
+    value, after = set_up(), _settings()
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    new_globals = _rebound(old_globals, namespace)
+    new_attributes = _rebound(old_attributes, attributes)
 
-    def __init__(self, function: Callable[..., Any], cls: type | None) -> None:
-        self._namespace = globals_of(function)
-        self._class = cls
-        self._class_names = partial(vars, cls) if cls else dict
-
-    def __enter__(self) -> "SideEffects":
-        self._before = _settings(), dict(self._namespace), dict(self._class_names())
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        (before, names, attributes), after = self._before, _settings()
-        both = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
-        self._changed = {key: (old, new) for key, (old, new) in both.items() if old != new}
-        self._globals = _rebound(names, self._namespace)
-        self._attributes = _rebound(attributes, self._class_names())
-
-    def repeat(self) -> None:
-        present = _settings() if self._changed else {}
-        for key, (old, new) in self._changed.items():
-            if present.get(key) == old:  # or else a narrower fixture has had the last word
-                _change(*key, new)
-        module = sys.modules.get(self._namespace.get("__name__", ""))
+    def repeat() -> Any:
+        present = _settings() if changed else {}
+        for key in changed:
+            if present.get(key) == before.get(key):  # or else a narrower fixture had the last word
+                partial(*key)(after.get(key))
+        module = sys.modules.get(namespace.get("__name__", ""))
         if module is not None and not inspect.ismodule(module):  # this job's copy of it
-            vars(module).update(self._globals)
-        for name, value in self._attributes.items():
-            setattr(self._class, name, value)
+            vars(module).update(new_globals)
+        for name, attribute in new_attributes.items():
+            setattr(cls, name, attribute)
+        return value
+
+    return repeat
