@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import inherit
 from mpcpack.compat.calls import moves, writes
+from mpcpack.compat.calls.torch_calls import has_secret
 from mpcpack.compat.dtypes import dtype_of, label_of, set_dtype, undeclared
 from mpcpack.compat.tensors.engine import is_native
 from mpcpack.secret import layout
@@ -248,8 +249,10 @@ def _name_of(function: Callable[..., Any], given: str) -> str:
 
 
 def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
-    """`function(*args, **kwargs)`, where some of the tensors are secret."""
+    """`function(*args, **kwargs)`, where any of the tensors may be secret."""
     __tracebackhide__ = True
+    if args and isinstance(args[0], Tensor) and not has_secret((args, *kwargs.values())):
+        return function(*args, **kwargs)  # the plain run of `compare` has CrypTen's methods too
     try:
         if reason := refusals.CALLS.get(getattr(function, "__name__", "")):
             raise Refusal(reason)

@@ -21,9 +21,9 @@ from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import observable, observing
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.numerics.comparison.captures import map_leaves
-from mpcpack.runtime.ranges.rules import RULES
 from mpcpack.runtime.ranges.watcher import calling
 from mpcpack.torch_ops.coercion import coerce
+from mpcpack.torch_ops.methods import TABLE
 
 observable(ConvertedModel, "encrypt", "forward")
 
@@ -69,27 +69,6 @@ def _rappor_loss(x: Any, target: Any, alpha: float, skip_forward: bool = False) 
     return functional.binary_cross_entropy(probability, target.to(x.dtype))
 
 
-def _batchnorm(
-    x: Any,
-    weight: Any,
-    bias: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    training: bool = False,
-    eps: float = 1e-5,
-    momentum: float = 0.1,
-    inv_var: Any = None,
-) -> Any:
-    return functional.batch_norm(
-        x, running_mean, running_var, weight, bias, training, momentum, eps
-    )
-
-
-def _hardtanh(x: Any, min_value: float = -1, max_value: float = 1, **options: Any) -> Any:
-    options = {"min_val": min_value, "max_val": max_value} | options
-    return functional.hardtanh(x, **options)
-
-
 def _max_pool2d(x: Any, kernel_size: Any, padding: Any = 0, stride: Any = None, **kw: Any) -> Any:
     return functional.max_pool2d(x, kernel_size, stride, padding, **kw)
 
@@ -108,17 +87,6 @@ def _polynomial(x: Any, coeffs: Any, func: str = "mul") -> Any:
     return sum(map(mul, coeffs, accumulate(repeat(x), getattr(torch, func))))
 
 
-def _convolution(name: str) -> Callable[..., Any]:
-    """CrypTen's take no bias, and its conv1d has the padding first."""
-    order = ("padding", "stride") if name == "conv1d" else ("stride", "padding")
-
-    def convolve(x: Any, kernel: Any, *args: Any, **options: Any) -> Any:
-        options |= zip((*order, "dilation", "groups"), args, strict=False)
-        return getattr(torch, name)(x, kernel, **options)
-
-    return convolve
-
-
 def _plain_text(x: Any, dst: int | None = None) -> torch.Tensor:
     return x.detach().clone().as_subclass(torch.Tensor)
 
@@ -131,15 +99,13 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("add", "__add__"), _counting),
     "argmax": _argmax,
     "argmin": _argmin,
-    "batchnorm": _batchnorm,
     "binary_cross_entropy": _loss(functional.binary_cross_entropy),
     "binary_cross_entropy_with_logits": _loss(functional.binary_cross_entropy_with_logits),
-    **{name: _convolution(name) for name in RULES if name.startswith("conv")},
+    **{name: TABLE[name] for name in TABLE if name.startswith(("batchnorm", "conv", "hardtanh"))},
     "cossin": lambda x: (x.cos(), x.sin()),
     "cross_entropy": _loss(functional.cross_entropy),
     "dot": lambda x, y, weights=None: (x * y * (1 if weights is None else weights)).sum(),
     "get_plain_text": _plain_text,
-    "hardtanh": _hardtanh,
     "inv_sqrt": lambda x: x.rsqrt(),
     "log": lambda x, input_in_01=False: torch.log(x),
     "max": _extreme(torch.max, _argmax),

@@ -2,17 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from functools import cache, partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import crypten
 import crypten.communicator as comm
 import numpy
 import torch
 
+from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import observing
 from mpcpack.models.conversion import trace
 from mpcpack.models.graph import ConvertedModel
@@ -23,6 +24,7 @@ from mpcpack.numerics.comparison.floats import computing_in_floats
 from mpcpack.numerics.random_state import RandomState, drawing_from, random_state
 from mpcpack.numerics.settings import Settings, active_settings
 from mpcpack.numerics.simulation.simulator import simulating
+from mpcpack.runtime.ranges.watcher import calling
 from mpcpack.runtime.shipping.calls import PerRank
 
 
@@ -37,39 +39,29 @@ class Outcome(NamedTuple):
         return dict(named_leaves(self.output, "output")) | gradients
 
 
-def _once_each(swap: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Keeps a model that is referred to twice as one model."""
-    done: dict[int, Any] = {}
-
-    def swap_once(value: Any) -> Any:
-        if id(value) not in done:
-            done[id(value)] = value, swap(value)
-        return done[id(value)][1]
-
-    return swap_once
-
-
 @contextmanager
 def _undoing_encryption() -> Iterator[None]:
     """Puts back the models that a function encrypts, since some are out of `rebind`'s sight."""
-    saved: dict[Any, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
 
-    def saving_first(encrypt: Callable[..., Any]) -> Callable[..., Any]:
-        def save_and_encrypt(model: Any, *args: Any, **kwargs: Any) -> Any:
-            for module in () if model in saved else model.modules():
-                tables = vars(module), module._parameters, module._buffers
-                saved.setdefault(module, [(table, dict(table)) for table in tables])
-            return encrypt(model, *args, **kwargs)
+    @cache
+    def save(module: crypten.nn.Module) -> None:
+        for table in (vars(module), module._parameters, module._buffers):
+            undo.enter_context(mock.patch.dict(table))
 
-        return save_and_encrypt
+    def save_first(encrypt: Method, model: crypten.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        for module in model.modules():
+            save(module)
+        return encrypt(model, *args, **kwargs)
 
-    try:
-        with observing("plaintext", [(crypten.nn.Module, "encrypt", saving_first)]):
-            yield
-    finally:
-        for table, contents in chain.from_iterable(saved.values()):
-            table.clear()
-            table.update(contents)
+    hooks = calling((crypten.nn.Module, "encrypt", save_first))
+    with ExitStack() as undo, observing("plaintext", hooks):
+        yield
+
+
+def _on_models(swap: Callable[[crypten.nn.Module], Any]) -> Callable[[Any], Any]:
+    """Keeps a model that is referred to twice as one model."""
+    once = cache(swap)
+    return lambda value: once(value) if isinstance(value, crypten.nn.Module) else value
 
 
 def _plain_model(model: Any) -> Any:
@@ -87,13 +79,13 @@ def _plain_model(model: Any) -> Any:
     return model
 
 
-def _plain_copy(value: Any) -> Any:
+def _not_secret(value: Any) -> Any:
     if isinstance(value, crypten.CrypTensor):
         raise TypeError(
             "The function was given, or refers to, a tensor that is already encrypted. "
             "Pass the plain tensor as an input: each run encrypts it by itself."
         )
-    return _plain_model(value) if isinstance(value, crypten.nn.Module) else value
+    return value
 
 
 def _plain_input(value: Any) -> Any:
@@ -186,10 +178,8 @@ class Program:
         tensors = [leaf for _, leaf in named_leaves(self.inputs, "") if torch.is_tensor(leaf)]
         all_inputs = self.gradients and not any(tensor.requires_grad for tensor in tensors)
 
-        @_once_each
-        def encrypt_model(value: Any) -> Any:
-            if not isinstance(value, crypten.nn.Module):
-                return value
+        @_on_models
+        def encrypt_model(value: crypten.nn.Module) -> crypten.nn.Module:
             used_models.append(model := copy.deepcopy(value).encrypt())
             for parameter in model.parameters() if self.gradients else ():
                 parameter.requires_grad = True
@@ -224,8 +214,8 @@ def prepare(fn: Any, inputs: tuple[Any, ...], gradients: bool = False) -> Progra
     if not callable(fn):
         raise TypeError(f"Expected a function or a model as the first argument, not {fn!r:.60}.")
     state = random_state()
-    plain_copy = _once_each(_plain_copy)
-    inputs = map_leaves(lambda value: _plain_input(plain_copy(value)), inputs)
+    plain_copy = _on_models(_plain_model)
+    inputs = map_leaves(lambda value: _plain_input(plain_copy(_not_secret(value))), inputs)
     if isinstance(fn, torch.nn.Module):
         with drawing_from(state):
             inputs = map_leaves(partial(_in_dtype_of, fn), inputs)
@@ -233,5 +223,5 @@ def prepare(fn: Any, inputs: tuple[Any, ...], gradients: bool = False) -> Progra
     elif isinstance(fn, crypten.nn.Module):
         fn = plain_copy(fn).eval()
     else:
-        fn = rebind(plain_copy, fn)
+        fn = rebind(lambda value: plain_copy(_not_secret(value)), fn)
     return Program(fn, inputs, gradients, state)

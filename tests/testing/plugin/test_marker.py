@@ -110,7 +110,7 @@ DEFAULTS = """
 
     def test_transport(party):
         from mpcpack.wire.steps import current_steps
-        assert any("Shm" in type(v).__name__ for v in vars(current_steps("").mailbox).values())
+        assert any("Shm" in type(v).__name__ for v in current_steps("").mailbox.links.values())
 """
 
 

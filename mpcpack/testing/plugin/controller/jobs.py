@@ -89,9 +89,9 @@ class Jobs:
             partial(running_with, inherited(plan.options)),
             partial(warning_of_uncaught_exceptions, tracebacks.start_of(self._item)),
         ]
-        parties = plan.options.world_size, plan.inline_rank
-        messengers = Relay(self._config), Reporter(self._item)
-        return Harness(fn, *parties, *messengers, transfer.patches(), needs, checks)
+        relay, reporter, patches = Relay(self._config), Reporter(self._item), transfer.patches()
+        size = plan.options.world_size
+        return Harness(fn, size, plan.inline_rank, relay, reporter, patches, needs, checks)
 
     def _send(
         self,

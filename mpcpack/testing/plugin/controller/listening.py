@@ -6,7 +6,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -95,22 +94,16 @@ class Listener(Console):
     def for_example(self, rank: int, method: str, *arguments: Any) -> Any:
         return getattr(self._example, method)(rank, *arguments)
 
-    @cached_property
-    def _formatter(self) -> logging.Formatter:
-        config = self._config
-        if not config.pluginmanager.has_plugin("logging"):
-            return logging.Formatter()
-        names = ("log_format", "log_date_format")
-        return logging.Formatter(*(config.getoption(name) or config.getini(name) for name in names))
-
     def log(self, rank: int, fields: dict[str, Any]) -> None:
-        record = logging.makeLogRecord(fields)
+        record, handlers = logging.makeLogRecord(fields), self._handlers
         if not self._passes_logs:
-            self._sections[rank, "log"].append(f"{self._formatter.format(record)}\n")
+            plugin = self._config.pluginmanager.get_plugin("logging-plugin")
+            formatter = plugin.formatter if plugin else logging.Formatter()
+            self._sections[rank, "log"].append(f"{formatter.format(record)}\n")
             record.msg = f"[{party_name(rank, self._world_size)}] {record.msg}"
-        for handler in self._handlers:  # such as those of --log-file and --log-cli-level
-            captures = type(handler).__name__ == "LogCaptureHandler"
-            if record.levelno >= handler.level and (self._passes_logs or not captures):
+            handlers = [each for each in handlers if type(each).__name__ != "LogCaptureHandler"]
+        for handler in handlers:  # such as those of --log-file and --log-cli-level
+            if record.levelno >= handler.level:
                 handler.handle(record)
 
     def end(self, rank: int, subtest: Subtest | None, *endings: Ending) -> bool:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from functools import partial
 from itertools import islice, starmap
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 
+from mpcpack.compat.patching import Method, intercept, wrapping
 from mpcpack.runtime.shipping.importable import import_path, travels_by_value
 from mpcpack.testing.plugin.rank.patches import Patch, Step
 from mpcpack.wire.sites import is_library_file
@@ -104,15 +105,11 @@ class PatchRecord:
         """Around the set-up of a fixture."""
         own = []
 
-        def noting(method: Callable[..., Any]) -> Callable[..., Any]:
-            @wraps(method)
-            def noted(patcher: Any, *args: Any, **kwargs: Any) -> Any:
-                __tracebackhide__ = True
-                own.append(patcher)
-                self._patchers.setdefault(patcher, {})
-                return method(patcher, *args, **kwargs)
-
-            return noted
+        def noted(method: Method, patcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            own.append(patcher)
+            self._patchers.setdefault(patcher, {})
+            return method(patcher, *args, **kwargs)
 
         def forget() -> None:
             for patcher in own:
@@ -123,8 +120,7 @@ class PatchRecord:
         with ExitStack() as undo:
             for owner, names in _ENTRIES.items():
                 for name in names:
-                    undo.callback(setattr, owner, name, method := getattr(owner, name))
-                    setattr(owner, name, noting(method))
+                    undo.enter_context(intercept(owner, name, partial(wrapping, noted)))
             yield
 
     def add_decorators(self, test: Callable[..., Any]) -> None:

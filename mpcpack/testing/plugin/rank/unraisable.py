@@ -17,17 +17,18 @@ def warning_of_uncaught_exceptions(place: tuple[str, int]) -> Iterator[None]:
     __tracebackhide__ = True
     uncaught: list[Warning] = []
 
-    def in_thread(args: Any) -> None:
-        text = f"Exception in thread {getattr(args.thread, 'name', '<unknown>')}{_traceback(args)}"
-        uncaught.append(pytest.PytestUnhandledThreadExceptionWarning(text))
-
-    def unraisable(args: Any) -> None:
-        text = f"{args.err_msg or 'Exception ignored in'}: {args.object!r}{_traceback(args)}"
-        uncaught.append(pytest.PytestUnraisableExceptionWarning(text))
+    def note(args: Any) -> None:
+        trace = "".join(traceback.format_exception(args.exc_value))
+        if isinstance(args, threading.ExceptHookArgs):
+            text = f"Exception in thread {getattr(args.thread, 'name', '<unknown>')}\n\n{trace}"
+            uncaught.append(pytest.PytestUnhandledThreadExceptionWarning(text))
+        else:
+            text = f"{args.err_msg or 'Exception ignored in'}: {args.object!r}\n\n{trace}"
+            uncaught.append(pytest.PytestUnraisableExceptionWarning(text))
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(threading, "excepthook", in_thread)
-        patches.setattr(sys, "unraisablehook", unraisable)
+        patches.setattr(threading, "excepthook", note)
+        patches.setattr(sys, "unraisablehook", note)
         try:
             yield
         except BaseException:
@@ -36,8 +37,3 @@ def warning_of_uncaught_exceptions(place: tuple[str, int]) -> Iterator[None]:
             raise
     for warning in uncaught:
         warnings.warn_explicit(warning, None, *place)
-
-
-def _traceback(args: Any) -> str:
-    lines = traceback.format_exception(args.exc_type, args.exc_value, args.exc_traceback)
-    return "\n\n" + "".join(lines)
