@@ -48,9 +48,10 @@ def test_a_kill_strikes_at_its_step(capsys):
     assert capsys.readouterr().out == "passed 1\npassed 2\n"
 
 
-def test_a_stall_is_a_timeout_and_no_desync():
+def test_a_stall_is_a_timeout_and_no_desync(time_is_up):
+    time_is_up()
     with pytest.raises(PartyTimeout) as caught:
-        mpcpack.launch(open_three, faults=[Fault("stall", rank=1, step=2)], timeout=1)
+        mpcpack.launch(open_three, faults=[Fault("stall", rank=1, step=1)], timeout=120)
     assert caught.value.rank == 1
 
 

@@ -43,7 +43,7 @@ class HostSupervisor(Supervisor):
         super()._check(hosts.read("progress", hosts.progress))
 
     def _desync_error(self) -> PartyError:
-        reports = self._gather_reports()
+        reports = self._gather_reports(self._parties)
         return explain(
             {**self._hosts.compare(reports.get(self._rank)), **reports}, between_hosts=True
         )

@@ -36,7 +36,8 @@ QUICK_PROBE_SECONDS = 0.01
 SETTLE_SECONDS = 0.4
 _SETTLE_SECONDS_AFTER_DEATH = 0.05
 _PATIENT_SECONDS = 5.0  # on a busy machine, word of a death or a rank's report may take long
-_ANSWER_SECONDS = 0.7  # after a timeout, when a rank may well be stopped
+_STACK_SECONDS = 1.4  # after a timeout, when a rank may well be stopped
+_ANSWER_SECONDS = 0.7  # or hold the GIL
 # A death is noticed a little after it happens, and may already have broken a peer's connection.
 _DEATH_LAG = 0.1
 _EXIT_SECONDS = 5.0
@@ -292,13 +293,15 @@ class Supervisor:
         if self._job and self._job.steps.checks and out_of_step(progress):
             raise self._desync_error()
 
-    def _gather_reports(self, seconds: float = _PATIENT_SECONDS) -> dict[int, Report]:
+    def _gather_reports(
+        self, ranks: set[int], seconds: float = _PATIENT_SECONDS
+    ) -> dict[int, Report]:
         self._probe(in_detail=True)
-        self._wait_until(lambda: self._parties <= self._reports.keys(), seconds)
-        return {rank: report for rank, report in self._reports.items() if rank in self._parties}
+        self._wait_until(lambda: ranks <= self._reports.keys(), seconds)
+        return {rank: report for rank, report in self._reports.items() if rank in ranks}
 
     def _desync_error(self) -> PartyError:
-        return explain(self._gather_reports())
+        return explain(self._gather_reports(self._parties))
 
     def _has_cause(self) -> bool:
         """False while there are only broken connections, to a rank here that has yet to report."""
@@ -326,20 +329,19 @@ class Supervisor:
         return failures.party_error(self.failures, self._world_size)
 
     def _activities(self) -> dict[int, failures.Doing]:
-        reports = self._gather_reports(_ANSWER_SECONDS)
-        waiting = {rank for rank, report in reports.items() if report.progress.waiting}
         running = [worker for worker in self.workers if worker.rank not in self._replies]
         for worker in running:
             worker.request_stack()
-        deadline = time.monotonic() + _ANSWER_SECONDS
+        deadline = time.monotonic() + _STACK_SECONDS
+        stacks = {one.rank: failures.parse_stack(one.read_stacks(deadline)) for one in running}
+        reports = self._gather_reports({r for r in self._parties if stacks.get(r)}, _ANSWER_SECONDS)
         found: dict[int, failures.Doing] = dict.fromkeys(self._replies, (Activity.RETURNED, []))
-        for worker in running:
-            rank, dump = worker.rank, worker.read_stacks(max(0.0, deadline - time.monotonic()))
-            if not dump or rank == self._world_size:
-                found[rank] = Activity.WAITING if dump else Activity.STOPPED, []
+        for rank, stack in stacks.items():
+            if not stack or rank == self._world_size:
+                found[rank] = Activity.WAITING if stack else Activity.STOPPED, []
             else:
-                activity = Activity.WAITING if rank in waiting else Activity.RUNNING
-                found[rank] = activity, failures.parse_stack(dump)
+                waits = rank in reports and reports[rank].progress.waiting
+                found[rank] = Activity.WAITING if waits else Activity.RUNNING, stack
         return found
 
     def _timeout_error(self, seconds: float) -> PartyError:

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -16,6 +17,7 @@ from mpcpack.runtime.processes.forking import fork_rank
 
 STACK_SIGNAL = signal.SIGUSR2
 _SOCKET_BUFFER = 1 << 22
+_STACK_ENDS = (b" in <module>\n", b"...\n")  # the outermost frame, or a sign that there are more
 _MOST_READS = 16  # a rank that prints without end must not keep the supervisor from its deadline
 
 
@@ -81,14 +83,16 @@ class Worker:
             console.write(self.rank, stream, self._decoders[stream].decode(data))
         return True
 
-    def read_stacks(self, timeout: float = 0) -> str:
+    def read_stacks(self, deadline: float = 0) -> str:
         """What faulthandler has written: at a crash, or after `request_stack`."""
         text, poll = b"", select.poll()
         poll.register(self.stacks, select.POLLIN)
-        # It writes a word at a time, so the text is whole once it pauses.
-        while poll.poll(1000 * (0.03 if text else timeout)) and (
-            data := os.read(self.stacks, 1 << 16)
+        # It writes a word at a time.
+        while not text.endswith(_STACK_ENDS) and poll.poll(
+            1000 * max(0, deadline - time.monotonic())
         ):
+            if not (data := os.read(self.stacks, 1 << 16)):
+                break
             text += data
         return text.decode(errors="replace")
 

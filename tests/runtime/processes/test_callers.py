@@ -82,7 +82,6 @@ def test_a_notebook_cell_shows_the_ranks_prints(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_a_caller_that_is_stopped(tmp_path, wait_until, stop):
-    shared_files = set(os.listdir("/dev/shm"))
     with subprocess.Popen(
         [sys.executable, "-c", LINGERING],
         env={**os.environ, "TMPDIR": str(tmp_path)},
@@ -100,11 +99,12 @@ def test_nothing_outlives_a_caller_that_is_stopped(tmp_path, wait_until, stop):
             if link.status == psutil.CONN_LISTEN
         }
         assert listening == {"127.0.0.1"}
+        used = {one.path for each in family for one in (*each.open_files(), *each.memory_maps())}
         caller.send_signal(stop)
         assert caller.wait(60) != 0
     assert wait_until(lambda: not alive(family), 10)
     assert list(tmp_path.iterdir()) == []
-    assert set(os.listdir("/dev/shm")) <= shared_files
+    assert not [path for path in used if path.startswith("/dev/shm") and os.path.exists(path)]
 
 
 def test_a_caller_that_never_launches_does_not_wait_for_the_import(wait_until):
@@ -131,7 +131,7 @@ def test_launches_and_failures_leave_no_descriptor():
     mpcpack.launch(os.getpid, transport="shm")
     with pytest.raises(mpcpack.PartyError):
         mpcpack.launch(os.abort)
-    assert psutil.Process().num_fds() == before
+    assert psutil.Process().num_fds() <= before  # an earlier test's may have closed meanwhile
 
 
 def test_forgotten_parties_end(wait_until):

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from types import SimpleNamespace
 
 import crypten
 import psutil
@@ -15,6 +16,7 @@ import torch
 
 import mpcpack
 from mpcpack import PartyError, PartyTimeout, current_party
+from mpcpack.runtime.processes import supervisor
 
 MISHAPS = {
     "raised ZeroDivisionError": lambda: 1 / 0,
@@ -143,25 +145,30 @@ def test_shapes_that_the_dealer_cannot_multiply_raise_in_the_rank(warm):
     assert warm(provider="TTP").run(misfit) == pytest.approx([6, 6], abs=0.01)
 
 
-def test_a_timeout_shows_every_ranks_stack():
+def test_a_timeout_shows_every_ranks_stack(time_is_up, tmp_path):
+    time_is_up((there := tmp_path / "there").exists)
     with pytest.raises(PartyTimeout) as caught:
-        mpcpack.launch(decrypt_unless_last, lambda: time.sleep(600), timeout=1.5)
+        mpcpack.launch(decrypt_unless_last, lambda: there.touch() or time.sleep(600), timeout=120)
     assert caught.value.rank == 1
     waiting, running = str(caught.value).split("rank 1 was running")
     assert "x.get_plain_text()" in waiting
     assert "time.sleep(600)" in running
 
 
-def test_a_rank_that_holds_the_gil_or_floods_its_output_still_times_out(capsys):
+def test_a_rank_that_holds_the_gil_or_floods_its_output_still_times_out(
+    capsys, time_is_up, tmp_path
+):
+    time_is_up((there := tmp_path / "there").exists, rank_0_waits=False)
+
     def misbehave():
         if current_party().rank:
-            ctypes.PyDLL(None).pause()
+            there.touch() or ctypes.PyDLL(None).pause()
             ctypes.PyDLL(None).pause()
         while True:
             print("x" * 1000)
 
     with pytest.raises(PartyTimeout, match=r"pause\(\)"):
-        mpcpack.launch(misbehave, timeout=0.5)
+        mpcpack.launch(misbehave, timeout=120)
 
 
 def test_a_function_that_does_not_load_in_the_rank_says_so(warm):
@@ -188,7 +195,6 @@ def test_a_breakpoint_prompts_in_the_caller_and_stops_the_clock(monkeypatch, cap
 
     def typing(prompt):
         prompts.append(prompt)
-        time.sleep(1.1)
         return next(commands)
 
     def paused():
@@ -197,8 +203,10 @@ def test_a_breakpoint_prompts_in_the_caller_and_stops_the_clock(monkeypatch, cap
             breakpoint()
         return crypten.cryptensor(torch.tensor(float(answer))).get_plain_text().item()
 
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 1000 * len(prompts))
+    monkeypatch.setattr(supervisor, "time", clock)  # on which each answer takes long to type
     monkeypatch.setattr("builtins.input", typing)
-    assert mpcpack.launch(paused, timeout=2) == [21, 21]
+    assert mpcpack.launch(paused, timeout=120) == [21, 21]
     assert prompts == ["(Pdb rank 1) "] * 2
     assert "42" in capsys.readouterr().out
 

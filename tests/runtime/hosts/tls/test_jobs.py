@@ -150,13 +150,20 @@ def test_all_name_the_rank_that_was_killed(sides):
     assert [error.rank for error in sides.run(job)] == [1, 1, 1]
 
 
-def test_all_name_the_rank_that_is_frozen_while_its_launcher_lives(sides):
+def test_all_name_the_rank_that_is_frozen_while_its_launcher_lives(sides, time_is_up):
+    pids = sides.folder / "pids"
+    pids.mkdir()
+    time_is_up(
+        lambda: any(psutil.Process(int(p.name)).status() == "stopped" for p in pids.iterdir())
+    )
+
     def job():
         if current_party().rank == 1:
+            (pids / str(os.getpid())).touch()
             os.kill(os.getpid(), signal.SIGSTOP)
         comm.get().barrier()
 
-    for error in sides.run(job, join_timeout=120, alice={"timeout": 1}):
+    for error in sides.run(job):
         assert (type(error), error.rank) == (PartyTimeout, 1)
         assert "rank 1 (bob) does not answer" in str(error)
         assert "rank 0 (alice) was waiting" in str(error)
