@@ -1,7 +1,7 @@
 """The CrypTen module that runs a Program."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -45,9 +45,7 @@ class Node(crypten.nn.Module):
     def __repr__(self) -> str:
         return f"{self.step.op} {'encrypted' if self.encrypted else 'unencrypted'} module"
 
-    def forward(
-        self, inputs: list[Value], statistics: tuple[Weight, ...] = ()
-    ) -> tuple[Value, ...]:
+    def forward(self, inputs: list[Value], statistics: Sequence[Weight]) -> tuple[Value, ...]:
         step = self.step
         operator, attributes = OPERATORS[step.op], step.attributes
         for position, value in enumerate(inputs):
@@ -192,7 +190,7 @@ class ConvertedModel(crypten.nn.Graph):
     def _run(
         self, step: Operation, operands: list[Value], inputs: dict[str, Value]
     ) -> tuple[Value, ...]:
-        statistics = tuple(self._modules[name] for name in self._statistics.get(step.name, ()))
+        statistics = [self._modules[name] for name in self._statistics.get(step.name, ())]
         try:
             return self._modules[step.name](operands, statistics)
         except (ValueError, IndexError, RuntimeError) as error:
@@ -255,10 +253,8 @@ class ConvertedModel(crypten.nn.Graph):
             model = copy_module(self.pytorch_model, values)
         targets, weights = named_tensors(model), self.weights()
         for name, weight in weights.items():
-            fits = (
-                targets[name].shape == weight.shape if name in targets else not weight._parameters
-            )
-            if not fits:
+            is_needed = name in targets or weight._parameters  # a folded constant has no place
+            if is_needed and getattr(targets.get(name), "shape", None) != weight.shape:
                 raise ConversionError(
                     f"{type(model).__name__} has no tensor {name!r} of shape "
                     f"{list(weight.shape)}, so it is not the model that was converted."

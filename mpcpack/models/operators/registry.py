@@ -10,7 +10,7 @@
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from torch import Tensor
@@ -22,7 +22,7 @@ class Context(NamedTuple):
     training: bool
     encrypted: bool
     outputs: int  # how many the graph names
-    statistics: tuple[Any, ...]  # the modules that hold a BatchNormalization's mean and variance
+    statistics: Sequence[Any]  # the modules that hold a BatchNormalization's mean and variance
 
 
 class Operator:

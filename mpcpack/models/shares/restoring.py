@@ -128,18 +128,18 @@ def _check_fit(model: Any, state: dict[str, Any]) -> None:
         if saved.get(name) != own.get(name)
     ]
     if differences:
-        hidden = len(differences) - _MOST_DIFFERENCES_SHOWN
+        shown, hidden = differences[:_MOST_DIFFERENCES_SHOWN], differences[_MOST_DIFFERENCES_SHOWN:]
+        listed = "; ".join([*shown, f"and {len(hidden)} more"] if hidden else shown)
         raise PackError(
-            "The saved shares do not fit the model: "
-            + "; ".join(differences[:_MOST_DIFFERENCES_SHOWN])
-            + (f"; and {hidden} more" if hidden > 0 else "")
-            + ". Build the model as the job that saved it did."
+            f"The saved shares do not fit the model: {listed}. "
+            "Build the model as the job that saved it did."
         )
 
 
 def _kinds(state: dict[str, Any], model: Any) -> dict[str, str]:
     """What must agree. A torch module keeps its own tensors, and so its ties and its plain ones."""
-    kinds = {name: str(list(x.shape)) if _is_dense(x) else "no tensor" for name, x in state.items()}
+    shapes = {n: list(x.shape) for n, x in state.items() if isinstance(x, torch.Tensor | MPCTensor)}
+    kinds = {name: str(shapes.get(name, "no tensor")) for name in state}
     will_be_secret = not is_encrypted_model(model) and not is_secret(*state.values())
     for name, first in first_names(state).items() if isinstance(model, torch.nn.Module) else ():
         if first != name:

@@ -18,10 +18,8 @@ _FLAT_IF = "mpcpack::If"  # its branches are guarded steps, not subgraphs
 def _attribute(name: str, setting: Any) -> onnx.AttributeProto:
     if torch.is_tensor(setting):
         setting = numpy_helper.from_array(setting.numpy())
-    empty = isinstance(setting, list) and not setting
-    return helper.make_attribute(
-        name, setting, attr_type=onnx.AttributeProto.INTS if empty else None
-    )
+    kind = onnx.AttributeProto.INTS if isinstance(setting, list) and not setting else None
+    return helper.make_attribute(name, setting, attr_type=kind)
 
 
 def _node(step: Operation) -> onnx.NodeProto:
