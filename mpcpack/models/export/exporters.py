@@ -57,7 +57,7 @@ def with_torchscript(model: Traceable, free_axes: int | None) -> onnx.ModelProto
             changes.enter_context(model.register_state_dict_post_hook(lambda _, s, *__: s.clear()))
         torch.onnx.export(
             torch.jit.trace(model, examples, check_trace=False) if compiled else model,
-            (*map(torch.clone, model.inputs.values()), *weights.values()),
+            (*examples, *weights.values()),
             file,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=_OPSET,

@@ -17,10 +17,7 @@ from mpcpack.models.operators.integers import DTYPES, as_type, finishing
 from mpcpack.models.program import Input, Operation, Problem
 
 ROOT = "mpcpack_root"  # the attribute under which a torch model is exported
-_LITERALS = {  # the attributes in which a Constant may hold its value
-    **dict.fromkeys(["value", "value_float", "value_floats"]),
-    **dict.fromkeys(["value_int", "value_ints"], torch.int64),
-}
+_LITERALS = {"value", "value_float", "value_floats", "value_int", "value_ints"}  # of a Constant
 
 
 def _layer_of(node: NodeProto) -> str:
@@ -111,13 +108,12 @@ class Reading:
         self._types: dict[str, int] = {}
         self._step_names: set[str] = set()
         self._branches = 0
-        scope = {entry.name: names.get(entry.name, entry.name) for entry in model.graph.input}
-        self._values = {*scope.values(), *names.values()}
-        self._read_initializers(model.graph, scope := scope | dict(names))
-        self.tensors |= {scope[e.name]: held[e.name] for e in model.graph.input if e.name in held}
-        self.inputs = [
-            self._input(e) for e in model.graph.input if scope[e.name] not in self.tensors
-        ]
+        declared = model.graph.input
+        scope = {entry.name: entry.name for entry in declared} | dict(names)
+        self._values = set(scope.values())
+        self._read_initializers(model.graph, scope, "")
+        self.tensors |= {scope[e.name]: held[e.name] for e in declared if e.name in held}
+        self.inputs = [self._input(e) for e in declared if scope[e.name] not in self.tensors]
         self.outputs = self._read_nodes(_typed(model), scope, {})
 
     def dtype_of(self, name: str) -> torch.dtype:
@@ -140,9 +136,7 @@ class Reading:
         self.problems.append((f"{kind} tensors are not supported", where))
         return torch.zeros(())
 
-    def _read_initializers(
-        self, graph: GraphProto, scope: dict[str, str], prefix: str = ""
-    ) -> None:
+    def _read_initializers(self, graph: GraphProto, scope: dict[str, str], prefix: str) -> None:
         for tensor in graph.initializer:
             if prefix or tensor.name not in scope:
                 scope[tensor.name] = unused_name(prefix + tensor.name, self._values)
@@ -179,10 +173,9 @@ class Reading:
                 scope[output] = unused_name(prefix + output, self._values)
                 self._types[scope[output]] = types.get(output, 0)
             outputs = [output and scope[output] for output in node.output]
-            if op == "Constant" and (keys := [key for key in attributes if key in _LITERALS]):
-                self.tensors[outputs[0]] = torch.as_tensor(
-                    attributes[keys[0]], dtype=_LITERALS[keys[0]]
-                )
+            if op == "Constant" and (keys := sorted(_LITERALS.intersection(attributes))):
+                dtype = torch.int64 if "int" in keys[0] else None
+                self.tensors[outputs[0]] = torch.as_tensor(attributes[keys[0]], dtype=dtype)
                 continue
             while inputs and not inputs[-1]:
                 inputs.pop()
