@@ -90,8 +90,10 @@ class _CallPickler(_Pickler):
             self._open_per_ranks -= 1
         if self._open_per_ranks and (reduced := reduce_subset(obj)) is not NotImplemented:
             return reduced
-        module = sys.modules.get(obj.__module__) if isinstance(obj, FunctionType | type) else obj
-        if isinstance(module, ModuleType) and id(module) not in self._seen_modules:
+        module = obj if isinstance(obj, ModuleType) else None
+        if isinstance(obj, FunctionType | type):
+            module = sys.modules.get(obj.__module__)  # in a rank, a test's is not a real one
+        if module is not None and id(module) not in self._seen_modules:
             self._seen_modules.add(id(module))
             if travels_by_value(module):
                 self.take_along(module.__name__)
