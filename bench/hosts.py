@@ -5,21 +5,24 @@ python bench/hosts.py [rounds] [resnet]
 Both have two parties and a dealer on loopback, the native engine, and step checks on.
 """
 
+import os
 import socket
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-import protocols
+import engines
 from measuring import print_ratio, print_row
 
 import mpcpack
 from mpcpack.runtime.hosts.tls import keys
 
 TARGET = 1.3
+THREADS = max(1, len(os.sched_getaffinity(0)) // 2)
 MEMBERS = {"alice": "[[party]]", "bob": "[[party]]", "carol": "[dealer]"}
 # name: (title, turns)
 ROWS = {"rounds": ("1,000 small products", 11), "resnet": ("ResNet-18, one image", 5)}
@@ -29,10 +32,12 @@ def timed(name: str) -> float:
     import crypten
     import torch
 
-    torch.set_num_threads(protocols.THREADS)
+    torch.set_num_threads(THREADS)
     with crypten.no_grad():
         if name == "resnet":
-            work, repeats = protocols.prepare(name), 1
+            model, (image,) = engines.case(name)
+            converted = mpcpack.convert(model, image).encrypt()
+            work, repeats = partial(converted, crypten.cryptensor(image)), 1
         else:
             work, repeats = crypten.cryptensor(torch.rand(16)).square, 1000
         crypten.communicator.get().barrier()
