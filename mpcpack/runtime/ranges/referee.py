@@ -63,7 +63,7 @@ class Ruling(NamedTuple):
     stop: bool
     wanted: list[Hashable]  # the steps whose folds did not clear them
     is_final: bool
-    findings: dict[int, list[Finding]]  # of the latest block of `checking_ranges`
+    findings: dict[int, list[Finding]]  # of each block of `checking_ranges`
 
 
 def overflow_error(finding: Finding) -> RangeError:
@@ -132,7 +132,7 @@ class Referee:
             first.elements = reduce(np.add, (other.elements for other in others), first.elements)
         block, blank_log, method, arguments = sides[0]
         method(log := self._logs.setdefault(block, blank_log), *arguments)
-        self._told = {block: log.findings}
+        self._told[block] = log.findings
 
     def _judge(self, key: Hashable, sides: list[Sighting]) -> None:
         if self._finding is not None and key not in self._wanted:

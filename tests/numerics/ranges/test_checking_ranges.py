@@ -100,3 +100,11 @@ def test_a_call_in_cryptens_own_spelling_is_checked_too(warm, engine):
 
     assert warm(engine=engine).run(report_of, partial(spelt, 2.0)) == [None, None]
     assert warm(engine=engine).run(report_of, partial(spelt, 1e14))[0].startswith("index_add at")
+
+
+def test_a_block_keeps_its_finding_past_an_inner_block(warm):
+    def body():
+        crypten.cryptensor([1e9]).square()
+        assert report_of(lambda: crypten.cryptensor([2.0]).square()) is None
+
+    assert all(report.startswith("square at") for report in warm().run(report_of, body))

@@ -5,7 +5,6 @@ first needs it there, in a job with a seed of its own. So neither the fixture's 
 depend on which tests ran before.
 """
 
-import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -63,12 +62,9 @@ class SharedFixture(RankFixture):
 
 def _class_in_reach(recipe: RankFixture, request: pytest.FixtureRequest) -> type | None:
     """The test class, if the fixture may put something on it. A class travels only if it must."""
-    code = getattr(inspect.unwrap(recipe.function), "__code__", None)
-    if request.scope == "class" and code is not None and "cls" in code.co_names:
-        for argument in recipe.arguments.values():
-            if isinstance(argument, RankFixture) and argument.name == "request":
-                argument.arguments["cls"] = request.cls
-                return request.cls
+    if request.scope == "class" and isinstance(own := recipe.arguments.get("request"), RankFixture):
+        own.arguments["cls"] = request.cls
+        return request.cls
     owner = getattr(recipe.function, "__self__", None)
     return owner if isinstance(owner, type) else None
 

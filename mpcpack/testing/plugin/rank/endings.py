@@ -60,9 +60,10 @@ class Reporter:
     def __init__(self, item: pytest.Item) -> None:
         config = item.config
         self._start, self._seen = tracebacks.start_of(item), Counter[Any]()
-        self._style = "full" if config.getoption("fulltrace") else config.getoption("tbstyle")
+        is_full = config.getoption("fulltrace", False)
+        self._style = "full" if is_full else config.getoption("tbstyle", "auto")
         self._options = {
-            "showlocals": config.getoption("showlocals"),
+            "showlocals": config.getoption("showlocals", False),
             "truncate_locals": config.get_verbosity() <= 1,
             "abspath": os.path.realpath(".") != os.path.realpath(config.invocation_params.dir),
         }
