@@ -31,7 +31,7 @@ class ExampleRun:
     def __init__(self, call: inspect.BoundArguments, deadline: timedelta | None) -> None:
         from hypothesis.control import current_build_context
 
-        self._context, self._deadline = current_build_context(), deadline
+        self._context, self.deadline = current_build_context(), deadline
         self.is_final: bool = self._context.is_final
         self._call = call
         self._interruption: BaseException | None = None  # Hypothesis has given up on a draw
@@ -98,8 +98,8 @@ class ExampleRun:
 
         taken = timedelta(seconds=max(self._seconds.values(), default=0))
         # As in Hypothesis: an example that is barely late would not fail again on replay.
-        if self._deadline is not None and taken > self._deadline * (1 if self.is_final else 1.25):
-            raise DeadlineExceeded(taken, self._deadline)
+        if self.deadline is not None and taken > self.deadline * (1 if self.is_final else 1.25):
+            raise DeadlineExceeded(taken, self.deadline)
 
 
 @contextmanager

@@ -67,7 +67,8 @@ class Jobs:
         transfer, options = self._transfer, plan.options
         shared = shared_among([*self._item.funcargs.values(), *transfer.fixtures])
         harness = self._harness(fn, plan, transfer, [*shared, *transfer.fixtures])
-        harness.is_example = self._example is not None
+        if self._example is not None:
+            harness.is_example, harness.is_timed = True, self._example.deadline is not None
         harness.trace = is_body and self._config.getoption("trace", False)
         harness.reporter = harness.reporter if is_body else None
         if self._config.stash[SETTINGS].check_ranges:

@@ -12,7 +12,7 @@ from mpcpack.testing.plugin.rank.relaying import tell
 
 
 @contextmanager
-def running(imports_hypothesis: bool) -> Iterator[None]:
+def running(imports_hypothesis: bool, is_timed: bool) -> Iterator[None]:
     """Makes `assume`, `note`, `event` and `target` work."""
     events, targets = {}, {}
     with ExitStack() as stack:
@@ -31,7 +31,8 @@ def running(imports_hypothesis: bool) -> Iterator[None]:
         try:
             yield
         finally:
-            tell("for_example", "observe", time.perf_counter() - started, dict(events), targets)
+            if is_timed or events or targets:
+                tell("for_example", "observe", time.perf_counter() - started, dict(events), targets)
 
 
 class Data:

@@ -39,6 +39,7 @@ class Harness:
     fixtures: Sequence[RankFixture]  # in the order of their set-up
     checks: list[Callable[[], AbstractContextManager[None]]]  # around `fn` alone
     is_example: bool = False
+    is_timed: bool = False
     trace: bool = False
     _namespaces: list[Namespace] = field(default_factory=list)
     _failure: BaseException | None = None
@@ -74,7 +75,8 @@ class Harness:
             for check in self.checks:
                 stack.enter_context(check())
             if self.is_example:
-                stack.enter_context(examples.running(self._namespaces[0].imports_hypothesis))
+                imports = self._namespaces[0].imports_hypothesis
+                stack.enter_context(examples.running(imports, self.is_timed))
             if self.trace and current_party().rank == (self.inline_rank or 0):
                 return uplink.step_through(self.fn, *args, **kwargs)
             return self.fn(*args, **kwargs)
