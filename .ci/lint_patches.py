@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LIBRARIES = ("crypten", "torch")
-PATCHERS = ("intercept", "replace")
+PATCHERS = ("replace", "replacing")
 SETTERS = ("setattr", "delattr", "patch", "object", "observable")
 
 

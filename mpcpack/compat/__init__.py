@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from mpcpack.compat import handovers, importing, starting, stubs, tensor_pickling  # noqa: F401
-from mpcpack.compat.patching import active_patches, apply_patches, intercept, skipped_patches
+from mpcpack.compat.patching import active_patches, apply_patches, skipped_patches
 
-__all__ = ["active_patches", "handovers", "intercept", "repairing", "skipped_patches"]
+__all__ = ["active_patches", "handovers", "repairing", "skipped_patches"]
 
 # The modules that register patches. Of two repairs to one thing, the later wraps the earlier.
 _PATCHES = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mpcpack.compat.patching import intercept
+from mpcpack.compat.patching import replacing
 
 
 def _unflatten(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
@@ -19,7 +19,7 @@ def unflatten_at_any_size() -> AbstractContextManager[None]:
 
     It is wrapped, not rewritten, since attention calls it where no rewrite reaches.
     """
-    return intercept(torch.Tensor, "unflatten", lambda _: _unflatten)
+    return replacing(torch.Tensor, unflatten=_unflatten)
 
 
 @contextmanager

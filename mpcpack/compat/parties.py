@@ -4,11 +4,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any
 
 from mpcpack.compat import starting
-from mpcpack.compat.patching import Wrap, intercept
+from mpcpack.compat.patching import Method, replacing, wrapping
 
 
 def config_snapshot() -> dict[str, Any]:
@@ -112,6 +111,15 @@ def set_dealer_client(client: object) -> None:
     TTPClient._TTPClient__instance = client
 
 
+def _keeping_the_jobs_choices(load_config: Method, config: Any, config_file: Any) -> None:
+    before = config_snapshot()["mpc"]
+    load_config(config, config_file)
+    if config is sys.modules["crypten"].cfg:
+        config.mpc.engine = before["engine"]
+        if config.mpc.provider == "TFP":  # as CrypTen's stock file says, or by default
+            config.mpc.provider = before["provider"]
+
+
 @contextmanager
 def communicating_through(communicator: Any) -> Iterator[None]:
     """Runs `crypten.init()` on this communicator.
@@ -138,30 +146,14 @@ def communicating_through(communicator: Any) -> Iterator[None]:
     def attached(cls: type) -> bool:
         return DistributedCommunicator.instance is not None  # there may be no process group
 
-    def repeatable(init: Callable[..., None]) -> Callable[..., None]:
-        @wraps(init)
-        def init_again(config_file: Any = None, party_name: Any = None, device: Any = None) -> None:
-            if os.getpid() != pid and place() != own_place:
-                refuse_fork()  # a launcher's child, which would talk on this rank's connections
-            if config_file is not None:
-                crypten.cfg.load_config(config_file)
-            crypten.communicator._init(use_threads=False)
-            if party_name is not None:
-                communicator.set_name(party_name)
-
-        return init_again
-
-    def keeping_the_jobs_choices(load_config: Callable[..., None]) -> Callable[..., None]:
-        @wraps(load_config)
-        def load(config: Any, config_file: Any) -> None:
-            before = config_snapshot()["mpc"]
-            load_config(config, config_file)
-            if config is crypten.cfg:
-                config.mpc.engine = before["engine"]
-                if config.mpc.provider == "TFP":  # as CrypTen's stock file says, or by default
-                    config.mpc.provider = before["provider"]
-
-        return load
+    def init_again(config_file: Any = None, party_name: Any = None, device: Any = None) -> None:
+        if os.getpid() != pid and place() != own_place:
+            refuse_fork()  # a launcher's child, which would talk on this rank's connections
+        if config_file is not None:
+            crypten.cfg.load_config(config_file)
+        crypten.communicator._init(use_threads=False)
+        if party_name is not None:
+            communicator.set_name(party_name)
 
     def refuse_fork(*args: Any, **kwargs: Any) -> None:
         starting.refuse_parties_in_script()
@@ -171,17 +163,17 @@ def communicating_through(communicator: Any) -> Iterator[None]:
             "plain python."
         )
 
-    with ExitStack() as stack:
-        stack.enter_context(intercept(DistributedCommunicator, "initialize", lambda _: attach))
-        stack.enter_context(intercept(DistributedCommunicator, "shutdown", lambda _: detach))
-        stack.enter_context(
-            intercept(DistributedCommunicator, "is_initialized", lambda _: attached)
-        )
+    config = type(crypten.cfg)
+    with replacing(
+        DistributedCommunicator, initialize=attach, shutdown=detach, is_initialized=attached
+    ):
         crypten.init()
-        stack.enter_context(intercept(crypten, "init", repeatable))
-        stack.enter_context(intercept(type(crypten.cfg), "load_config", keeping_the_jobs_choices))
-        stack.enter_context(intercept(forked_parties, "run_forks", lambda _: refuse_fork))
-        yield
+        with (
+            replacing(crypten, init=init_again),
+            replacing(config, load_config=wrapping(_keeping_the_jobs_choices, config.load_config)),
+            replacing(forked_parties, run_forks=refuse_fork),
+        ):
+            yield
 
 
 @contextmanager
@@ -189,12 +181,12 @@ def without_debugging_aids(refuse: Callable[[str, str], None]) -> Iterator[None]
     """Calls `refuse(what, why)` in their place. Validation hides its setting while it opens."""
     import crypten
 
-    def refusing(what: str, why: str) -> Wrap:
-        return lambda original: lambda *args, **kwargs: refuse(what, why)
+    def refusing(what: str, why: str) -> Method:
+        return lambda *args, **kwargs: refuse(what, why)
 
     validation = refusing("cfg.debug.validation_mode", "it opens secrets to every party")
     with (
-        intercept(crypten, "manual_seed", refusing("crypten.manual_seed", "it fixes the masks")),
-        intercept(crypten.debug, "validate_correctness", validation),
+        replacing(crypten, manual_seed=refusing("crypten.manual_seed", "it fixes the masks")),
+        replacing(crypten.debug, validate_correctness=validation),
     ):
         yield

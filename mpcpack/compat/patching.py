@@ -107,13 +107,12 @@ def replace(owner: Any, name: str, wrap: Wrap) -> Undo:
 
 
 @contextmanager
-def intercept(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
-    """`replace`, inside the block."""
-    undo = replace(owner, name, wrap)
-    try:
+def replacing(owner: Any, /, **replacements: Any) -> Iterator[None]:
+    """Inside the block. A static or class method stays one."""
+    with ExitStack() as undo:
+        for name, new in replacements.items():
+            undo.callback(replace(owner, name, partial(lambda new, _: new, new)))
         yield
-    finally:
-        undo()
 
 
 def repair_error(name: str, reason: str, error: Exception) -> RepairError:

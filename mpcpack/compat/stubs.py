@@ -7,12 +7,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from operator import itemgetter
 from typing import Any, TypeVar
 
-from mpcpack.compat.patching import Method, Patch, Wrap, replace
+from mpcpack.compat.patching import Method, Patch, replace
 
 Result = TypeVar("Result")
-Hook = tuple[Any, str, Wrap]
+Hook = tuple[Any, str, Method]
 
 # Outermost first.
 ORDER = ("plaintext", "leaks", "ranges", "overflow", "layers", "fingerprints", "simulation")
@@ -21,23 +22,12 @@ ORDER = ("plaintext", "leaks", "ranges", "overflow", "layers", "fingerprints", "
 class _Stub:
     def __init__(self, original: Method) -> None:
         self.original = self.call = original
-        self.wraps: list[tuple[int, Wrap]] = []  # innermost first
-        self._calls = [original]  # with none of them, with the first, and so on
+        self.hooks: list[tuple[int, Method]] = []
 
-    def add(self, entry: tuple[int, Wrap]) -> None:
-        place = sum(rank >= entry[0] for rank, _ in self.wraps)
-        self.wraps.insert(place, entry)
-        self._compose_from(place)
-
-    def remove(self, entry: tuple[int, Wrap]) -> None:
-        del self.wraps[(place := self.wraps.index(entry))]
-        self._compose_from(place)
-
-    def _compose_from(self, place: int) -> None:
-        del self._calls[place + 1 :]
-        for _, wrap in self.wraps[place:]:
-            self._calls.append(wrap(self._calls[-1]))
-        self.call = self._calls[-1]
+    def compose(self) -> None:
+        self.call = self.original
+        for _, hook in sorted(self.hooks, key=itemgetter(0), reverse=True):
+            self.call = partial(hook, self.call)
 
 
 _stubs: dict[tuple[Any, str], _Stub] = {}
@@ -79,19 +69,21 @@ def observable_names(owner: Any) -> list[str]:
 
 @contextmanager
 def observing(observer: str, hooks: Iterable[Hook]) -> Iterator[None]:
-    """Inside the block, each `owner.name` goes through `wrap(whatever comes next)`."""
+    """Inside the block, `owner.name(...)` becomes `hook(whatever comes next, ...)`."""
     rank, entries = ORDER.index(observer), []
-    for owner, name, wrap in hooks:
+    for owner, name, hook in hooks:
         if (stub := _stubs.get(_defining(owner, name))) is None:
             raise LookupError(f"{owner.__name__}.{name} has no stub; list it in {__name__}")
-        entries.append((stub, (rank, wrap)))
+        entries.append((stub, (rank, hook)))
     for stub, entry in entries:
-        stub.add(entry)
+        stub.hooks.append(entry)
+        stub.compose()
     try:
         yield
     finally:
         for stub, entry in entries:
-            stub.remove(entry)
+            stub.hooks.remove(entry)
+            stub.compose()
 
 
 class Protocols:

@@ -99,34 +99,26 @@ def encrypt_module(net: Net, src: int = 0) -> Net:
     return net
 
 
-def _as_a_model(call: Method) -> Method:
-    @wraps(call)
-    def call_model(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with inside(module) if module in _encrypted else nullcontext():
-            return call(module, *args, **kwargs)
-
-    return call_model
+def _as_a_model(call: Method, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with inside(module) if module in _encrypted else nullcontext():
+        return call(module, *args, **kwargs)
 
 
-def _hooking_secrets(of_tensors: Method) -> Method:
+def _hooking_secrets(of_tensors: Method, self: Any, register: Method, values: Sequence[Any]) -> Any:
     """Joins a module's secret inputs or outputs, so that a hook gets their gradients together."""
+    places = [place for place, value in enumerate(values) if is_secret(value)]
+    secrets, hooks = [values[place] for place in places], list[Method]()
+    if not (is_recording() and any(map(needs_gradient, secrets))):
+        return of_tensors(self, register, values)
+    register(SimpleNamespace(register_hook=hooks.append))
+    shapes = [secret.shape for secret in secrets]
 
-    def apply(self: Any, register: Callable[[Any], None], values: Sequence[Any]) -> Any:
-        places = [place for place, value in enumerate(values) if is_secret(value)]
-        secrets, hooks = [values[place] for place in places], list[Method]()
-        if not (is_recording() and any(map(needs_gradient, secrets))):
-            return of_tensors(self, register, values)
-        register(SimpleNamespace(register_hook=hooks.append))
-        shapes = [secret.shape for secret in secrets]
+    def gradient(grad: Secret) -> Secret:
+        grads = tuple(pieces(grad, shapes))
+        return flat(hooks[0](grads, grads) or grads)
 
-        def gradient(grad: Secret) -> Secret:
-            grads = tuple(pieces(grad, shapes))
-            return flat(hooks[0](grads, grads) or grads)
-
-        joined = flat(secrets)
-        joined = differentiable(joined.shallow_copy(), (joined, gradient))
-        hooked = dict(zip(places, pieces(joined, shapes), strict=True))
-        return tuple(hooked.get(place, value) for place, value in enumerate(values)), places
-
-    return apply
+    joined = flat(secrets)
+    joined = differentiable(joined.shallow_copy(), (joined, gradient))
+    hooked = dict(zip(places, pieces(joined, shapes), strict=True))
+    return tuple(hooked.get(place, value) for place, value in enumerate(values)), places

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from mpcpack.compat.patching import Method
 from mpcpack.compat.standing_in import wrapping_distributed
 from mpcpack.wire.communicator import PartyCommunicator, Request
 
@@ -29,14 +30,10 @@ NO_GROUP = object()  # stands for torch's process group in a job that has none
 def refusing_raw_calls(reason: str) -> AbstractContextManager[None]:
     """For a job without a process group. torch's own error would advise making one."""
 
-    def refusing(original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def refuse(*args: Any, **kwargs: Any) -> None:
-            raise RuntimeError(f"torch.distributed.{original.__name__} is refused {reason}.")
+    def refuse(original: Method, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"torch.distributed.{original.__name__} is refused {reason}.")
 
-        return refuse
-
-    return wrapping_distributed(dict.fromkeys(_WITHOUT_A_GROUP, refusing))
+    return wrapping_distributed(dict.fromkeys(_WITHOUT_A_GROUP, refuse))
 
 
 def routing_raw_calls(
@@ -63,19 +60,13 @@ def routing_raw_calls(
         for target, gathered in zip(tensor_list, communicator.all_gather(tensor), strict=True):
             target.data.copy_(gathered)
 
-    def route(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        signature, understood = inspect.signature(original), inspect.signature(ours).parameters
-
-        @wraps(original)
-        def routed(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs).arguments
-            group, is_async = given.pop("group", None), given.pop("async_op", False)
-            if group not in groups or not given.keys() <= understood.keys():
-                return original(*args, **kwargs)
-            result = ours(*[given.pop("tensor")] if "tensor" in given else [], **given)
-            return Request(None) if is_async else result
-
-        return routed
+    def route(ours: Method, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        group, is_async = given.pop("group", None), given.pop("async_op", False)
+        if group not in groups or not given.keys() <= inspect.signature(ours).parameters.keys():
+            return original(*args, **kwargs)
+        result = ours(*[given.pop("tensor")] if "tensor" in given else [], **given)
+        return Request(None) if is_async else result
 
     calls: dict[str, Any] = {call.__name__: call for call in (recv, broadcast, all_reduce)}
     names = ["send", "isend", "irecv"]

@@ -76,17 +76,14 @@ def _layer_name(module: Any) -> str:
     return name if len(_running) == 1 else f"{parents_name}.{name}"
 
 
-def _track(call: Callable[..., Any]) -> Callable[..., Any]:
-    def tracked_call(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if _running and _running[-1][0] is module:  # tracking is nested
-            return call(module, *args, **kwargs)
-        _running.append((module, _layer_name(module), {}))
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            _running.pop()
-
-    return tracked_call
+def _track(call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _running and _running[-1][0] is module:  # tracking is nested
+        return call(module, *args, **kwargs)
+    _running.append((module, _layer_name(module), {}))
+    try:
+        return call(module, *args, **kwargs)
+    finally:
+        _running.pop()
 
 
 def tracking_layers() -> AbstractContextManager[None]:

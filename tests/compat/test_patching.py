@@ -60,7 +60,7 @@ def test_only_an_import_that_torch_breaks_is_blamed_on_torch():
         __import__("no_such_dependency")
 
 
-def test_intercept_restores_static_and_inherited_methods():
+def test_replacing_restores_static_and_inherited_methods():
     class Base:
         @staticmethod
         def one():
@@ -69,7 +69,7 @@ def test_intercept_restores_static_and_inherited_methods():
     class Child(Base):
         pass
 
-    with compat.intercept(Child, "one", lambda original: lambda: original() + 1):
+    with patching.replacing(Child, one=lambda: 2):
         assert (Child().one(), Base.one()) == (2, 1)
     assert "one" not in vars(Child)
 

@@ -16,10 +16,11 @@ def test_observers_run_in_their_declared_order_whichever_came_first():
     seen = []
 
     def noting(name):
-        def wrap(run):
-            return lambda *args: seen.append(name) or run(*args)
+        def hook(run, *args):
+            seen.append(name)
+            return run(*args)
 
-        return observing(name, [(Protocols, "run", wrap)])
+        return observing(name, [(Protocols, "run", hook)])
 
     for names in ("leaks", "fingerprints"), ("fingerprints", "leaks"):
         with noting(names[0]), noting(names[1]):
@@ -59,7 +60,7 @@ def test_a_simulation_that_overlaps_another_is_refused_and_leaves_nothing():
     [
         "import crypten\ncrypten.init = None",
         "from torch import Tensor as T\nsetattr(T, 'abs', None)",
-        "from mpcpack.compat import intercept",
+        "from mpcpack.compat.patching import replacing",
     ],
 )
 def test_lint_fails_on_a_patch_outside_compat(tmp_path, source):

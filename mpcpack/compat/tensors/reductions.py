@@ -6,7 +6,7 @@ import crypten
 from crypten import gradients
 from crypten.common.functions import regular
 
-from mpcpack.compat.patching import Method, Patch, intercept
+from mpcpack.compat.patching import Method, Patch, replacing
 
 _options = Patch(
     "reduction-options", "var reversed `unbiased`, and ignored `dim` and `correction`."
@@ -39,5 +39,5 @@ def _variance(original: Method, self: Any, *args: Any, **options: Any) -> Any:
 @_options.around(gradients.AutogradVariance, "forward")
 def _recorded_variance(original: Method, ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
     # The function goes on to call var, and counts on CrypTen's meaning of `unbiased`.
-    with intercept(type(tensor), "var", lambda _: regular.var):
+    with replacing(type(tensor), var=regular.var):
         return _call(original, (ctx, tensor), *var_arguments(*args, **options))

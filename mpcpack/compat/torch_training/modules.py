@@ -2,14 +2,13 @@
 
 import sys
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
 import torch
 from crypten import CrypTensor
 from torch.utils.hooks import BackwardHook
 
-from mpcpack.compat.patching import Method, Wrap, replace, wrapping
+from mpcpack.compat.patching import Method, replace, wrapping
 
 
 def _assign(original: Method, module: Any, name: str, value: Any) -> None:
@@ -39,25 +38,20 @@ def _spare_secrets(original: Method, module: Any, change: Method, *args: Any, **
             tensors[name] = value
 
 
-@cache
-def _patch_torch(around_call: Wrap, around_backward_hooks: Wrap) -> None:
-    replace(torch.nn.Module, "__setattr__", partial(wrapping, _assign))
-    replace(torch.nn.Module, "_apply", partial(wrapping, _spare_secrets))
-    replace(torch.nn.Module, "_call_impl", around_call)
-    replace(BackwardHook, "_apply_on_tensors", around_backward_hooks)
+def _or_secret(is_fake: Method, value: Any) -> bool:
+    """Transformers asks whether a mask hides anything, unless the mask's values cannot be read."""
+    return isinstance(value, CrypTensor) or is_fake(value)
 
 
 @cache
-def _patch_transformers(utilities: ModuleType) -> None:
-    """It asks whether a mask hides anything, unless the mask is one whose values cannot be read."""
-
-    def or_secret(is_fake: Method) -> Method:
-        return lambda value: isinstance(value, CrypTensor) or is_fake(value)
-
-    replace(utilities, "is_fake_tensor", or_secret)
+def _once_around(owner: Any, name: str, function: Method) -> None:
+    replace(owner, name, partial(wrapping, function))
 
 
-def hold_secrets(around_call: Wrap, around_backward_hooks: Wrap) -> None:
-    _patch_torch(around_call, around_backward_hooks)
+def hold_secrets(around_call: Method, around_backward_hooks: Method) -> None:
+    _once_around(torch.nn.Module, "__setattr__", _assign)
+    _once_around(torch.nn.Module, "_apply", _spare_secrets)
+    _once_around(torch.nn.Module, "_call_impl", around_call)
+    _once_around(BackwardHook, "_apply_on_tensors", around_backward_hooks)
     if hasattr(utilities := sys.modules.get("transformers.utils.import_utils"), "is_fake_tensor"):
-        _patch_transformers(utilities)
+        _once_around(utilities, "is_fake_tensor", _or_secret)

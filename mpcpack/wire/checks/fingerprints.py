@@ -9,7 +9,6 @@ A tensor and its views share a sum of the writes to any of them, which counts in
 Only the outermost call counts. What CrypTen does inside it is the same on every rank.
 """
 
-import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -251,17 +250,14 @@ def _observed(
     return result
 
 
-def _operation(method: Method, op: str, derive: Derive) -> Method:
-    def tracked(*args: Any, **kwargs: Any) -> Any:
-        if _state.subject is not None:
-            return method(*args, **kwargs)
-        described, call = derive(op, args, kwargs), partial(method, *args, **kwargs)
-        result = _observed(described, call, args[0] if args else None, opens=op in _OPENING)
-        if op == "setitem":
-            _mark(args[0], described[:2])
-        return result
-
-    return tracked
+def _operation(op: str, derive: Derive, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if _state.subject is not None:
+        return method(*args, **kwargs)
+    described, call = derive(op, args, kwargs), partial(method, *args, **kwargs)
+    result = _observed(described, call, args[0] if args else None, opens=op in _OPENING)
+    if op == "setitem":
+        _mark(args[0], described[:2])
+    return result
 
 
 def _opened(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
@@ -270,67 +266,52 @@ def _opened(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     return _general("open", args[:1], {})
 
 
-def _copying(method: Method) -> Method:
-    def tracked(self: Any, other: Any) -> Any:
-        _, factor = broadcast_factors(self._tensor.size(), other._tensor.size())
-        secrets, operands = _print_of(other)
-        _set_print(self, (factor * secrets & MASK, factor * operands & MASK))
-        return method(self, other)
-
-    return tracked
+def _copying(method: Method, self: Any, other: Any) -> Any:
+    _, factor = broadcast_factors(self._tensor.size(), other._tensor.size())
+    secrets, operands = _print_of(other)
+    _set_print(self, (factor * secrets & MASK, factor * operands & MASK))
+    return method(self, other)
 
 
-def _sharing(method: Method) -> Method:
-    source_place = list(inspect.signature(method).parameters).index("src") - 1
-
-    def tracked(self: Any, *args: Any, **kwargs: Any) -> None:
-        method(self, *args, **kwargs)
-        if _state.subject is None and "_tensor" in self.__dict__:
-            source = args[source_place] if len(args) > source_place else kwargs.get("src", 0)
-            self._lineage = (mix(_state.zero_sharings + hash(self._tensor.size()), source), 0)
-
-    return tracked
+def _sharing(method: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    method(self, *args, **kwargs)
+    if _state.subject is None and "_tensor" in self.__dict__:
+        place = 4 if isinstance(self, ArithmeticSharedTensor) else 3  # where `src` stands
+        source = args[place] if len(args) > place else kwargs.get("src", 0)
+        self._lineage = (mix(_state.zero_sharings + hash(self._tensor.size()), source), 0)
 
 
-def _drawing_zeros(method: Method) -> Method:
-    def tracked(*args: Any, **kwargs: Any) -> Any:
-        result, state = method(*args, **kwargs), _state
-        if DistributedCommunicator.instance is state.communicator:  # not in a simulation
-            state.zero_sharings += result._tensor.numel()
-        if state.subject is None:
-            result._lineage = (mix(state.zero_sharings, -1), 0)
-        return result
-
-    return tracked
+def _drawing_zeros(method: Method, *args: Any, **kwargs: Any) -> Any:
+    result, state = method(*args, **kwargs), _state
+    if DistributedCommunicator.instance is state.communicator:  # not in a simulation
+        state.zero_sharings += result._tensor.numel()
+    if state.subject is None:
+        result._lineage = (mix(state.zero_sharings, -1), 0)
+    return result
 
 
-def _drawing_randomly(method: Method) -> Method:
-    def tracked(*args: Any, **kwargs: Any) -> Any:
-        result, state = method(*args, **kwargs), _state
-        if state.subject is None and DistributedCommunicator.instance is state.communicator:
-            mark_as_new(result)
-        return result
-
-    return tracked
+def _drawing_randomly(method: Method, *args: Any, **kwargs: Any) -> Any:
+    result, state = method(*args, **kwargs), _state
+    if state.subject is None and DistributedCommunicator.instance is state.communicator:
+        mark_as_new(result)
+    return result
 
 
-def _wrapper_for(owner: type, name: str) -> Callable[[Method], Method] | None:
-    special = {
-        "__init__": _sharing,
-        "copy_": _copying,
-        "PRZS": _drawing_zeros,
-        "PRSS": _drawing_randomly,
-        "rand": _drawing_randomly,
-    }
-    if name in special:
-        return special[name]
-    if name in _UNTRACKED:
-        return None
+_SPECIAL: dict[str, Method] = {
+    "__init__": _sharing,
+    "copy_": _copying,
+    "PRZS": _drawing_zeros,
+    "PRSS": _drawing_randomly,
+    "rand": _drawing_randomly,
+}
+
+
+def _hook_for(owner: type, name: str) -> Method:
     op = name.strip("_")
     if name.startswith("__i") and op != "invert":
         op = op[1:]
     op = _ALIASES.get(op, op)
-    return partial(_operation, op=op, derive=_rule_for(op, owner is ArithmeticSharedTensor))
+    return _SPECIAL.get(name) or partial(_operation, op, _rule_for(op, owner is ArithmeticSharedTensor))
 
 
 @cache
@@ -346,29 +327,25 @@ def _rule_for(op: str, is_arithmetic: bool = True) -> Derive:
     return _linear if op in _SIGNS and is_arithmetic else _general
 
 
-def _step(run: Method) -> Method:
+def _step(run: Method, name: str, function: Method, *operands: Any) -> Any:
     """For the steps of `secret`, whose operands may be public on either side."""
-
-    def tracked(name: str, function: Method, *operands: Any) -> Any:
-        __tracebackhide__ = True
-        if _state.subject is not None:
-            return run(name, function, *operands)
-        values = [value if (own := _primitive(value)) is None else own for value in operands]
-        if name == "sub" and not isinstance(values[0], _PRIMITIVES):
-            described = _linear("rsub", values[::-1], {})
-        else:
-            described = _rule_for(name)(name, values, {})
-        return _observed(described, partial(run, name, function, *operands), values[0])
-
-    return tracked
+    __tracebackhide__ = True
+    if _state.subject is not None:
+        return run(name, function, *operands)
+    values = [value if (own := _primitive(value)) is None else own for value in operands]
+    if name == "sub" and not isinstance(values[0], _PRIMITIVES):
+        described = _linear("rsub", values[::-1], {})
+    else:
+        described = _rule_for(name)(name, values, {})
+    return _observed(described, partial(run, name, function, *operands), values[0])
 
 
 def tracking() -> AbstractContextManager[None]:
     hooks: list[Hook] = [(Protocols, "run", _step)]
     for owner in _PRIMITIVES:
-        wraps_by_name = {name: _wrapper_for(owner, name) for name in observable_names(owner)}
-        hooks += [(owner, name, wrap) for name, wrap in wraps_by_name.items() if wrap]
+        names = set(observable_names(owner)) - _UNTRACKED
+        hooks += [(owner, name, _hook_for(owner, name)) for name in names]
     # These take a tensor's shares apart and share them anew, which would lose its history.
     for name in ("_ltz", "_eqz_2PC", "_to_ptype"):
-        hooks.append((MPCTensor, name, partial(_operation, op=name, derive=_general)))
+        hooks.append((MPCTensor, name, partial(_operation, name, _general)))
     return observing("fingerprints", hooks)

@@ -34,7 +34,7 @@ def test_it_runs_here_like_any_rank_and_leaves_nothing_behind(pytester, write, r
                 "group": (torch.distributed.is_initialized(), torch.distributed.send),
                 "crypten": (crypten.is_initialized(), crypten.init, parties.config_snapshot()),
                 "keys": (keystreams.Keys.current, dict(crypten.generators), identity._party),
-                "observers": [stub.wraps[:] for stub in stubs._stubs.values()],
+                "observers": [stub.hooks[:] for stub in stubs._stubs.values()],
             }
 
         @pytest.fixture(autouse=True)
