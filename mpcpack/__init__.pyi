@@ -20,7 +20,7 @@ from .models.storage.documents import pack_model as pack_model
 from .models.storage.documents import unpack_model as unpack_model
 from .numerics.comparison.comparing import Comparison as Comparison
 from .numerics.comparison.comparing import compare as compare
-from .numerics.simulation.running import simulate as simulate
+from .numerics.comparison.comparing import simulate as simulate
 from .packing.values import pack_values as pack_values
 from .packing.values import unpack_values as unpack_values
 from .protocols.own import dealt as dealt

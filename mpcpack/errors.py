@@ -1,5 +1,9 @@
 """Every error that mpcpack raises on its own account."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 
 class MpcpackError(Exception):
     """The base of mpcpack's errors."""
@@ -39,3 +43,28 @@ class RangeError(PartyError, OverflowError):
 
 class DesyncError(PartyError):
     """The parties stopped running the same protocol."""
+
+
+@contextmanager
+def explaining(prefix: str, caught: Any, kind: type[Exception] | None = None) -> Iterator[None]:
+    """Puts the prefix before the message of such an error, which may become another `kind`."""
+    try:
+        yield
+    except caught as error:
+        raise (kind or caught)(f"{prefix}{error}") from error.__cause__
+
+
+@contextmanager
+def blaming(
+    subject: str, kind: type[Exception] = PackError, advice: str = "Fetch or write it again."
+) -> Iterator[None]:
+    """For reading what came from outside: a checksum does not vouch for a structure."""
+    try:
+        yield
+    except (kind, OSError, ImportError, MemoryError):
+        raise
+    except (ConversionError, PackError) as error:
+        raise kind(str(error)) from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error!s:.200}".partition("\n")[0]
+        raise kind(f"{subject} is damaged or malformed ({cause}). {advice}") from error

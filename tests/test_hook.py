@@ -60,7 +60,7 @@ def test_every_public_name_loads_from_a_bare_import_which_loads_no_torch():
         "print('torch' in sys.modules)\n"
         "for name in ('numerics', 'testing', 'utils', 'weights'):\n"
         "    module = getattr(mpcpack, name)\n"
-        "    print(all(getattr(module, each) for each in module.__all__), name in mpcpack.__all__)\n"
+        "    print(all(getattr(module, n) for n in module.__all__), name in mpcpack.__all__)\n"
         "print(all(getattr(mpcpack, each) for each in mpcpack.__all__))"
     )
     assert run(code).split() == ["False", *["True", "False"] * 4, "True"]

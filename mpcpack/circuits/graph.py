@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from mpcpack._text import table
+
 Shape = tuple[int, ...]
 
 
@@ -86,9 +88,7 @@ class Graph:
 
     def __str__(self) -> str:
         rows = [_describe(number, step) for number, step in enumerate(self.steps)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, f"return {_references(self.outputs)}"])
+        return "\n".join([*table(rows), f"return {_references(self.outputs)}"])
 
 
 def _references(numbers: Sequence[int]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mpcpack.circuits.nodes import fits
 from mpcpack.circuits.tracing import Tracer, as_floats, as_integers, seen
-from mpcpack.errors import PackError
+from mpcpack.errors import PackError, explaining
 from mpcpack.packing.container import check_version
 from mpcpack.packing.files import atomic_write
 from mpcpack.packing.values import pack_document, unpack_document
@@ -67,7 +67,7 @@ class Quantizer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Quantizer":
-        try:
+        with explaining(f"Cannot load a Quantizer from {path}. ", PackError):
             match unpack_document(Path(path).read_bytes(), _KIND):
                 case {"version": int(version)} if version != _VERSION:
                     check_version("It", version, _VERSION)
@@ -78,8 +78,6 @@ class Quantizer:
                     quantizer.scale_dict = {key: tuple(grid) for key, grid in grids.items()}
                     return quantizer
             raise PackError("Its bit width, scales or zero points are not valid.")
-        except PackError as error:
-            raise PackError(f"Cannot load a Quantizer from {path}. {error}") from None
 
 
 def _is_entry(entry: Any) -> bool:

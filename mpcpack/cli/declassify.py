@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from mpcpack import weights
+
 
 @click.command("declassify")
 @click.argument("model", type=click.Path(path_type=Path))
@@ -24,6 +26,4 @@ def command(model: Path, out: Path, **options: Any) -> None:
     The copy can go into a bug report or a benchmark. Every tensor that was kept is listed with
     the reason. The graph and its names stay readable.
     """
-    from mpcpack.weights.declassifying import declassify
-
-    click.echo(declassify(model, out, **options))
+    click.echo(weights.declassify(model, out, **options))

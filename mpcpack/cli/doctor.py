@@ -6,6 +6,7 @@ from importlib import metadata
 import click
 
 from mpcpack import compat
+from mpcpack._text import table
 from mpcpack.cli.jobs import check_roster_options, roster_options, usage_errors
 from mpcpack.runtime.parties import launch
 
@@ -68,9 +69,7 @@ def _examine_installation() -> None:
     click.echo(f"{'import hook':<16} {'off (MPCPACK_NO_HOOK)' if is_off else 'on'}\n")
 
     (patches, product), (_, their_product) = launch(_examine_rank, timeout=60)
-    width = max(len(name) for _, name, _ in patches)
-    for kind, name, reason in sorted(patches, key=lambda patch: patch[0] != "repair"):
-        click.echo(f"{kind:<11} {name:<{width}}  {reason}")
+    click.echo("\n".join(table(sorted(patches, key=lambda patch: patch[0] != "repair"))))
 
     left, right = _FACTORS
     click.echo(f"\ntwo-party product: {left:g} x {right:g} = {product:.4g}")

@@ -1,15 +1,15 @@
 """What the commands that run a job share: their options, and how they show it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TextIO
 
 import click
 
-from mpcpack.errors import PartyError
+from mpcpack.errors import PartyError, explaining
 from mpcpack.packing.files import atomic_write
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.options import ENGINES, OPTION_NAMES, PROVIDERS, Options
@@ -23,6 +23,8 @@ SCRIPT_COMMAND = {"allow_interspersed_args": False}
 
 Flags = Mapping[str, Any]  # a command's parameters, by name
 Decorator = Callable[[Any], Any]
+
+usage_errors = partial(explaining, "", (ValueError, TypeError), click.UsageError)
 
 
 def _together(*options: Decorator) -> Decorator:
@@ -90,14 +92,6 @@ def check_roster_options(roster: str | None, key: str | None, **dependent: objec
 
 def options_among(flags: Flags, *own: str) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name in (*OPTION_NAMES, *own)}
-
-
-@contextmanager
-def usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise click.UsageError(str(error)) from None
 
 
 class _PrefixedConsole(Console):

@@ -15,7 +15,7 @@ _PATCHES = {
     "config": ("patches",),
     "files": ("unpickling", "loading", "tuple_cache"),
     "launching": ("masks", "forked_parties"),
-    "tensors": ("engine", "limits", "encoding", "precision", "operations", "reductions"),
+    "tensors": ("engine", "limits", "encoding", "precision", "operations"),
     "autograd": ("graph", "parameters", "recording", "formulas", "layers", "losses", "functions"),
     "calls": ("torch_calls", "methods"),
     "torch_training": ("patches",),

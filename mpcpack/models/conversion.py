@@ -10,8 +10,7 @@ import crypten
 import torch
 from onnx import ModelProto
 
-from mpcpack.errors import ConversionError
-from mpcpack.models.blaming import blaming
+from mpcpack.errors import ConversionError, blaming
 from mpcpack.models.export import exporters
 from mpcpack.models.export.language_models import TraceableLanguageModel, wants_cache
 from mpcpack.models.export.probing import Probes
@@ -21,7 +20,7 @@ from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx import files, portable
 from mpcpack.models.onnx.importing import import_onnx
 from mpcpack.models.program import ALWAYS
-from mpcpack.models.torch_copies import copy_module
+from mpcpack.models.slots import copy_module
 
 # Each with the number of leading axes whose sizes may vary. Some layers export only at fixed sizes.
 _ROUTES = [
@@ -47,7 +46,7 @@ def convert(model: Any, dummy_input: Any = None) -> crypten.nn.Module:
 
 def from_onnx(source: Any) -> ConvertedModel:
     model = files.load(source)
-    with blaming(ConversionError, "ONNX model"):
+    with blaming("The ONNX model", ConversionError):
         return portable.import_with_notes(model)
 
 

@@ -1,8 +1,7 @@
 """A torch module with secrets in the place of its tensors, whose own Python then runs on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import wraps
 from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, TypeVar

@@ -12,10 +12,10 @@ from torch.nn.utils import parametrize
 from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.errors import ConversionError, MpcpackError
 from mpcpack.models import language, signatures
-from mpcpack.models.operators import OPERATORS, Context
 from mpcpack.models.operators.caches import Blocks
+from mpcpack.models.operators.registry import OPERATORS, Context
 from mpcpack.models.program import Input, Operation, Program
-from mpcpack.models.torch_copies import copy_module, named_tensors
+from mpcpack.models.slots import copy_module, named_tensors
 from mpcpack.models.weight_modules import RunningVariance, Weight
 from mpcpack.secret.layout import clone
 from mpcpack.secret.values import Value, differentiable, is_secret, lift, widened

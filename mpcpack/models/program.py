@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mpcpack.errors import ConversionError
-from mpcpack.models.operators import OPERATORS
+from mpcpack.models.operators.registry import OPERATORS
 
 Problem = tuple[str, str]  # what is wrong, and in which layer
 ALWAYS = "mpcpack.always"  # a constant True, as the mode of a Dropout that evaluation leaves on

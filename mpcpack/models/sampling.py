@@ -10,7 +10,6 @@ from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, matmul, mul, sub
 from mpcpack.secret.comparisons import label_of_largest, largest, less, one_hot
 from mpcpack.secret.powers import decay
-from mpcpack.secret.sorting import topk
 from mpcpack.secret.values import Value, is_secret, precision
 
 _ROOT_GAIN = 32  # so the likeliest token weighs 2^10, and a million tokens stay under 2^30
@@ -26,7 +25,7 @@ def next_tokens(logits: Value, temperature: float, top_k: int | None) -> Value:
     if top_k is None or top_k >= vocabulary:
         return _draw(logits, temperature)
     candidates, tokens = _shortlist(logits, top_k)
-    best, places = topk(candidates, top_k)
+    best, places = torch.topk(candidates, top_k)
     drawn = _draw(best, temperature).unsqueeze(1)
     return _picked(tokens, _picked(places, drawn)).reshape(-1)
 
@@ -48,7 +47,7 @@ def _shortlist(logits: Value, count: int) -> tuple[Value, Value]:
     width = math.isqrt(vocabulary // count)
     filler = torch.full((batch, -vocabulary % width), _NEVER)
     groups = layout.concat([logits, filler], 1).reshape(batch, -1, width)
-    _, chosen = topk(largest(groups), count)
+    _, chosen = torch.topk(largest(groups), count)
     tokens = add(mul(chosen, width).unsqueeze(2), torch.arange(width))
     return _picked(groups, chosen).reshape(batch, -1), tokens.reshape(batch, -1)
 

@@ -7,13 +7,11 @@ import crypten
 import crypten.communicator as comm
 import torch
 
-from mpcpack.errors import PackError
-from mpcpack.models.blaming import blaming
+from mpcpack.errors import blaming
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.shares.agreement import own_rank
-from mpcpack.models.slots import is_encrypted_model, slots
+from mpcpack.models.slots import copy_module, is_encrypted_model, slots
 from mpcpack.models.storage import documents
-from mpcpack.models.torch_copies import copy_module
 from mpcpack.models.weight_modules import Weight
 from mpcpack.secret.values import is_secret
 
@@ -33,7 +31,7 @@ def share_model(model: Any, dummy_input: Any = None, *, src: int) -> crypten.nn.
         structure, weights = documents.plaintext_parts(model, dummy_input)
         announcement = documents.write(_STRUCTURE, structure=structure)
     received = documents.read(comm.get().broadcast_obj(announcement, src), _STRUCTURE)
-    with blaming(PackError, "model's structure"):
+    with blaming("The model's structure"):
         shared = documents.build(received["structure"], weights)
     del weights  # so that each plaintext tensor is freed as soon as it is shared
     shared.encrypt(src=src)

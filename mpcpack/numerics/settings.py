@@ -6,7 +6,7 @@ from typing import Any
 from crypten.config import cfg
 
 from mpcpack.compat.settings import flatten
-from mpcpack.runtime.config import flat_overrides, job_config
+from mpcpack.runtime.options import flat_overrides, job_config
 
 Settings = dict[str, Any]
 

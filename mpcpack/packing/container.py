@@ -7,14 +7,13 @@ framing is written here. The tests read the result back with the library.
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128
 
-from mpcpack.errors import MpcpackError, PackError
+from mpcpack.errors import PackError
 
 Chunk = bytes | memoryview
 
@@ -80,20 +79,6 @@ def check_version(subject: str, found: object, known: object) -> None:
             f"{subject} has format version {found!r:.20}, and this mpcpack reads version {known}. "
             "Upgrade mpcpack."
         )
-
-
-@contextmanager
-def blaming_the_bytes(problem: str, advice: str = "") -> Iterator[None]:
-    """What was read comes from outside, so whatever goes wrong in using it is a PackError."""
-    try:
-        yield
-    except (MpcpackError, ImportError, MemoryError, OSError):
-        raise
-    except RecursionError:
-        raise too_deep() from None
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error!s:.200}".partition("\n")[0]
-        raise PackError(f"{problem} ({cause}). {advice}".strip()) from error
 
 
 def element_count(shape: object) -> int:

@@ -1,13 +1,14 @@
 """A CrypTen model's parameters and buffers, by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mpcpack.errors import PackError
 from mpcpack.packing.container import damaged
 from mpcpack.packing.encrypted import is_crypten_model, refuse_encrypted
 
-_MAX_DIFFERENCES_SHOWN = 6
+_MOST_DIFFERENCES_SHOWN = 6
+_ADVICE = "Build the model as the sender did, or pack it with pack_model()."
 
 
 def state_of(model: Any) -> dict[str, Any]:
@@ -35,7 +36,7 @@ class PendingModels:
     def load(self) -> None:
         for model, state in self._matched:
             self._check_target(model)
-            _check_fit(state_of(model), state)
+            require_fit(_outline(state), _outline(state_of(model)), "packed weights", _ADVICE)
         _check_ties(self._matched)
         for model, state in self._matched:
             _load(model, state)
@@ -72,17 +73,21 @@ def _describe(value: Any) -> str:
     return f"{value.dtype}{list(value.shape)}{layout}".replace("torch.", "")
 
 
-def _check_fit(own: dict[str, Any], packed: dict[str, Any]) -> None:
-    _refuse(
-        [
-            f"{name} is {_describe(packed[name])} in the bytes but {_describe(value)} in the model"
-            if name in packed
-            else f"{name} is missing from the bytes"
-            for name, value in own.items()
-            if name not in packed or _describe(packed[name]) != _describe(value)
-        ]
-        + [f"{name[:200]} is not in the model" for name in packed if name not in own]
-    )
+def _outline(state: dict[str, Any]) -> dict[str, str]:
+    return {name: _describe(value) for name, value in state.items()}
+
+
+def require_fit(saved: Mapping[str, str], own: Mapping[str, str], what: str, advice: str) -> None:
+    """Each describes a model's tensors by name."""
+    differences = [
+        f"{name[:200]} is {saved.get(name, 'absent')} there and {own.get(name, 'absent')} here"
+        for name in {**saved, **own}
+        if saved.get(name) != own.get(name)
+    ]
+    if hidden := differences[_MOST_DIFFERENCES_SHOWN:]:
+        differences[_MOST_DIFFERENCES_SHOWN:] = [f"and {len(hidden)} more"]
+    if differences:
+        raise PackError(f"The {what} do not fit the model: {'; '.join(differences)}. {advice}")
 
 
 def _check_ties(matched: Iterable[tuple[Any, dict[str, Any]]]) -> None:
@@ -92,18 +97,8 @@ def _check_ties(matched: Iterable[tuple[Any, dict[str, Any]]]) -> None:
         for name, own in state_of(model).items():
             other_name, other = first_use.setdefault(id(own), (name, state[name]))
             if hasattr(own, "copy_") and other is not state[name] and not other.equal(state[name]):
-                _refuse([f"{other_name} and {name} are tied in the model but differ in the bytes"])
-
-
-def _refuse(differences: list[str]) -> None:
-    if differences:
-        shown = "; ".join(differences[:_MAX_DIFFERENCES_SHOWN])
-        hidden = len(differences) - _MAX_DIFFERENCES_SHOWN
-        raise PackError(
-            f"The packed weights do not fit the model: {shown}"
-            f"{f'; and {hidden} more' if hidden > 0 else ''}. "
-            "Build the model as the sender did, or pack it with pack_model()."
-        )
+                tie = f"{other_name} and {name} are tied in the model but differ in the bytes"
+                raise PackError(f"{tie}. {_ADVICE}")
 
 
 def _load(model: Any, state: dict[str, Any]) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from mpcpack.errors import PackError
+from mpcpack.errors import PackError, blaming
 from mpcpack.packing import memory
-from mpcpack.packing.container import Chunk, Container, blaming_the_bytes, too_deep, write_container
+from mpcpack.packing.container import Chunk, Container, too_deep, write_container
 from mpcpack.packing.model_state import PendingModels
 from mpcpack.packing.reading import Reader
 from mpcpack.packing.writing import Writer
@@ -105,7 +105,7 @@ def _unpack(
         foreign = unpickler(bytes(container.take(index)))
 
     models = PendingModels(model)
-    with blaming_the_bytes("The packed bytes are damaged", "Fetch or pack them again."):
+    with blaming("The packed value"):
         values = Reader(container, foreign, models, lend=lend).value(structure)
     container.expect_all_taken()
     models.load()

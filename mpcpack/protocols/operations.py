@@ -17,6 +17,8 @@ from mpcpack.wire.communicator import PartyCommunicator
 Share: TypeAlias = np.ndarray
 """One party's int64 addends modulo 2^64, with at least one axis."""
 
+Options: TypeAlias = dict[str, Any]
+Own: TypeAlias = tuple[torch.Tensor, torch.Tensor] | None  # the operands, if they are a program's
 Result = TypeVar("Result")
 
 # A value that is truncated must be smaller than this.
@@ -63,14 +65,13 @@ class Operations(ABC):
         pairs = zip(totals, shares, strict=True)
         return [total.numpy().astype(share.dtype, copy=False) for total, share in pairs]
 
-    @abstractmethod
     def multiply(
         self,
         x: Share,
         y: Share,
         shift: int = 0,
         op: str = "mul",
-        options: dict[str, Any] | None = None,
+        options: Options | None = None,
         *,
         wide: bool = False,
     ) -> Share:
@@ -79,6 +80,12 @@ class Operations(ABC):
         A narrow product must be under LIMIT before its shift. Of a `wide` one, only the operands
         and the result must be.
         """
+        return self._multiply(x, y, shift, op, options or {}, wide, None)
+
+    @abstractmethod
+    def _multiply(
+        self, x: Share, y: Share, shift: int, op: str, options: Options, wide: bool, own: Own
+    ) -> Share: ...
 
     @abstractmethod
     def truncate(self, x: Share, *shifts: int) -> list[Share]:
@@ -129,11 +136,12 @@ class Operations(ABC):
         return protocol(self, *operands)
 
     def product(
-        self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: dict[str, Any]
+        self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: Options
     ) -> Share:
         """`multiply` for a program's own secrets, whose memory shows which recur."""
         left, wide = as_array(x), not self.is_narrow(op, shift)
-        return self.multiply(left, left if x is y else as_array(y), shift, op, options, wide=wide)
+        right = left if x is y else as_array(y)
+        return self._multiply(left, right, shift, op, options, wide, (x, y))
 
     def keep(self, share: torch.Tensor) -> None:  # noqa: B027
         """A hint that `product` will meet this share again and again, as it does a weight."""

@@ -103,18 +103,13 @@ def _times(ops: Operations, x: Share, factor: float) -> Share:
     return scale(ops, x, np.array([factor]), _ONE)
 
 
-def sqrt(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
-    places = 2 * (bits if result_bits is None else result_bits) - bits - 2 * CURVE_BITS
-    return _times(ops, root(ops, x), math.sqrt(2.0**places))
+def sqrt(ops: Operations, x: Share, bits: int) -> Share:
+    return _times(ops, root(ops, x), math.sqrt(2.0 ** (bits - 2 * CURVE_BITS)))
 
 
-def rsqrt(
-    ops: Operations, x: Share, bits: int, factor: float = 1, result_bits: int | None = None
-) -> Share:
-    """factor / sqrt(x)."""
+def rsqrt(ops: Operations, x: Share, bits: int) -> Share:
     inverse, inverse_bits = inverse_root(ops, x)
-    places = 2 * (bits if result_bits is None else result_bits) + bits - 2 * inverse_bits
-    return _times(ops, inverse, factor * math.sqrt(2.0**places))
+    return _times(ops, inverse, math.sqrt(2.0 ** (3 * bits - 2 * inverse_bits)))
 
 
 def divide(ops: Operations, a: np.ndarray, b: Share, a_bits: int, b_bits: int, bits: int) -> Share:
@@ -173,20 +168,19 @@ def decay(ops: Operations, x: Share, bits: int, result_bits: int) -> Share:
     return power - ops.below(x, [_EXP_FLOOR << bits], power).products[0][0]
 
 
-def exp(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
+def exp(ops: Operations, x: Share, bits: int) -> Share:
     """e^x = 2^k e^(x - k log 2), with k one of four that divide the ring's range among them.
 
     What does not fit becomes LIMIT, which is out of range and so is noticed.
     """
-    result_bits = bits if result_bits is None else result_bits
-    tops, fine = [min(62 - result_bits, 61) * third // 3 for third in range(4)], max(bits, 32)
+    tops, fine = [min(62 - bits, 61) * third // 3 for third in range(4)], max(bits, 32)
     bounds = [_EXP_FLOOR << bits, *(math.floor(k * _LOG_2 * 2**bits) + 1 for k in tops)]
     found, one = ops.below(x, bounds, times_x=True), int(ops.is_first)
     inside = found.products[0][-1] - found.products[0][0]
     offsets = look_up(found.bits, one, [0, *(round(k * _LOG_2 * 2**fine) for k in tops), 0])
     half = _square_root_of_exp(ops, (inside << fine - bits) - offsets, fine)
     power = look_up(found.bits, one, [0, *(1 << k for k in tops), 0])
-    result = ops.multiply(ops.multiply(half, half), power, 2 * CURVE_BITS - result_bits, wide=True)
+    result = ops.multiply(ops.multiply(half, half), power, 2 * CURVE_BITS - bits, wide=True)
     return result + ops.plus(-found.bits[-1], 1) * LIMIT
 
 

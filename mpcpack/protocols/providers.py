@@ -1,15 +1,16 @@
 """Which implementation of the five operations a party uses: that of the config's provider."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from contextlib import AbstractContextManager
 from weakref import WeakKeyDictionary
 
 from crypten.mpc.provider.ttp_provider import TTPClient
 
+from mpcpack._scopes import holding
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.keystreams import Keys
 from mpcpack.compat.launching.masks import FixedKeys, current_keys
-from mpcpack.compat.parties import add_provider
+from mpcpack.compat.standing_in import add_provider
 from mpcpack.protocols.operations import Operations
 from mpcpack.protocols.simulated import Simulated
 from mpcpack.protocols.two_party.tuples import TwoPartyTuples
@@ -24,15 +25,9 @@ _made: WeakKeyDictionary[Keys, dict[str, Operations]] = WeakKeyDictionary()
 _steps: Steps | None = None
 
 
-@contextmanager
-def in_job(steps: Steps) -> Iterator[None]:
+def in_job(steps: Steps) -> AbstractContextManager[None]:
     """Inside the block the dealer, if there is one, is the job's and not CrypTen's server."""
-    global _steps
-    before, _steps = _steps, steps
-    try:
-        yield
-    finally:
-        _steps = before
+    return holding(sys.modules[__name__], _steps=steps)
 
 
 def current() -> Operations:

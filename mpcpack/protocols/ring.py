@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from mpcpack.compat.fast import products
+from mpcpack.compat.fast.products import PRODUCTS
 from mpcpack.compat.patching import wants_speed_ups
-from mpcpack.compat.products import PRODUCTS
 
 
 def c_module(name: str) -> Any:

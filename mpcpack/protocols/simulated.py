@@ -1,12 +1,11 @@
 """The five operations for a lone party, whose share is the value. They round as real ones do."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from mpcpack.compat.keystreams import Keystream
-from mpcpack.protocols.operations import Below, Share
+from mpcpack.protocols.operations import Below, Options, Own, Share
 from mpcpack.protocols.ring import bilinear, result_shape
 from mpcpack.protocols.wide_ring import Wide, wide_bilinear
 from mpcpack.protocols.with_dealer import waves
@@ -27,17 +26,10 @@ class Simulated(MaskHolder):
     def open(self, *shares: Share, xor: bool = False) -> list[np.ndarray]:
         return [share.copy() for share in shares]
 
-    def multiply(
-        self,
-        x: Share,
-        y: Share,
-        shift: int = 0,
-        op: str = "mul",
-        options: dict[str, Any] | None = None,
-        *,
-        wide: bool = False,
+    def _multiply(
+        self, x: Share, y: Share, shift: int, op: str, options: Options, wide: bool, own: Own
     ) -> Share:
-        result_shape(op, x, y, options := options or {})  # raises torch's error
+        result_shape(op, x, y, options)  # raises torch's error
         if shift <= 0 or not wide:
             return self.shift(bilinear(op, x, y, options), shift)
         return self.round(wide_bilinear(op, Wide.of(x), Wide.of(y), shift, options).up(64 - shift))

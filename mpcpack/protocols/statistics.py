@@ -61,8 +61,7 @@ def _exponentials(ops: Operations, x: Share, bits: int) -> tuple[Share, Share]:
     return peak, powers.decay(ops, x - peak, bits, _TERM_BITS)
 
 
-def softmax(ops: Operations, x: Share, bits: int, result_bits: int | None = None) -> Share:
-    result_bits = bits if result_bits is None else result_bits
+def softmax(ops: Operations, x: Share, bits: int) -> Share:
     _, terms = _exponentials(ops, x, bits)
     sums = terms.sum(-1, keepdims=True)
     # A sum lies between 1 and the row's length, so one comparison finds its exponent.
@@ -73,7 +72,7 @@ def softmax(ops: Operations, x: Share, bits: int, result_bits: int | None = None
     mantissa = powers.look_up(found.products[0], sums, table)
     inverse = ops.series("reciprocal", mantissa, _TERM_BITS + 2 * most, _TERM_BITS)
     inverse = ops.multiply(inverse, powers.look_up(found.bits, ops.is_first, table), 2 * most)
-    return ops.multiply(terms, inverse, 2 * _TERM_BITS - result_bits)
+    return ops.multiply(terms, inverse, 2 * _TERM_BITS - bits)
 
 
 def log_sum_exp(ops: Operations, x: Share, bits: int) -> Share:

@@ -1,8 +1,10 @@
 """Which party this process is."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+
+from mpcpack._scopes import holding
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,8 @@ def current_party() -> Party:
     return _party
 
 
-@contextmanager
-def posing_as(party: Party) -> Iterator[None]:
-    global _party
-    before, _party = _party, party
-    try:
-        yield
-    finally:
-        _party = before
+def posing_as(party: Party) -> AbstractContextManager[None]:
+    return holding(sys.modules[__name__], _party=party)
 
 
 def party_name(rank: int, world_size: int) -> str:

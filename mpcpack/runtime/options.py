@@ -1,19 +1,42 @@
-"""A job's options, checked before any process starts."""
+"""A job's options, checked before any process starts, and the CrypTen config that they make."""
 
 import math
 import numbers
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
-from mpcpack.compat.settings import CHOICES, overlaid
-from mpcpack.runtime.config import flat_overrides, job_config
+from mpcpack.compat.parties import config_snapshot
+from mpcpack.compat.settings import CHOICES, Config, defaults, overlaid, read_changes
 from mpcpack.wire.conditions import Fault, Network, as_faults, as_network, is_number
 
 MAX_WORLD_SIZE = 16
 ENGINES, PROVIDERS = CHOICES["mpc.engine"], CHOICES["mpc.provider"]
 TRANSPORTS = ("gloo", "shm")
+
+
+class _Checked(dict[str, Any]):
+    """Overrides that have been read, and may hold a file's own keys."""
+
+
+def _current() -> Config:
+    return config_snapshot() if "crypten.config" in sys.modules else defaults()
+
+
+def flat_overrides(config: Any) -> Config:
+    """Checks a dotted or nested mapping, or a YAML file of either, against CrypTen's settings."""
+    if not isinstance(config, Mapping | str | os.PathLike):
+        raise TypeError(f"config must be like {{'encoder.precision_bits': 20}}, not {config!r}")
+    if isinstance(config, _Checked):
+        return config
+    return _Checked(read_changes(config, _current()) if config else {})
+
+
+def job_config(overrides: Mapping[str, Any], provider: str | None = None) -> Config:
+    return overlaid(_current(), {**overrides, **({"mpc.provider": provider} if provider else {})})
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 
 from mpcpack import protocols
 from mpcpack.compat.fast import products
-from mpcpack.compat.products import PRODUCTS
+from mpcpack.compat.fast.products import PRODUCTS
 from mpcpack.protocols import public_factors
 from mpcpack.protocols.operations import as_array
 from mpcpack.secret.layout import locally, move_axis, reshape, total, unbroadcast, unsqueeze

@@ -1,29 +1,23 @@
 """Sorting along the last axis."""
 
 import numpy as np
-import torch
 
 from mpcpack import protocols
 from mpcpack.protocols import sorting
-from mpcpack.secret.layout import narrow
 from mpcpack.secret.values import (
     Secret,
-    Value,
     differentiable,
     from_ring,
-    is_secret,
     ring_rows,
     step,
 )
 
 
-def sort(x: Value, descending: bool = False, *, indices: bool = True) -> tuple[Value, ...]:
+def sort(x: Secret, descending: bool, *, indices: bool) -> tuple[Secret, ...]:
     """The values in order, and where each came from. Equal values keep their order.
 
     Without the `indices` it takes half the comparisons.
     """
-    if not is_secret(x):
-        return tuple(torch.sort(x, stable=True, descending=descending))
     shape, keep = x.shape, x.requires_grad
     permutation: sorting.Permutation
 
@@ -43,9 +37,3 @@ def sort(x: Value, descending: bool = False, *, indices: bool = True) -> tuple[V
 
     values, *places = forward(x, -1 if descending else 1)
     return differentiable(values, (x, backward)), *places
-
-
-def topk(x: Value, count: int, largest: bool = True) -> tuple[Value, Value]:
-    """The extreme values of the last axis, in order, and their indices."""
-    values, indices = sort(x, descending=largest)
-    return narrow(values, -1, 0, count), narrow(indices, -1, 0, count)

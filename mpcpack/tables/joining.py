@@ -12,7 +12,7 @@ from crypten.common.rng import generate_random_ring_element
 from mpcpack import protocols
 from mpcpack.compat.dtypes import set_dtype
 from mpcpack.errors import RefusedElsewhere
-from mpcpack.numerics.simulation.simulator import is_simulating
+from mpcpack.numerics.simulator import is_simulating
 from mpcpack.packing.values import pack_values, unpack_values
 from mpcpack.runtime.shipping.calls import PerRank
 from mpcpack.secret.comparisons import less

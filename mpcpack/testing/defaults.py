@@ -1,9 +1,12 @@
 """What the pytest plugin, the unittest base class and the assertions agree on."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
+
+from mpcpack._scopes import holding
 
 if TYPE_CHECKING:
     from mpcpack.runtime.options import Options
@@ -14,15 +17,10 @@ _INHERITED = ("world_size", "engine", "provider", "config", "transport", "check_
 _of_the_test: dict[str, Any] = {}
 
 
-@contextmanager
-def running_with(options: Mapping[str, Any]) -> Iterator[None]:
+def running_with(options: Mapping[str, Any]) -> AbstractContextManager[None]:
     """Inside the block, the assertions take these options unless they are given others."""
-    global _of_the_test
-    before, _of_the_test = _of_the_test, {n: options[n] for n in _INHERITED if n in options}
-    try:
-        yield
-    finally:
-        _of_the_test = before
+    given = {name: options[name] for name in _INHERITED if name in options}
+    return holding(sys.modules[__name__], _of_the_test=given)
 
 
 def inherited(options: "Options") -> dict[str, Any]:
@@ -33,7 +31,7 @@ def inherited(options: "Options") -> dict[str, Any]:
 
 def laid_over(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` wins, whether it names an engine or provider as an option or in its config."""
-    from mpcpack.runtime.config import flat_overrides
+    from mpcpack.runtime.options import flat_overrides
 
     below, above, config = (flat_overrides(each.get("config") or {}) for each in (base, given, {}))
     config.update({key: below[key] for key in below if key.removeprefix("mpc.") not in given})

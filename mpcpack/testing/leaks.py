@@ -20,6 +20,7 @@ from mpcpack.testing.watching import watch
 from mpcpack.wire.conditions import is_count
 from mpcpack.wire.sites import Site
 
+__tracebackhide__ = True
 FALSE_ALARM_RATE = 1e-6
 _PILOT_RUNS = 3
 _EARLY_LOOK = 32  # enough for a plain leak, which then fails fast
@@ -45,7 +46,6 @@ def assert_no_leak(
     leaks; the default is 64 to 300, by the length of the protocol. Other options are `launch`'s,
     and by default the running test's.
     """
-    __tracebackhide__ = True
     options = with_test_options(options)
     of_the_test = max(options.pop("world_size", 2), 2)
     world_size = of_the_test if world_size is None else world_size
@@ -65,7 +65,6 @@ def assert_no_leak(
     seeds = random.Random(checked.seed)
 
     def views_of(secret: Any) -> dict[int, View]:
-        __tracebackhide__ = True
         zeros = _map(_zeros, secret)
         inputs = per_rank(*(secret if rank == owner else zeros for rank in range(world_size)))
         job = replace(checked, record=True, seed=seeds.getrandbits(63))
@@ -79,7 +78,6 @@ def assert_no_leak(
 def _compare(
     run: Callable[[Any], dict[int, View]], pair: tuple[Any, Any], runs: int | None
 ) -> None:
-    __tracebackhide__ = True
     pilots = [[run(secret) for _ in range(_PILOT_RUNS)] for secret in pair]
     evidence = {
         rank: Evidence([[views[rank] for views in each] for each in pilots])

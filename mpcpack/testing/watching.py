@@ -13,10 +13,9 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack.compat.patching import Method
-from mpcpack.compat.stubs import observing
+from mpcpack.compat.stubs import Hook, observing
 from mpcpack.packing.nested import leaves
 from mpcpack.runtime.identity import current_party
-from mpcpack.runtime.ranges.watcher import calling
 from mpcpack.wire.communicator import RECEIVING, PartyCommunicator
 from mpcpack.wire.sites import is_library_file, user_site
 from mpcpack.wire.steps import Steps, current_steps
@@ -84,11 +83,11 @@ def _noting_more(steps: Steps) -> AbstractContextManager[None]:
                 note_held(shared)
         return result
 
-    hooks = calling(
+    hooks: list[Hook] = [
         (MPCTensor, "__init__", on_sharing),
         *((owner, "share", on_reading) for owner in _SHARED),
         *((PartyCommunicator, name, partial(on_receiving, name)) for name in RECEIVING),
-    )
+    ]
     return observing("leaks", hooks)
 
 

@@ -4,8 +4,8 @@
 a call to CrypTen's own code, which is then written in these methods.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,12 @@ from crypten.mpc.primitives import ArithmeticSharedTensor
 from torch.nn import functional
 
 from mpcpack import protocols
+from mpcpack._scopes import holding
 from mpcpack.compat.autograd.losses import binary_cross_entropy, flipped
+from mpcpack.compat.fast.products import per_axis
 from mpcpack.compat.fast.tensors import wrapped
 from mpcpack.compat.patching import Method
-from mpcpack.compat.tensors.reductions import var_arguments
+from mpcpack.compat.tensors.operations import var_arguments
 from mpcpack.secret import comparisons, curves, layout, powers, windows
 from mpcpack.secret.arithmetic import BILINEAR, matmul, mean, mul, neg, over_public, sub
 from mpcpack.secret.values import Secret, Value, is_secret, parts, require_within
@@ -137,10 +139,6 @@ def _adding_at(function: Callable[..., Any]) -> Method:
     return method
 
 
-def _pair(value: Any) -> list[int]:
-    return [value] * 2 if isinstance(value, int) else list(value) * (3 - len(value))
-
-
 def _max_pool2d(
     x: Secret,
     kernel_size: Any,
@@ -151,7 +149,7 @@ def _max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     kernel, strides, pads, gaps = [
-        _pair(each) for each in (kernel_size, stride or kernel_size, padding or 0, dilation)
+        per_axis(each, 2) for each in (kernel_size, stride or kernel_size, padding or 0, dilation)
     ]
     blank = torch.empty(0, 1, *x.shape[-2:])
     torch.max_pool2d(blank, kernel, strides, pads, gaps, ceil_mode)  # checks the arguments
@@ -271,17 +269,10 @@ def on_primitives(
     return (over_public(left, right) if op == "div" else BILINEAR[op](left, right, options))._tensor
 
 
-@contextmanager
-def inside(model: crypten.nn.Module | torch.nn.Module) -> Iterator[None]:
+def inside(model: crypten.nn.Module | torch.nn.Module) -> AbstractContextManager[None]:
     """Surrounds a call of a model, whose weights stay open under their masks from then on."""
     operations = protocols.current()
-    if not (was_inside := operations.in_model):
-        for module in model.modules():
-            for held in (*module._parameters.values(), *module._buffers.values()):
-                if is_secret(held):
-                    operations.keep(parts(held)[0])
-    operations.in_model = True
-    try:
-        yield
-    finally:
-        operations.in_model = was_inside
+    for module in () if operations.in_model else model.modules():
+        for held in filter(is_secret, (*module._parameters.values(), *module._buffers.values())):
+            operations.keep(parts(held)[0])
+    return holding(operations, in_model=True)

@@ -68,7 +68,7 @@ CALLS = {
     **dict.fromkeys(
         """apply_ as_strided as_strided_ as_strided_copy as_strided_scatter as_subclass
         const_data_ptr data_ptr map2_ map_ resize resize_ resize_as resize_as_ share_memory_ storage
-        storage_offset stride untyped_storage""".split(),  # noqa: SIM905
+        storage_offset stride untyped_storage""".split(),
         MEMORY,
     ),
     **dict.fromkeys(

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mpcpack.compat.tracing import DispatchMode
 from mpcpack.secret.values import Value, require_within
 from mpcpack.torch_ops import refusals
 from mpcpack.torch_ops.coercion import coerce
@@ -29,14 +30,14 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # These read only the shape and dtype of their first operand.
 _LIKE = frozenset(
     """empty_like full_like is_same_size new_empty new_empty_strided new_full new_ones new_zeros
-    ones_like zeros_like _has_compatible_shallow_copy_type _fused_sdp_choice""".split()  # noqa: SIM905
+    ones_like zeros_like _has_compatible_shallow_copy_type _fused_sdp_choice""".split()
 )
 # Checks of values, which nobody can make on a secret.
 _CHECKS = frozenset({"_assert_async", "_assert_tensor_metadata", "_linalg_check_errors"})
 # These read integer tensors straight from memory, where the trace cannot see it.
 _PEEKING = frozenset(
     """_pack_padded_sequence _pad_packed_sequence ctc_loss.Tensor gru.data lstm.data rnn_relu.data
-    rnn_tanh.data tensor_split.tensor_indices_or_sections""".split()  # noqa: SIM905
+    rnn_tanh.data tensor_split.tensor_indices_or_sections""".split()
 )
 _PLACEMENT = ("device", "layout", "memory_format", "non_blocking", "pin_memory")
 
@@ -133,17 +134,13 @@ def _checked_call(op: Any, function: Callable[..., Any], args: Any, kwargs: Any)
     return kwargs
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.plan = Plan()
         self.memory = Memory(self.plan)
         self._decomposing: list[Any] = []
         self.may_be_masks: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator imports torch's compiler, which takes a second
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpcpack.errors import PackError
-from mpcpack.packing.container import blaming_the_bytes
+from mpcpack.errors import PackError, blaming
 from mpcpack.packing.values import document_kind, pack_document, unpack_document
 from mpcpack.weights import chain, ckks
 from mpcpack.weights.lossless import Zstd
@@ -36,7 +35,7 @@ def average(
             f"Cannot average packed {kind[:40]!r}. Pass results of pack_model() or codec.encode()."
         )
     documents = [unpack_document(one, kind) for one in packed]
-    with blaming_the_bytes("Cannot decode the parties' weights"):
+    with blaming("One party's packed value"):
         if kind == chain.KIND:
             return pack_document(kind, _merge_encoded(documents, fractions, key))
         encoded = [each.pop("weights") for each in documents if kind == "model" and each["encoded"]]

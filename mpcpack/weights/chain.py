@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from mpcpack.errors import PackError
-from mpcpack.packing.container import blaming_the_bytes, check_version
+from mpcpack.errors import PackError, blaming
+from mpcpack.packing.container import check_version
 from mpcpack.packing.values import unpack_document
 from mpcpack.weights.tree import Tree, from_plain_tensors, size_of, to_plain_tensors
 
@@ -36,7 +36,7 @@ class Receiver:
     """The decoding side of one chain: its checked record, the keys, and the limit on size."""
 
     def __init__(self, values: Any, key: Any) -> None:
-        with blaming_the_bytes("Cannot decode the chain of codecs"):
+        with blaming("The chain of codecs"):
             check_version("The chain of codecs", values[VERSION_KEY], VERSION)
             self.stages, self.forms, self._data = values["stages"], values["forms"], values["data"]
             if type(self.stages) is not list or len(self.stages) > MAX_STAGES:
@@ -65,7 +65,7 @@ class Receiver:
             self.admit(size)
             module, cls = _DECODERS[name]
             decoder = getattr(import_module(f"mpcpack.weights.{module}"), cls)
-            with blaming_the_bytes(f"Cannot decode the {name} stage"):
+            with blaming(f"The {name} stage"):
                 decoder._decode(tree, notes, self)
             before, size = size, tree.size()
             log.debug("undoing %s: %d -> %d bytes", name, before + size_of(notes), size)
@@ -82,7 +82,7 @@ def decode(encoded: bytes, *, key: Any = None) -> Any:
 
 def decode_from_values(values: Any, *, key: Any = None) -> Any:
     receiver = Receiver(values, key)
-    with blaming_the_bytes("Cannot decode the list of tensors"):
+    with blaming("The list of tensors"):
         return from_plain_tensors(receiver.undo(), receiver.forms)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
+from mpcpack._text import table
 from mpcpack.wire.conditions import NETWORKS, Network, as_network
 from mpcpack.wire.sites import Site
 
@@ -124,11 +125,7 @@ class Cost:
 
 def _table(titles: tuple[str, str, str], rows: Iterable[tuple[Any, int, int, str]]) -> str:
     cells = [(*titles, ""), *((str(name), f"{a:,}", f"{b:,}", note) for name, a, b, note in rows)]
-    first, second, third = (max(len(row[column]) for row in cells) for column in range(3))
-    return "\n".join(
-        f"{name:<{first}}  {a:>{second}}  {b:>{third}}  {note}".rstrip()
-        for name, a, b, note in cells
-    )
+    return "\n".join(table(cells, right=(1, 2)))
 
 
 def spending_table(title: str, spending: Mapping[str, Spent], sites: Mapping[str, Site]) -> str:

@@ -5,9 +5,8 @@ A program may pair `dist.isend(..., group=comm.get().main_group)` on one rank wi
 """
 
 import inspect
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist

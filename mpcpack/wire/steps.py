@@ -9,16 +9,16 @@ import struct
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from xxhash import xxh64_intdigest, xxh128_digest
 
+from mpcpack._scopes import holding
 from mpcpack.compat.fast.config import setting
 from mpcpack.wire.allowance import Oversize
 from mpcpack.wire.checks import equality, fingerprints
@@ -361,20 +361,9 @@ def make_current(steps: Steps | None) -> None:
 
 def off_the_record() -> AbstractContextManager[None]:
     """Keeps a tool's own messages out of the cost, the transcript and the count of steps."""
-    return _marked("on_the_record", False)
+    return holding(_current, on_the_record=False) if _current else nullcontext()
 
 
 def setting_up() -> AbstractContextManager[None]:
     """For steps that serve the whole job. The cost shows them apart, at no line."""
-    return _marked("is_setup", True)
-
-
-@contextmanager
-def _marked(flag: str, value: bool) -> Iterator[None]:
-    steps = _current or SimpleNamespace()  # outside a party there is nothing to mark
-    before = getattr(steps, flag, None)
-    setattr(steps, flag, value)
-    try:
-        yield
-    finally:
-        setattr(steps, flag, before)
+    return holding(_current, is_setup=True) if _current else nullcontext()

@@ -69,9 +69,12 @@ def test_several_models_load_in_order_or_not_at_all():
 @pytest.mark.parametrize(
     ("make_target", "difference"),
     [
-        (lambda: network(4), r"0.weight is float32\[3, 2\] in the bytes but float32\[4, 2\]"),
+        (lambda: network(4), r"0.weight is float32\[3, 2\] there and float32\[4, 2\]"),
         (lambda: network().to(torch.float64), "float64"),
-        (lambda: crypten.nn.Sequential(crypten.nn.Linear(2, 3)), "1.weight is not in the model"),
+        (
+            lambda: crypten.nn.Sequential(crypten.nn.Linear(2, 3)),
+            "1.weight is .* there and absent here",
+        ),
         (
             lambda: crypten.nn.Sequential(*network().children(), crypten.nn.Linear(3, 1)),
             "2.weight is missing",

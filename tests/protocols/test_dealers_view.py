@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from mpcpack import protocols
-from mpcpack.protocols import powers
 from mpcpack.wire.steps import current_steps
 
 C = crypten.cryptensor
@@ -37,8 +36,6 @@ def sent_to_the_dealer(number, index):
         x, matrix = C(torch.full((2, 20), 0.5)), torch.eye(20, dtype=torch.float64) * number
         results = [x / number, x * number, (x > 0) * number, number / x, x @ matrix, x < number]
         results.append(Row().encrypt()(x, index))
-        share = x.share.numpy()
-        protocols.current().as_one(powers.rsqrt, share, 16, number)
     finally:
         del mailbox.send
     wanted = [0.5 / number, 0.5 * number, number, 2 * number, 0.5 * number, 1 * (number > 0.5), 10]

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from mpcpack.numerics.settings import active_settings
-from mpcpack.numerics.simulation.simulator import simulating
+from mpcpack.numerics.simulator import simulating
 from mpcpack.secret import comparisons, curves
 from mpcpack.secret.arithmetic import matmul
 

@@ -15,6 +15,7 @@ from mpcpack.protocols import powers, public_factors, statistics
 from mpcpack.protocols.with_dealer import comparison, kept, products, waves
 from mpcpack.protocols.with_dealer.dealer import Dealer
 from mpcpack.protocols.with_dealer.party import MaskHolder
+from mpcpack.protocols.with_dealer.wide import multiply_matrices
 from mpcpack.testing import assert_no_leak
 
 SAMPLES = 512
@@ -27,7 +28,8 @@ def kept_weight(party, x, y, wide=False):
     difference = whole.difference.at(view) if wide else view.of(whole.difference)
     operands = x.reshape(view.size), y.reshape(view.size), 16, "matmul"
     known = products.Opened(1, view, difference)
-    return [party.multiply(*operands, wide=wide, known=known) for _ in range(2)]
+    multiply = multiply_matrices if wide else products.multiply
+    return [multiply(party, *operands, {}, known) for _ in range(2)]
 
 
 PROTOCOLS = {

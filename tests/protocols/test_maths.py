@@ -44,7 +44,6 @@ def everywhere(bits):
 def test_exp(check, among, bits, frugal):
     x = np.r_[-POSITIVE, line(bits, 43)]
     check(lambda ops, x: powers.exp(ops, x, bits), torch.exp, x)
-    check(lambda ops, x: powers.exp(ops, x, bits, 36), torch.exp, x, result_bits=36)
     beyond = POSITIVE[43 << bits < POSITIVE]
     assert (among(2, lambda ops, x: powers.exp(ops, x, bits), beyond).result == 2**62).all()
 
@@ -53,14 +52,7 @@ def test_logarithm_and_roots(check, bits):
     check(lambda ops, x: powers.log(ops, x, bits, bits), torch.log, POSITIVE, error=1e-6, units=3)
     check(lambda ops, x: powers.sqrt(ops, x, bits), torch.sqrt, POSITIVE, error=1e-6)
     check(lambda ops, x: powers.sqrt(ops, x, bits), torch.zeros_like, np.r_[0, -POSITIVE], units=0)
-    check(lambda ops, x: powers.sqrt(ops, x, bits, 35), torch.sqrt, POSITIVE, result_bits=35)
-    check(lambda ops, x: powers.rsqrt(ops, x, bits, 1, 35), torch.rsqrt, POSITIVE, result_bits=35)
-    for factor in (1, -3e-7, 12345.6):
-        check(
-            lambda ops, x, factor=factor: powers.rsqrt(ops, x, bits, factor),
-            lambda x, factor=factor: factor * x.rsqrt(),
-            POSITIVE,
-        )
+    check(lambda ops, x: powers.rsqrt(ops, x, bits), torch.rsqrt, POSITIVE)
 
 
 def test_quotients(check, bits, frugal):
@@ -124,12 +116,6 @@ def rows(length):
 def test_statistics(check, bits, length):
     x, last = rows(length), {"dim": -1, "keepdim": True}
     check(lambda ops, x: statistics.softmax(ops, x, bits), lambda x: x.softmax(-1), x)
-    check(
-        lambda ops, x: statistics.softmax(ops, x, bits, 34),
-        lambda x: x.softmax(-1),
-        x[:9],
-        result_bits=34,
-    )
     check(
         lambda ops, x: statistics.log_sum_exp(ops, x, bits),
         lambda x: x.logsumexp(**last),

@@ -2,7 +2,7 @@ import crypten
 import pytest
 
 import mpcpack
-from mpcpack.runtime.config import flat_overrides
+from mpcpack.runtime.options import flat_overrides
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from crypten.encoder import FixedPointEncoder
 from crypten.gradients import AutogradContext
 from crypten.mpc import MPCTensor
 
+from mpcpack._scopes import contents
 from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.compat.fast.config import setting
 from mpcpack.compat.fast.shares import shared
@@ -58,15 +59,7 @@ def tensors_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
         elif depth and isinstance(value, list | tuple):
             yield from tensors_in(value, depth - 1)
         elif depth and isinstance(value, FunctionType):
-            yield from tensors_in(_variables(value), depth - 1)
-
-
-def _variables(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # it has no value yet
-            continue
+            yield from tensors_in(map(contents, value.__closure__ or ()), depth - 1)
 
 
 def memory_of(tensor: Any) -> torch.Tensor:

@@ -14,8 +14,8 @@ from crypten.mpc import MPCTensor
 
 from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import Node, is_recording, needs_gradient, tensors_in
+from mpcpack.compat.fast.products import PRODUCTS
 from mpcpack.compat.patching import Method, Patch
-from mpcpack.compat.products import PRODUCTS
 
 # The gradient of each operand reads only the other one.
 _BILINEAR = frozenset({*PRODUCTS, "dot", "ger"})

@@ -31,6 +31,7 @@ from mpcpack.compat.fast.config import setting
 from mpcpack.compat.patching import Method, Patch
 from mpcpack.compat.tensors.engine import as_crypten, is_native
 
+__tracebackhide__ = True
 _ARITHMETIC = crypten.mpc.arithmetic
 _STOCK = frozenset(FUNCTION_REGISTRY)
 _NOT_OPERATIONS = {"__len__", "__setitem__", "cat", "dim", "nelement", "numel", "randn", "size"}
@@ -42,7 +43,6 @@ _calls = Patch("method-calls", "They ran CrypTen's protocols, and lost dtypes an
 
 
 def _cryptens(name: str, own: Method | None, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     function = None if name in _COMPOSED else FUNCTION_REGISTRY.get(name)
     if function is not None and is_needed(*args, *kwargs.values()):
         return as_crypten(record, name, function, args, kwargs)
@@ -65,7 +65,6 @@ def _front(name: str, own: Method | None) -> Method:
     finish = results.finisher(name)
 
     def method(x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if is_validated and setting("debug", "validation_mode"):
             return _validated(x, name, partial(method, x), *args, **kwargs)
         is_arithmetic = x.ptype is _ARITHMETIC
@@ -90,7 +89,6 @@ def _front(name: str, own: Method | None) -> Method:
 
 
 def _by_torch(name: str, x: MPCTensor, args: Any, kwargs: dict[str, Any]) -> Any:
-    __tracebackhide__ = True
     result = torchs_method(name, x, *args, **kwargs)
     if name == "__getitem__":
         items = args[0] if isinstance(args[0], tuple) else args
@@ -159,7 +157,6 @@ def _join_any(original: Method, tensors: Any, dim: int = 0) -> Any:
 
 @_calls.around(MPCTensor, "__setitem__")
 def _set_item(original: Method, x: MPCTensor, index: Any, value: Any) -> None:
-    __tracebackhide__ = True
     if x.ptype is not _ARITHMETIC:
         original(x, index, value)
     elif has_secret(index):
@@ -195,7 +192,6 @@ def _update(original: Method, model: crypten.nn.Module, *args: Any, **kwargs: An
 
 def _bound(function: Method, name: str) -> Method:
     def method(x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         return function(name, x, *args, **kwargs)
 
     return method

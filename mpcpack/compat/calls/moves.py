@@ -19,11 +19,11 @@ from mpcpack.compat.tensors.engine import in_cryptens_code
 from mpcpack.compat.tensors.operations import take_along
 
 _RESHAPES = frozenset(
-    "clone contiguous flatten ravel reshape squeeze unflatten unsqueeze view".split()  # noqa: SIM905
+    "clone contiguous flatten ravel reshape squeeze unflatten unsqueeze view".split()
 )
 NAMES = _RESHAPES | frozenset(
     """__getitem__ chunk diagonal expand flip gather index_select movedim narrow permute repeat roll
-    select split swapaxes swapdims t take transpose unbind unfold""".split()  # noqa: SIM905
+    select split swapaxes swapdims t take transpose unbind unfold""".split()
 )
 # These change the shape in place, and no value.
 IN_PLACE = ("squeeze", "swapaxes", "swapdims", "t", "transpose", "unsqueeze")

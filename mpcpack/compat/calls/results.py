@@ -16,15 +16,11 @@ from mpcpack.compat.dtypes import Label, label_of, promoted, set_dtype
 Operands = tuple[Any, ...]
 
 
-def _names(text: str) -> list[str]:
-    return text.split()
-
-
-COMPARISONS = _names("eq ge gt le lt ne __eq__ __ge__ __gt__ __le__ __lt__ __ne__")
+COMPARISONS = "eq ge gt le lt ne __eq__ __ge__ __gt__ __le__ __lt__ __ne__".split()
 _ELEMENTWISE = frozenset(
     COMPARISONS
-    + _names("__rsub__ abs add cos div erf exp log mul neg pow reciprocal relu sigmoid sign sin")
-    + _names("sqrt square sub tanh")
+    + "__rsub__ abs add cos div erf exp log mul neg pow reciprocal relu sigmoid sign sin".split()
+    + "sqrt square sub tanh".split()
 )
 _MAY_RETURN_SELF = ("dropout", "_feature_dropout")
 
@@ -58,13 +54,13 @@ def _power(operands: Operands) -> Label:
 
 _LABELS: dict[str, Callable[[Operands], Label]] = {
     **dict.fromkeys([*COMPARISONS, "_ltz", "_eqz_2PC"], lambda _: torch.bool),
-    **dict.fromkeys(_names("argmax argmin bernoulli weighted_index"), lambda _: int),
-    **dict.fromkeys(_names("cumsum prod sum trace"), _total),
-    **dict.fromkeys(_names("__rsub__ neg sub"), _difference),
-    **dict.fromkeys(_names("add dot ger matmul sign"), _counting),
-    **dict.fromkeys(_names("conv1d conv2d conv_transpose1d conv_transpose2d"), _counting),
-    **dict.fromkeys(_names("abs adaptive_max_pool2d hardtanh max max_pool2d min"), _of_tensors),
-    **dict.fromkeys(_names("index_add pad relu relu6 scatter scatter_add square"), _of_tensors),
+    **dict.fromkeys("argmax argmin bernoulli weighted_index".split(), lambda _: int),
+    **dict.fromkeys("cumsum prod sum trace".split(), _total),
+    **dict.fromkeys("__rsub__ neg sub".split(), _difference),
+    **dict.fromkeys("add dot ger matmul sign".split(), _counting),
+    **dict.fromkeys("conv1d conv2d conv_transpose1d conv_transpose2d".split(), _counting),
+    **dict.fromkeys("abs adaptive_max_pool2d hardtanh max max_pool2d min".split(), _of_tensors),
+    **dict.fromkeys("index_add pad relu relu6 scatter scatter_add square".split(), _of_tensors),
     "mul": promoted,
     "pow": _power,
     "where": lambda operands: promoted(operands[::2]),

@@ -53,7 +53,7 @@ def _scatters_oddly(x: CrypTensor, *args: Any, **kwargs: Any) -> bool:
 # These go to torch's method of the same name, on either engine. So does one that is given a dtype.
 TORCHS_KEYWORDS = frozenset(
     """alpha axis dtype exponent generator keepdims other out reduce rounding_mode source
-    split_size_or_sections""".split()  # noqa: SIM905
+    split_size_or_sections""".split()
 )
 FOR_TORCH: dict[str, Test] = {
     **_each(" ".join(["add div matmul mul sub __rsub__", *COMPARISONS]), _is_unencodable),

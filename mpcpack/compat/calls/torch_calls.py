@@ -16,19 +16,16 @@ from torch.nn import utils
 from mpcpack.compat import handovers
 from mpcpack.compat.patching import Method, Patch, wrapping
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_OPERATORS = _names(
+__tracebackhide__ = True
+_OPERATORS = frozenset(
     """__and__ __float__ __floordiv__ __iand__ __ifloordiv__ __imod__ __int__ __invert__ __ior__
     __ipow__ __ixor__ __lshift__ __mod__ __or__ __pos__ __pow__ __rand__ __rdiv__ __reversed__
-    __rfloordiv__ __rmatmul__ __rmod__ __ror__ __rpow__ __rshift__ __rtruediv__ __rxor__ __xor__"""
+    __rfloordiv__ __rmatmul__ __rmod__ __ror__ __rpow__ __rshift__ __rtruediv__ __rxor__
+    __xor__""".split()
 )
-_PROPERTIES = _names(
+_PROPERTIES = frozenset(
     """H T imag is_cpu is_meta is_mkldnn is_mps is_nested is_quantized is_sparse itemsize layout
-    mH mT nbytes real"""
+    mH mT nbytes real""".split()
 )
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _cryptens_function = vars(CrypTensor)["__torch_function__"]
@@ -39,14 +36,12 @@ _adam = Patch("adam", "CrypTen's only optimizer was SGD.")
 
 
 def torchs_method(name: str, secret: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     return handovers.calls().call(
         getattr(torch.Tensor, name), (secret, *args), kwargs, f"Tensor.{name}"
     )
 
 
 def _torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    __tracebackhide__ = True
     joins_bits = func in (torch.cat, torch.stack) and args and _is_binary(args[0][0])
     if joins_bits or not issubclass(cls, MPCTensor):
         return _cryptens_function(cls, func, types, args, kwargs)
@@ -64,7 +59,6 @@ def _is_binary(value: Any) -> bool:
 
 def _operator(name: str) -> Method:
     def apply(self: Any, *others: Any) -> Any:
-        __tracebackhide__ = True
         if name in ("__rdiv__", "__rtruediv__"):  # torch's go through a reciprocal, and lose digits
             return handovers.calls().call(torch.div, (*others, self), {}, f"Tensor.{name}")
         if name == "__pow__" and isinstance(others[0], int) and others[0] < 0:

@@ -14,6 +14,8 @@ import torch
 from mpcpack.compat.fast import kernels
 from mpcpack.compat.fast.shares import empty
 
+# Those for which CrypTen multiplies two secrets with one Beaver triple.
+PRODUCTS = ("mul", "matmul", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 MIN_MULTIPLICATIONS = 2**16  # in one matrix product; below this torch's lower overhead wins
 _CONVOLUTION_OPTIONS = {"stride", "padding", "dilation", "groups"}
 
@@ -75,7 +77,7 @@ def _matmul(left: torch.Tensor, right: torch.Tensor, size: torch.Size) -> torch.
     return result
 
 
-def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
+def per_axis(value: int | Sequence[int], axes: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     return values * axes if len(values) == 1 else values
 
@@ -95,11 +97,9 @@ def _convolution(
     kernel = _kernel_for(filters.size(1), filters.size(2), positions)
     if kernel is None:
         return None
-    margins = [side for margin in reversed(_per_axis(padding, axes)) for side in (margin, margin)]
+    margins = [side for margin in reversed(per_axis(padding, axes)) for side in (margin, margin)]
     windows = torch.nn.functional.pad(images, margins)
-    geometry = zip(
-        weights.shape[2:], _per_axis(stride, axes), _per_axis(dilation, axes), strict=True
-    )
+    geometry = zip(weights.shape[2:], per_axis(stride, axes), per_axis(dilation, axes), strict=True)
     for axis, (width, step, gap) in enumerate(geometry, start=2):
         windows = windows.unfold(axis, (width - 1) * gap + 1, step)[..., ::gap]
     windows = windows.permute(0, 1, *range(2 + axes, 2 + 2 * axes), *range(2, 2 + axes))

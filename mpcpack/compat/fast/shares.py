@@ -13,10 +13,6 @@ CPU = torch.device("cpu")
 _HUGE_PAGE_ELEMENTS = 2**19
 
 
-def is_cpu(device: torch.device | str | None) -> bool:
-    return device is None or device in (CPU, "cpu")
-
-
 def is_first_party() -> bool:
     """Rank 0 alone adds public values to its share."""
     return crypten.communicator.get().get_rank() == 0

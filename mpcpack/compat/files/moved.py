@@ -23,7 +23,7 @@ _MOVED = {
     "numerics.records": "runtime.ranges.findings",
     "numerics.records:Place": "runtime.ranges.findings:CallSite",
     "numerics.records:Range": "numerics.ranges.range_log:Range",
-    "numerics.simulation": "numerics.simulation.running",
+    "numerics.simulation": "numerics.comparison.comparing",
     "runtime.shipping": "runtime.shipping.calls",
     "runtime.shipping:_PerRank": "runtime.shipping.calls:PerRank",
     "vocabulary.optimizers": "torch_ops.optimizers",

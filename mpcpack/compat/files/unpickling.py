@@ -25,6 +25,7 @@ from mpcpack.compat.files import old_checkpoints
 from mpcpack.compat.files.checking import CheckedUnpickler, RefusedPickle
 from mpcpack.compat.files.moved import current_name
 from mpcpack.compat.patching import Patch
+from mpcpack.errors import explaining
 
 _SHARE_CLASSES = (
     crypten.mpc.MPCTensor,
@@ -156,10 +157,8 @@ def _load_checked(stream: IO[bytes], map_location: Any = None, **options: Any) -
     """Not by `torch.load`, which would run a TorchScript archive."""
     if old_checkpoints.is_old(stream):
         return old_checkpoints.load(stream, _FileUnpickler, map_location, **options)
-    try:
+    with explaining("", RuntimeError, pickle.UnpicklingError):
         archive = torch._C.PyTorchFileReader(stream)
-    except RuntimeError as error:
-        raise pickle.UnpicklingError(error) from None
     module = _as_module(_FileUnpickler)
     return torch.serialization._load(archive, map_location, module, encoding="utf-8")
 

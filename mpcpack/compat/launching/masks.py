@@ -13,7 +13,7 @@ from crypten.mpc.primitives import arithmetic, binary
 from crypten.mpc.provider import tfp_provider, ttp_provider
 
 from mpcpack.compat import keystreams
-from mpcpack.compat.fast.shares import empty, is_cpu, shared
+from mpcpack.compat.fast.shares import CPU, empty, shared
 from mpcpack.compat.keystreams import Keys, Keystream
 from mpcpack.compat.patching import Method, Patch
 
@@ -35,7 +35,7 @@ def local_stream() -> Keystream:
 
 
 def _placed(masks: torch.Tensor, device: Any) -> Any:
-    if is_cpu(device):
+    if device in (None, CPU, "cpu"):
         return masks
     masks = masks.to(device)
     return CUDALongTensor(masks) if masks.is_cuda else masks

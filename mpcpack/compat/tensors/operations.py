@@ -4,9 +4,11 @@ from typing import Any
 
 import crypten
 import torch
+from crypten import gradients
+from crypten.common.functions import regular
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, replicated
 
-from mpcpack.compat.patching import Method, Patch
+from mpcpack.compat.patching import Method, Patch, replacing
 
 _take = Patch("take", "It indexes with a list, which torch is about to read differently.")
 _powers = Patch("odd-powers", "2 to the fifth was 64.")
@@ -14,6 +16,9 @@ _products = Patch("replicated-products", "The protocol crashed on a transposed o
 _masks = Patch("replicated-masks", "A product's shares were not fresh, so the next one leaked.")
 _validation = Patch("validation-mode", "Attributes such as shape turned into functions.")
 _pooling = Patch("pooling-options", "Adaptive pooling misread `(None, b)`, and refused one number.")
+_options = Patch(
+    "reduction-options", "var reversed `unbiased`, and ignored `dim` and `correction`."
+)
 
 
 @_take.instead((ArithmeticSharedTensor, BinarySharedTensor), "take")
@@ -70,3 +75,33 @@ def _pool(original: Method, self: Any, output_size: Any, *args: Any, **options: 
         own = self.shape[-2:]
         sides = tuple(own[axis] if side is None else side for axis, side in enumerate(sides))
     return original(self, sides, *args, **options)
+
+
+def var_arguments(
+    dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Any, ...]:
+    """torch's arguments as CrypTen's, whose `unbiased` asks for the biased variance."""
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction not in (None, 0, 1):
+        raise ValueError(f"CrypTen's var takes a correction of 0 or 1, not {correction!r}.")
+    biased = not unbiased if correction is None else correction == 0
+    return dim, biased, keepdim
+
+
+def _call(var: Method, operands: tuple[Any, ...], dim: Any, biased: bool, keepdim: bool) -> Any:
+    if dim is None and keepdim:
+        dim = tuple(range(operands[-1].dim()))
+    return var(*operands, unbiased=biased) if dim is None else var(*operands, dim, biased, keepdim)
+
+
+@_options.around(crypten.CrypTensor, "var")
+def _variance(original: Method, self: Any, *args: Any, **options: Any) -> Any:
+    return _call(original, (self,), *var_arguments(*args, **options))
+
+
+@_options.around(gradients.AutogradVariance, "forward")
+def _recorded_variance(original: Method, ctx: Any, tensor: Any, *args: Any, **options: Any) -> Any:
+    # The function goes on to call var, and counts on CrypTen's meaning of `unbiased`.
+    with replacing(type(tensor), var=regular.var):
+        return _call(original, (ctx, tensor), *var_arguments(*args, **options))

@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 import torch
 
-from mpcpack.compat.exporting import unflatten_at_any_size, without_graph_dumps
+from mpcpack.compat.tracing import unflatten_at_any_size, without_graph_dumps
 from mpcpack.models.export.intercepting import quietly
 from mpcpack.models.export.tracing import Traceable
-from mpcpack.models.torch_copies import named_tensors
+from mpcpack.models.slots import named_tensors
 
 _OPSET = 20
 _MANY = 65

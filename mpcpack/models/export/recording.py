@@ -8,15 +8,15 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 from xxhash import xxh3_64_intdigest
 
+from mpcpack.compat.tracing import DispatchMode
 from mpcpack.models.export import dropouts
 from mpcpack.models.export.intercepting import callers, layer_finder
 from mpcpack.models.export.tracing import Traceable
-from mpcpack.models.torch_copies import named_tensors
+from mpcpack.models.slots import named_tensors
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     tables: list[int]  # digests of its constants of several floats, which would be secret
 
 
-class Recording(TorchDispatchMode):
+class Recording(DispatchMode):
     """One call, with dropout and batch statistics off, since a converted model has its own.
 
     Its data are the inputs, the weights and all that is computed from them.
@@ -51,10 +51,6 @@ class Recording(TorchDispatchMode):
         with torch.no_grad(), self:
             self.outputs = model.run(model.inputs.values(), self._call)
         self._meet(self.outputs)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator imports torch's compiler
 
     def _note_rate(self, rate: float, is_on: bool) -> float:
         self.rates.append(rate * is_on)

@@ -15,7 +15,7 @@ from mpcpack.errors import ConversionError
 from mpcpack.models.export.intercepting import in_custom_function, layer_finder, named_layer
 from mpcpack.models.export.recording import Recording
 from mpcpack.models.export.tracing import Traceable
-from mpcpack.models.torch_copies import copy_module, named_tensors
+from mpcpack.models.slots import copy_module, named_tensors
 
 _LARGE = 2**16  # elements of a weight that a trial does not copy
 

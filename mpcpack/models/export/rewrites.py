@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.nn import functional
 
+from mpcpack.compat.fast.products import per_axis
 from mpcpack.models.export.detaching import marked
 
 
@@ -180,8 +181,7 @@ def _average_pool(
     """The exporter drops the divisor. Without `ceil_mode` all windows are of one size."""
     if divisor_override is None or ceil_mode:
         return None
-    sizes = [kernel_size] if isinstance(kernel_size, int) else list(kernel_size)
-    window = math.prod(sizes) if len(sizes) == rank else sizes[0] ** rank
+    window = math.prod(per_axis(kernel_size, rank))
     return pool(input, kernel_size, stride or kernel_size, padding) * (window / divisor_override)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mpcpack.errors import ConversionError
+from mpcpack.errors import ConversionError, explaining
 
 
 def _dummy(description: str) -> torch.Tensor:
@@ -48,13 +48,11 @@ def _torch_model(home: str, name: str) -> torch.nn.Module:
 def _load_weights(model: torch.nn.Module, path: Path) -> None:
     from safetensors.torch import load_model
 
-    try:
+    with explaining(f"Cannot load {path} as the model's state dict. ", Exception, ConversionError):
         if path.suffix == ".safetensors":
             load_model(model, path)
         else:
             model.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # either library, on any kind of wrong file
-        raise ConversionError(f"Cannot load {path} as the model's state dict. {error}") from error
 
 
 def find_model(source: str, inputs: Sequence[str], weights: Path | None) -> tuple[Any, Any]:

@@ -21,8 +21,7 @@ from mpcpack.models.export.intercepting import Handler, Intercepting, callers, l
 from mpcpack.models.export.rewrites import REWRITES
 from mpcpack.models.onnx.reading import ROOT
 from mpcpack.models.onnx.secrecy import Role
-from mpcpack.models.slots import first_names
-from mpcpack.models.torch_copies import copy_module
+from mpcpack.models.slots import copy_module, first_names
 from mpcpack.secret.values import widened
 from mpcpack.wire.sites import user_site
 

@@ -9,8 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from mpcpack.errors import ConversionError
-from mpcpack.models.blaming import blaming
+from mpcpack.errors import ConversionError, blaming
 from mpcpack.weights.declassifying.tensor_data import data_file, is_external, read_external
 
 
@@ -41,7 +40,7 @@ def load(source: Any) -> ModelProto:
         )
     if isinstance(path, str | os.PathLike):
         try:
-            with blaming(ConversionError, "ONNX model"):
+            with blaming("The ONNX model", ConversionError):
                 _embed_external_data(model, Path(path).absolute())
         except (ConversionError, OSError) as error:
             raise ConversionError(f"Cannot read the external data of {path}. {error}") from error

@@ -6,8 +6,7 @@ import numpy
 import onnx
 from onnx import ModelProto
 
-from mpcpack.errors import ConversionError
-from mpcpack.models.blaming import blaming
+from mpcpack.errors import ConversionError, blaming
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.onnx.files import nodes_in
 from mpcpack.models.onnx.importing import import_onnx
@@ -52,9 +51,9 @@ def import_with_notes(model: ModelProto) -> ConvertedModel:
     if not texts:
         return import_onnx(model)
     advice = "If the graph was edited since, remove that entry from its metadata_props."
-    with blaming(ConversionError, f"model's {_NOTES} metadata", advice):
+    with blaming(f"The model's {_NOTES} metadata", ConversionError, advice):
         notes = json.loads(texts[-1])
         conditions = [name for kind, name, _ in notes.get("limits", []) if kind == "size"]
     converted = import_onnx(model, also=conditions)
-    with blaming(ConversionError, f"model's {_NOTES} metadata", advice):
+    with blaming(f"The model's {_NOTES} metadata", ConversionError, advice):
         return converted.take_notes(notes)

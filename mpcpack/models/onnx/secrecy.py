@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from mpcpack.models.onnx.reading import Reading
-from mpcpack.models.operators import OPERATORS
+from mpcpack.models.operators.registry import OPERATORS
 from mpcpack.models.program import Operation, Problem
 
 # A setting is public. A cache is an input of a language model.

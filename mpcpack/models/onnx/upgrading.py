@@ -9,7 +9,7 @@ from onnx import ModelProto, NodeProto, helper
 
 from mpcpack.errors import ConversionError
 from mpcpack.models.onnx.files import nodes_in
-from mpcpack.models.operators import OPERATORS
+from mpcpack.models.operators.registry import OPERATORS
 from mpcpack.models.program import refusal
 
 ONNX_DOMAINS = ("", "ai.onnx")

@@ -4,20 +4,8 @@ They only translate: to torch's functions, or straight to the primitives behind 
 A secret's own methods and operators are not used, since on CrypTen's engine they are CrypTen's.
 """
 
-from mpcpack.models.operators import (  # noqa: F401
-    activations,
-    caches,
-    elementwise,
-    indexing,
-    integers,
-    linear,
-    normalization,
-    pooling,
-    recurrent,
-    reductions,
-    resize,
-    shapes,
-)
-from mpcpack.models.operators.registry import OPERATORS, Context
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["OPERATORS", "Context"]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -8,17 +8,17 @@ import torch
 from crypten.mpc import MPCTensor
 
 from mpcpack.compat.dtypes import label_of, set_dtype
-from mpcpack.errors import PackError
-from mpcpack.models.blaming import blaming
+from mpcpack.errors import blaming
 from mpcpack.models.encrypting import encrypt_module
 from mpcpack.models.shares.contents import CONTAINERS, LABELS, PRIMITIVES, fingerprint
 from mpcpack.models.slots import Model, first_names, is_encrypted_model, slots, state_of
 from mpcpack.models.storage import documents
 from mpcpack.packing.container import element_count
+from mpcpack.packing.model_state import require_fit
 from mpcpack.secret.values import is_secret
 from mpcpack.wire.checks.fingerprints import mark_as_new
 
-_MOST_DIFFERENCES_SHOWN = 5
+_ADVICE = "Build the model as the job that saved it did."
 _MOST_TIES = 64  # how many models of one save may hold the same weights
 
 
@@ -29,7 +29,7 @@ class Restorer:
         self._document, self._rebuilds = document, model is None
         self._models = list(model) if isinstance(model, list | tuple) else [model]
         self._used: set[tuple[str, int]] = set()
-        with blaming(PackError, "save"):
+        with blaming("The save"):
             records = document["models"]
             self._shares = [_shared_tensor(**record) for record in document["shares"]]
             self._value(document["value"], records)
@@ -46,10 +46,11 @@ class Restorer:
                 "The save holds a model that only your own code can build. Pass one of the same "
                 "structure to load it into: load_shares(directory, model)."
             )
-        with blaming(PackError, "save"):
+        with blaming("The save"):
             self._models = _rebuilt(structures, states) if self._rebuilds else self._models
             for each, state in zip(self._models, states, strict=True):
-                _check_fit(each, state)
+                own = _kinds(state_of(each), each)
+                require_fit(_kinds(state, each), own, "saved shares", _ADVICE)
 
     def restore(self) -> Any:
         for model in [each for each in self._models if not is_encrypted_model(each)]:
@@ -117,22 +118,6 @@ def _check_models(models: list[Any], saved: int) -> None:
         raise TypeError(
             f"Models in the save: {saved}; passed as model=: {len(models)}. "
             "Pass one model of the same structure for each, in order."
-        )
-
-
-def _check_fit(model: Any, state: dict[str, Any]) -> None:
-    saved, own = _kinds(state, model), _kinds(state_of(model), model)
-    differences = [
-        f"{name} is {saved.get(name, 'absent')} in the save and {own.get(name, 'absent')} here"
-        for name in saved | own
-        if saved.get(name) != own.get(name)
-    ]
-    if differences:
-        shown, hidden = differences[:_MOST_DIFFERENCES_SHOWN], differences[_MOST_DIFFERENCES_SHOWN:]
-        listed = "; ".join([*shown, f"and {len(hidden)} more"] if hidden else shown)
-        raise PackError(
-            f"The saved shares do not fit the model: {listed}. "
-            "Build the model as the job that saved it did."
         )
 
 

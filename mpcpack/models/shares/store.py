@@ -24,7 +24,7 @@ from typing import Any
 
 import crypten
 
-from mpcpack.errors import PackError
+from mpcpack.errors import PackError, explaining
 from mpcpack.models.shares.agreement import on_every_party, own_rank
 from mpcpack.models.shares.contents import describe, fingerprint
 from mpcpack.models.shares.restoring import Restorer
@@ -186,7 +186,7 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
         _check_origin(document, party, path)
         if document["save"] != save:
             raise PackError(f"{path} holds another save than its name says.")
-        with _loading(path):
+        with explaining(f"Cannot load {path}. ", PackError):
             restorers.append(Restorer(document, model))
         return restorers[0].fingerprint
 
@@ -199,16 +199,8 @@ def load_shares(directory: str | os.PathLike[str], model: Any = None) -> Any:
     return restorers[0].restore()
 
 
-@contextmanager
-def _loading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PackError as error:
-        raise PackError(f"Cannot load {path}. {error}") from error
-
-
 def _read(path: Path) -> dict[str, Any]:
-    with _loading(path):
+    with explaining(f"Cannot load {path}. ", PackError):
         document = unpack_document(path.read_bytes(), _KIND)
     fields = document if isinstance(document, dict) else {}
     if type(fields.get("version")) is not int or not 1 <= fields["version"] <= _VERSION:

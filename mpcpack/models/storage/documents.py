@@ -6,14 +6,16 @@ from typing import Any
 import crypten
 import torch
 
-from mpcpack.errors import PackError
-from mpcpack.models.blaming import blaming
+from mpcpack.errors import blaming
 from mpcpack.models.conversion import convert, trace
 from mpcpack.models.onnx.secrecy import is_mask
 from mpcpack.models.storage import modules
+from mpcpack.packing.container import check_version
 from mpcpack.packing.encrypted import refuse_encrypted
 from mpcpack.packing.values import pack_document, unpack_document
 from mpcpack.secret.values import Value
+from mpcpack.weights.chain import decode_from_values
+from mpcpack.weights.pipeline import encode_to_values
 
 KIND = "model"
 VERSION = 1
@@ -29,8 +31,6 @@ def pack_model(model: Any, dummy_input: Any = None, *, codec: Any = None) -> byt
     """
     structure, stored = plaintext_parts(model, dummy_input)
     if codec is not None:
-        from mpcpack.weights.pipeline import encode_to_values
-
         # A codec would refuse or blur an attention mask, which holds nothing that was learned.
         masks = {n: t for n, t in stored.items() if t.is_floating_point() and is_mask(t)}
         for name in masks:
@@ -43,11 +43,9 @@ def pack_model(model: Any, dummy_input: Any = None, *, codec: Any = None) -> byt
 def unpack_model(packed: bytes, *, key: Any = None) -> crypten.nn.Module:
     """Gives back a packed model, not encrypted. `key` is for a codec that needs one."""
     document = read(packed)
-    with blaming(PackError, "packed model"):
+    with blaming("The packed model"):
         weights = document["weights"]
         if document["encoded"]:
-            from mpcpack.weights.chain import decode_from_values
-
             weights = decode_from_values(weights, key=key)
         return build(document["structure"], weights)
 
@@ -94,10 +92,6 @@ def write(kind: str, **fields: Any) -> bytes:
 
 def read(packed: bytes, kind: str = KIND) -> dict[str, Any]:
     document = unpack_document(packed, kind)
-    with blaming(PackError, "packed model"):
-        if (version := document["version"]) != VERSION:
-            raise PackError(
-                f"This is a packed model of version {version!r:.20}, and this mpcpack reads "
-                f"version {VERSION}. Upgrade mpcpack."
-            )
+    with blaming("The packed model"):
+        check_version("This packed model", document["version"], VERSION)
     return document

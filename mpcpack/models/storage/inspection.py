@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mpcpack._text import printable
 from mpcpack.errors import PackError
 from mpcpack.packing.container import Container, element_count
 from mpcpack.packing.model_state import PendingModels
@@ -35,16 +36,11 @@ def describe_file(path: Path, limit: int | None = None) -> str:
         raise PackError(f"Cannot describe {path}: its contents are malformed.") from error
     if limit is not None and len(entries) > limit:
         entries = [*entries[:limit], ("...", f"and {len(entries) - limit:,} more")]
-    lines = [f"{path}: {_printable(kind)}, {path.stat().st_size:,} bytes, checksum correct"]
+    lines = [f"{path}: {printable(kind)}, {path.stat().st_size:,} bytes, checksum correct"]
     for rows in filter(None, (facts, entries)):
         width = min(max(len(name) for name, _ in rows), 60)
-        lines += ["", *(_printable(f"  {name:<{width}}  {text}") for name, text in rows)]
+        lines += ["", *(printable(f"  {name:<{width}}  {text}") for name, text in rows)]
     return "\n".join(lines)
-
-
-def _printable(text: str) -> str:
-    """Names come from the file, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _delta(path: Path) -> Tables:

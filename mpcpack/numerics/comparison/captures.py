@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from mpcpack._scopes import contents
 from mpcpack.packing import nested
 from mpcpack.runtime.shipping.unpicklable import globals_of
 from mpcpack.wire.sites import is_library_file
@@ -24,13 +25,6 @@ def named_leaves(tree: Any, name: str) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     nested.map_located(lambda leaf, at: found.append((at, leaf)), tree, name, inside, records=True)
     return found
-
-
-def _cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable that has no value yet
-        return None
 
 
 def rebind(swap: Swap, fn: Any, _entered: tuple[Any, ...] = ()) -> Any:
@@ -63,8 +57,8 @@ def _rebound_function(fn: types.FunctionType, swap: Swap) -> types.FunctionType:
     same_globals = all(value is fn.__globals__[name] for name, value in swapped.items())
     cells = []
     for cell in fn.__closure__ or ():
-        value = swap(contents := _cell_contents(cell))
-        cells.append(cell if value is contents else types.CellType(value))
+        value = swap(held := contents(cell))
+        cells.append(cell if value is held else types.CellType(value))
     copy = types.FunctionType(
         fn.__code__,
         fn.__globals__ if same_globals else fn.__globals__ | swapped,

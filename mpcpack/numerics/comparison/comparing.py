@@ -17,11 +17,11 @@ from mpcpack.numerics.comparison.recommendation import Calibration, Recommendati
 from mpcpack.numerics.ranges.monitor import monitoring
 from mpcpack.numerics.ranges.range_log import Range, RangeLog
 from mpcpack.numerics.settings import ENGINE, Settings, active_settings, using_settings
-from mpcpack.numerics.simulation.simulator import NeedsParties, simulating
+from mpcpack.numerics.simulator import NeedsParties, simulating
 from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.parties import Parties, launch
 from mpcpack.runtime.ranges.findings import PRECISION, Finding
-from mpcpack.runtime.ranges.watcher import Watcher
+from mpcpack.runtime.ranges.watcher import InSimulation, Watcher
 
 _UNSIMULATED = "The function needs other parties, so it was not simulated and has no ranges."
 _NO_SECRETS = (
@@ -248,3 +248,25 @@ def diagnose(comparison: Comparison, atol: float | None, rtol: float | None) -> 
     if comparison._predicted.excess(tolerance) <= 1:
         text += "\nThe simulation does match, so the cause is chance or the real parties."
     return f"{text}\n{comparison.recommend(tolerance.atol, tolerance.rtol)}"
+
+
+def simulate(
+    fn: Any,
+    *inputs: Any,
+    world_size: int = 2,
+    config: Any = None,
+    seed: int = 0,
+    engine: str | None = None,
+    check_overflow: bool = True,
+) -> Any:
+    """Runs a function or model in fixed point, with the engine's functions and no parties.
+
+    Tensors among `inputs` reach `fn` as secrets, and its result comes back decrypted. `seed`
+    decides the rounding. `config` and `engine` override the active settings. A result that does
+    not fit raises RangeError, unless `check_overflow` is False.
+    """
+    __tracebackhide__ = True
+    parse_options(world_size, {"seed": seed, "engine": engine, "check_overflow": check_overflow})
+    program, watcher = prepare(fn, inputs), InSimulation() if check_overflow else Watcher()
+    with simulating(active_settings(config, engine), world_size, seed or 0), watcher.watching():
+        return program.run().output

@@ -14,14 +14,13 @@ from crypten.common import functions
 from crypten.gradients import BaseAutogradContext, get_grad_fn
 from crypten.mpc import MPCTensor
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcpack.compat.calls.torch_calls import Extremes
 from mpcpack.compat.patching import Method
-from mpcpack.compat.stubs import observable, observing
+from mpcpack.compat.stubs import Hook, observable, observing
+from mpcpack.compat.tracing import DispatchMode
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.numerics.comparison.captures import map_leaves
-from mpcpack.runtime.ranges.watcher import calling
 from mpcpack.torch_ops.coercion import coerce
 from mpcpack.torch_ops.methods import TABLE
 
@@ -123,12 +122,8 @@ _CRYPTEN_METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Lenient(TorchDispatchMode):
+class Lenient(DispatchMode):
     """Lets tensors mix dtypes wherever secrets may."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator imports torch's compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -213,7 +208,7 @@ def _dropping_no_gradient(update: Method, model: Any, *args: Any, **kwargs: Any)
 @contextmanager
 def computing_in_floats(kind: type[torch.Tensor]) -> Iterator[None]:
     """Inside the block, whatever CrypTen is asked to encrypt becomes a float tensor."""
-    hooks = calling(
+    hooks: list[Hook] = [
         (MPCTensor, "__new__", partial(_making, kind)),
         (crypten, "cat", lambda _, *args, **kw: torch.cat(*args, **kw)),
         (crypten, "stack", lambda _, *args, **kw: torch.stack(*args, **kw)),
@@ -224,6 +219,6 @@ def computing_in_floats(kind: type[torch.Tensor]) -> Iterator[None]:
         (crypten.nn.Module, "update_parameters", _dropping_no_gradient),
         (ConvertedModel, "encrypt", lambda _, model, *args, **kw: model),
         (ConvertedModel, "forward", partial(_in_the_clear, kind)),
-    )
+    ]
     with observing("plaintext", hooks), torch.enable_grad(), Lenient():
         yield

@@ -18,13 +18,12 @@ from mpcpack.compat.stubs import observing
 from mpcpack.models.conversion import trace
 from mpcpack.models.graph import ConvertedModel
 from mpcpack.models.language import is_language_model
-from mpcpack.models.torch_copies import copy_module
+from mpcpack.models.slots import copy_module
 from mpcpack.numerics.comparison.captures import map_leaves, named_leaves, rebind
 from mpcpack.numerics.comparison.floats import computing_in_floats
-from mpcpack.numerics.random_state import RandomState, drawing_from, random_state
 from mpcpack.numerics.settings import Settings, active_settings
-from mpcpack.numerics.simulation.simulator import simulating
-from mpcpack.runtime.ranges.watcher import calling
+from mpcpack.numerics.simulator import simulating
+from mpcpack.runtime.random_state import RandomState, drawing_from, random_state
 from mpcpack.runtime.shipping.calls import PerRank
 
 
@@ -53,8 +52,7 @@ def _undoing_encryption() -> Iterator[None]:
             save(module)
         return encrypt(model, *args, **kwargs)
 
-    hooks = calling((crypten.nn.Module, "encrypt", save_first))
-    with ExitStack() as undo, observing("plaintext", hooks):
+    with ExitStack() as undo, observing("plaintext", [(crypten.nn.Module, "encrypt", save_first)]):
         yield
 
 

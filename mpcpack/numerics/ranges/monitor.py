@@ -16,22 +16,23 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor
 
 from mpcpack.compat.patching import Method
-from mpcpack.compat.stubs import observable, observing
+from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.numerics.comparison.floats import cryptens_method
 from mpcpack.numerics.ranges.approximations import APPROXIMATIONS, IN_01
 from mpcpack.numerics.ranges.examiner import Examiner
 from mpcpack.numerics.settings import ENGINE, active_settings
-from mpcpack.numerics.simulation.simulator import is_simulating
+from mpcpack.numerics.simulator import is_simulating
 from mpcpack.packing.nested import leaves, map_leaves
 from mpcpack.runtime.ranges.findings import CallSite
 from mpcpack.runtime.ranges.referee import Entry, Share
 from mpcpack.runtime.ranges.rules import RULES, Step
-from mpcpack.runtime.ranges.watcher import Reporter, Watcher, calling
+from mpcpack.runtime.ranges.watcher import Reporter, Watcher
 from mpcpack.secret.values import parts
 from mpcpack.torch_ops.calls import Call
 from mpcpack.wire.sites import current_layer, is_library_file, tracking_layers, user_site
 from mpcpack.wire.steps import off_the_record, refuse_between_hosts
 
+__tracebackhide__ = True
 _PRODUCTS = [name for name, rule in RULES.items() if rule.is_product] + ["square"]
 _METHODS = [
     *_PRODUCTS,
@@ -97,7 +98,6 @@ class Monitor(Watcher):
         method(self.log, *arguments)
 
     def require_no_finding(self, cause: Exception | None = None) -> None:
-        __tracebackhide__ = True
         reporter = self._reporter
         found = reporter.findings(self._block, waits=not cause) if reporter else self.log.findings
         if found:
@@ -112,7 +112,6 @@ class Monitor(Watcher):
         self, name: str, run: Callable[[], Any], in_torch: partial[Any] | None, given: list[Any]
     ) -> Any:
         """Around the outermost call, which is the one that its caller can change."""
-        __tracebackhide__ = True
         repeat = in_torch and (in_torch.func, in_torch.args, in_torch.keywords)
         vital = name in _PRODUCTS and _called_by_user()
         self._enter(Examiner.begin, _here(name), repeat, given, vital)
@@ -126,10 +125,7 @@ class Monitor(Watcher):
             self._enter(Examiner.end, held and ([] if self.handles_shares else held))
 
     def method(self, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-
         def run() -> Any:
-            __tracebackhide__ = True
             if self._approximates and name in APPROXIMATIONS:
                 in_01 = kwargs.get("input_in_01") or any(args[1:])
                 self._enter(Examiner.approximate, name + IN_01 if in_01 else name)
@@ -145,7 +141,6 @@ class Monitor(Watcher):
         return self._observe(name.strip("_").replace("rsub", "sub"), run, in_torch, given)
 
     def torch_call(self, run: Method, call: Call) -> Any:
-        __tracebackhide__ = True
         if self._running:
             return run(call)
         given: list[Any] = []
@@ -158,7 +153,6 @@ class Monitor(Watcher):
 
     def encryption(self, init: Method, secret: Any, tensor: Any, *args: Any, **kwargs: Any) -> None:
         """The owner's floats go as a share of their bits, to which the other parties add zeros."""
-        __tracebackhide__ = True
         init(secret, tensor, *args, **kwargs)
         if not self._running and _is_secret(secret) and secret.numel():
             share, bits = parts(secret)
@@ -184,7 +178,6 @@ class Monitor(Watcher):
         return update(model, *args, **kwargs)
 
     def if_innermost(self, hook: Method, original: Method, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         call = partial(hook, original) if Watcher.innermost is self else original
         return call(*args, **kwargs)
 
@@ -193,7 +186,7 @@ class Monitor(Watcher):
 def monitoring(traces: bool = False) -> Iterator[Monitor]:
     """Records every operation in the block. With real parties, all of them must enter it."""
     monitor = Monitor(traces)
-    hooks: list[tuple[Any, str, Method]] = [
+    hooks: list[Hook] = [
         *((MPCTensor, name, partial(monitor.method, name)) for name in _METHODS),
         (MPCTensor, "__init__", monitor.encryption),
         (Call, "run", monitor.torch_call),
@@ -203,7 +196,7 @@ def monitoring(traces: bool = False) -> Iterator[Monitor]:
     for owner, name, _ in hooks:
         observable(owner, name)
     guarded = [(owner, name, partial(monitor.if_innermost, hook)) for owner, name, hook in hooks]
-    with tracking_layers(), monitor.watching(), observing("ranges", calling(*guarded)):
+    with tracking_layers(), monitor.watching(), observing("ranges", guarded):
         yield monitor
 
 
@@ -213,7 +206,6 @@ def checking_ranges() -> Iterator[None]:
 
     Every party must enter it, and each gets the findings with the values that they name.
     """
-    __tracebackhide__ = True
     refuse_between_hosts("checking_ranges()", "it needs all shares of every secret in one place")
     with monitoring() as monitor:
         try:

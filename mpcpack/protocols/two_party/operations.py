@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from mpcpack.compat.keystreams import Keys
-from mpcpack.protocols.operations import Below, Operations, Share, as_array
+from mpcpack.protocols.operations import Below, Operations, Options, Own, Share
 from mpcpack.protocols.ring import bilinear, result_shape
 from mpcpack.protocols.two_party import comparison, lattice, products, waves
 from mpcpack.protocols.two_party.kept import Recurring
@@ -18,7 +16,6 @@ from mpcpack.protocols.two_party.link import Link, pack, unpack
 from mpcpack.protocols.two_party.transfers import Transfers
 from mpcpack.protocols.wide_ring import Wide, wide_bilinear
 
-Options = dict[str, Any]
 _WORDS_AT_ONCE = 1 << 16
 _PRODUCT_BYTES, _BYTES_A_BIT = 585, 17  # by transfers: of two numbers, and more if it is wide
 _FEW_BYTES = 1 << 20  # no more than the lattice's keys and its smallest product
@@ -76,28 +73,14 @@ class TwoParty(Operations):
         storage = share.untyped_storage()
         return storage in self._recurring.marked or storage in self._recurring.seen
 
-    def product(
-        self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: Options
+    def _multiply(
+        self, x: Share, y: Share, shift: int, op: str, options: Options, wide: bool, own: Own
     ) -> Share:
-        left, wide = as_array(x), not self.is_narrow(op, shift)
-        right, find = left if x is y else as_array(y), partial(self._recurring.find, x, y, op)
-        return self.multiply(left, right, shift, op, options, wide=wide, find_kept=find)
-
-    def multiply(
-        self,
-        x: Share,
-        y: Share,
-        shift: int = 0,
-        op: str = "mul",
-        options: Options | None = None,
-        *,
-        wide: bool = False,
-        find_kept: Callable[[], lattice.Kept | None] = lambda: None,
-    ) -> Share:
-        options, bits = options or {}, max(shift, 0) * wide
+        bits = max(shift, 0) * wide
         is_symmetric = x is y and not bits and op in ("mul", "gram")
         if _suits_the_lattice(op, x, y, options, bits, is_symmetric):
-            result = self._by_lattice(op, x, y, options, bits, find_kept())
+            kept = self._recurring.find(*own, op) if own else None
+            result = self._by_lattice(op, x, y, options, bits, kept)
             return self.round(result.up(64 - bits)) if bits else self.shift(result.low, shift)
         if is_symmetric:
             gram = products.gram(self.transfers, x if op == "gram" else x[..., None, None])

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpcpack.protocols.operations import Result, Share, as_array
+from mpcpack._scopes import holding
+from mpcpack.protocols.operations import Options, Own, Result, Share
 from mpcpack.protocols.ring import result_shape
 from mpcpack.protocols.with_dealer import comparison, products, waves
 from mpcpack.protocols.with_dealer.dealer import Request
@@ -31,33 +32,19 @@ class WithDealer(MaskHolder):
         super().__init__(key, supply, is_pair)
         self._weights = Weights()
 
-    def multiply(
-        self,
-        x: Share,
-        y: Share,
-        shift: int = 0,
-        op: str = "mul",
-        options: dict[str, Any] | None = None,
-        *,
-        wide: bool = False,
-        known: products.Opened | None = None,
+    def _multiply(
+        self, x: Share, y: Share, shift: int, op: str, options: Options, wide: bool, own: Own
     ) -> Share:
+        known = None
+        # Whether to ask must not depend on what one rank has done to its own share.
+        if own and op != "mul" and self._may_be_kept(max(x.size, y.size)):
+            result_shape(op, x, y, options)
+            known = self._weights.opened(self, own, max(shift, 0) if wide else 0)
         if shift <= 0 or not wide:
             return products.multiply(self, x, y, shift, op, options, known)
         if op == "mul":
             return multiply_elements(self, x, y, shift)
-        return multiply_matrices(self, x, y, shift, op, options or {}, known)
-
-    def product(
-        self, x: torch.Tensor, y: torch.Tensor, shift: int, op: str, options: dict[str, Any]
-    ) -> Share:
-        left = as_array(x)
-        right, wide, known = left if x is y else as_array(y), not self.is_narrow(op, shift), None
-        # Whether to ask must not depend on what one rank has done to its own share.
-        if op != "mul" and self._may_be_kept(max(left.size, right.size)):
-            result_shape(op, left, right, options)
-            known = self._weights.opened(self, (x, y), max(shift, 0) if wide else 0)
-        return self.multiply(left, right, shift, op, options, wide=wide, known=known)
+        return multiply_matrices(self, x, y, shift, op, options, known)
 
     def _may_be_kept(self, size: int) -> bool:
         if self.in_model:
@@ -82,14 +69,11 @@ class WithDealer(MaskHolder):
             return protocol(self, *operands)
         plan = _plan(self, protocol, operands)
         self._send(plan)
-        self._planned = iter(plan)
-        try:
+        with holding(self, _planned=(planned := iter(plan))):
             result = protocol(self, *operands)
-            if (unused := next(self._planned, None)) is not None:
-                raise RuntimeError(f"The dealer was asked for {unused}, which no protocol used.")
-            return result
-        finally:
-            self._planned = None
+        if (unused := next(planned, None)) is not None:
+            raise RuntimeError(f"The dealer was asked for {unused}, which no protocol used.")
+        return result
 
 
 class _Rehearsal(WithDealer):

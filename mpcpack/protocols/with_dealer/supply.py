@@ -6,7 +6,6 @@ import operator
 import pickle
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Protocol
 
 import numpy as np
 
@@ -31,14 +30,6 @@ _JSON = json.JSONEncoder(separators=(",", ":"), default=operator.index)  # takes
 
 def _as_array(text: str) -> np.ndarray:
     return np.frombuffer(bytearray(text, "ascii"), np.uint8)
-
-
-class Supply(Protocol):
-    def ask(self, requests: Sequence[Request]) -> None: ...
-
-    def ask_to_run(self, call: OwnCall, module: str) -> Layout | str: ...
-
-    def take(self, shape: Shape) -> np.ndarray: ...
 
 
 class OwnDealer:
@@ -97,6 +88,9 @@ class RemoteDealer:
             raise RuntimeError("The dealer sent less than it was asked for.")
         taken, self._unread = self._unread[:count], self._unread[count:]
         return taken.reshape(shape)
+
+
+Supply = OwnDealer | RemoteDealer
 
 
 def _messages(corrections: Corrections) -> Iterator[list[np.ndarray]]:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from crypten.mpc.provider.ttp_provider import TTPServer
 
-from mpcpack.compat.fast.products import product_size
+from mpcpack.compat.fast.products import PRODUCTS, product_size
 from mpcpack.compat.keystreams import Keystream
 from mpcpack.compat.launching.masks import dealt_stream
-from mpcpack.compat.products import PRODUCTS
 from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, recipe, require_size
 from mpcpack.protocols.with_dealer.supply import RemoteDealer
 from mpcpack.wire.steps import Steps

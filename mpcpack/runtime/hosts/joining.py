@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mpcpack.errors import DesyncError, PartyError, PartyTimeout
+from mpcpack.errors import DesyncError, PartyError, PartyTimeout, explaining
 from mpcpack.runtime.hosts import addresses
 from mpcpack.runtime.hosts.cluster import Cluster
 from mpcpack.runtime.hosts.common_secret import CommonSecret
@@ -146,10 +146,8 @@ def _with_provider(options: Options, has_dealer: bool, how_to_get_one: str) -> O
 
 
 def local_address(roster: Roster, listen: str | None) -> Address:
-    try:
+    with explaining("listen: ", ValueError):
         return roster.own.address if listen is None else parse_address(listen)
-    except ValueError as error:
-        raise ValueError(f"listen: {error}") from None
 
 
 def own_result(place: Membership | Cluster, options: Options, call: Call) -> Any:

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, ClassVar
 
 import crypten
@@ -15,8 +14,10 @@ from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
 from mpcpack import protocols
+from mpcpack._scopes import holding
 from mpcpack.compat import stubs
 from mpcpack.compat.patching import Method
+from mpcpack.compat.stubs import Hook
 from mpcpack.errors import RangeError
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.ranges import rules
@@ -29,6 +30,7 @@ from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.sites import current_layer, is_library_file, user_site
 from mpcpack.wire.steps import Steps
 
+__tracebackhide__ = True
 _FOLD_FROM = 1 << 13  # elements
 _MOST_STEPS, _MOST_BYTES = 512, 1 << 24  # that a rank notes before it reports
 _WEIGHTS = np.arange(1, 64, 2)  # odd, to lose no bit, and distinct, so that x and -x do not cancel
@@ -59,30 +61,23 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        outer, Watcher.innermost = Watcher.innermost, self
-        try:
-            with stubs.observing("overflow", () if outer else _HOOKS):
-                yield
-        finally:
-            Watcher.innermost = outer
+        hooks = () if Watcher.innermost else _HOOKS
+        with holding(Watcher, innermost=self), stubs.observing("overflow", hooks):
+            yield
 
 
 @contextmanager
 def watching_job(channel: Channel, steps: Steps, is_wanted: bool) -> Iterator[None]:
     reporter = None if steps.between_hosts else Reporter(channel, steps)
-    outer, Reporter.of_job = Reporter.of_job, reporter
-    try:
-        with (reporter or BetweenHosts()).watching() if is_wanted else nullcontext():
-            yield
-    finally:
-        Reporter.of_job = outer
+    watching = (reporter or BetweenHosts()).watching() if is_wanted else nullcontext()
+    with holding(Reporter, of_job=reporter), watching:
+        yield
     if reporter and is_wanted:
         reporter.finish()
 
 
 def settle() -> None:
     """For whatever is about to store a secret."""
-    __tracebackhide__ = True
     if Watcher.innermost is not None:
         Watcher.innermost.settle()
 
@@ -91,7 +86,6 @@ class InSimulation(Watcher):
     """A share is the value there, so each step is judged on the spot."""
 
     def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
-        __tracebackhide__ = True
         finding = rules.fault_in(
             step, numbers := rules.decoded(step, [x.numpy() for x in operands])
         )
@@ -103,7 +97,6 @@ class BetweenHosts(Watcher):
     """Sees only what the program itself opens."""
 
     def opened(self, secret: Any, values: torch.Tensor | None) -> None:
-        __tracebackhide__ = True
         if values is None or self.handles_shares or not (bits := secret.encoder._precision_bits):
             return
         if abs(rules.largest(values.detach().double().numpy())) >= (limit := 2.0 ** (62 - bits)):
@@ -153,7 +146,6 @@ class Reporter(Watcher):
         return self._round, self._count, marks
 
     def see(self, step: Step, operands: Sequence[torch.Tensor], result: MPCTensor) -> None:
-        __tracebackhide__ = True
         shapes = tuple(tuple(x.shape) for x in operands)
         key = self._key(step.name, fingerprints.print_of(result), shapes)
         rule, arrays = RULES[step.name], [x.numpy() for x in operands]
@@ -189,7 +181,6 @@ class Reporter(Watcher):
         return ruling.findings.get(block, [])
 
     def settle(self) -> None:
-        __tracebackhide__ = True
         if self._noted and os.getpid() == self._pid:
             self._ask()
         if self._is_stopped:
@@ -237,7 +228,6 @@ def _step(name: str, operands: Sequence[Any], bits: int) -> tuple[Step, list[tor
 
 
 def _on_step(run: Method, name: str, function: Method, *operands: Any) -> Any:
-    __tracebackhide__ = True
     result = run(name, function, *operands)
     if name in RULES and type(watcher := Watcher.innermost) not in (Watcher, BetweenHosts):
         made = (*result, operands[0])[0] if isinstance(result, tuple | list) else result
@@ -250,21 +240,18 @@ def _on_step(run: Method, name: str, function: Method, *operands: Any) -> Any:
 
 
 def _on_opening(get_plain_text: Method, secret: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     values = get_plain_text(secret, *args, **kwargs)  # first, to show that ranks are in step
     Watcher.innermost.opened(secret, values)  # type: ignore[union-attr]
     return values
 
 
 def _then_settle(reveal: Method, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     elements = reveal(*args, **kwargs)
     settle()
     return elements
 
 
 def _first_settle(save: Method, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     settle()
     return save(*args, **kwargs)
 
@@ -289,12 +276,7 @@ def _on_reading(read: Method, secret: Any) -> torch.Tensor:
     return share
 
 
-def calling(*hooks: tuple[Any, str, Method]) -> list[stubs.Hook]:
-    """Each function gets what it stands in front of, and then the call's arguments."""
-    return [(owner, name, partial(partial, function)) for owner, name, function in hooks]
-
-
-_HOOKS = calling(
+_HOOKS: list[Hook] = [
     (stubs.Protocols, "run", _on_step),
     (MPCTensor, "get_plain_text", _on_opening),
     (ArithmeticSharedTensor, "reveal", _then_settle),
@@ -306,4 +288,4 @@ _HOOKS = calling(
     (MPCTensor, "share=", _on_raw_shares),
     (ArithmeticSharedTensor, "from_shares", _on_raw_shares),
     (ArithmeticSharedTensor, "share=", _on_raw_shares),
-)
+]

@@ -2,7 +2,6 @@
 
 import copyreg
 import os
-import random
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,15 +10,13 @@ from typing import Any
 from unittest import mock
 
 import cloudpickle
-import numpy.random
-import torch
 
-from mpcpack.compat.parties import restoring_crypten
-from mpcpack.compat.standing_in import standing_alone
+from mpcpack.compat.standing_in import restoring_crypten, standing_alone
 from mpcpack.runtime import environment
 from mpcpack.runtime.messages import Seat, Word
 from mpcpack.runtime.processes.channel import Channel
 from mpcpack.runtime.processes.console import Console
+from mpcpack.runtime.random_state import drawing_from, random_state
 from mpcpack.runtime.rank import loop, uplink
 from mpcpack.runtime.rank.relay import RelayedTransport, sort_by_peer
 from mpcpack.wire.mailbox import Background, Mailbox
@@ -66,11 +63,9 @@ class InlineRank(loop.Rank):
     def in_role(self, console: Console) -> Iterator[None]:
         with ExitStack() as stack:
             # Whatever a job begins by resetting or seeding.
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
             stack.callback(loop.set_torch, *(read() for read in loop.TORCH_SETTINGS))
             for context in (
+                drawing_from(random_state()),
                 environment.restoring(),
                 restoring_crypten(),
                 standing_alone(self._communicator, 0),

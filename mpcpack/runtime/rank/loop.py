@@ -23,13 +23,8 @@ import torch.distributed as dist
 from tblib import pickling_support
 
 from mpcpack._system import patient_threads
-from mpcpack.compat.parties import (
-    communicating_through,
-    registered,
-    reset_crypten,
-    set_dealer_client,
-    without_debugging_aids,
-)
+from mpcpack.compat import standing_in
+from mpcpack.compat.parties import registered
 from mpcpack.protocols import providers
 from mpcpack.protocols.with_dealer import service as dealer
 from mpcpack.runtime import environment
@@ -121,7 +116,7 @@ def _join(supervisor: Channel, seat: Seat, shared: list[int], role: ExitStack) -
     os.environ.update(environment.rank_variables(seat))
     if isinstance(seat, RosterSeat):
         rank = Rank(supervisor, seat, open_mailbox(seat, shared.pop()))
-        role.enter_context(without_debugging_aids(refuse_between_hosts))
+        role.enter_context(standing_in.without_debugging_aids(refuse_between_hosts))
         role.enter_context(rank.acting(_ONLY_TLS, routes=seat.roster.secret_file is not None))
     else:
         rank = Rank(supervisor, seat, _link_by_gloo(seat, shared), dist.group.WORLD or NO_GROUP)
@@ -180,7 +175,11 @@ class Rank:
             if routes:
                 stack.enter_context(routing_raw_calls(communicator, not seat.all_local))
             party = Party(seat.rank, seat.world_size)
-            with communicating_through(communicator), tracking_layers(), posing_as(party):
+            with (
+                standing_in.communicating_through(communicator),
+                tracking_layers(),
+                posing_as(party),
+            ):
                 yield
 
     def live(self) -> None:
@@ -265,7 +264,7 @@ class Rank:
     def _reset(self, job: Job, steps: Steps) -> None:
         environment.adopt(job.environment, self._seat)
         set_torch(job.environment.threads, *_TORCH_DEFAULTS)
-        reset_crypten(job.config)
+        standing_in.reset_crypten(job.config)
         self._communicator.begin_job(steps)
         crypten.init()  # the last job may have called uninit
         self._jobs += 1  # not job.number, in which the hosts of one job may differ
@@ -285,9 +284,9 @@ class Rank:
         seeding.seed_party(keys, common, alike=job.seed is not None)
         with_dealer = keys.pairs.get(keys.world_size)
         if with_dealer is None:
-            set_dealer_client(dealer.MissingDealer(self._communicator))
+            standing_in.set_dealer_client(dealer.MissingDealer(self._communicator))
         else:
-            set_dealer_client(dealer.DealerClient(steps, with_dealer))
+            standing_in.set_dealer_client(dealer.DealerClient(steps, with_dealer))
 
 
 def _failure(error: BaseException, stage: str, steps: Steps | None) -> tuple[Failed, list[Any]]:

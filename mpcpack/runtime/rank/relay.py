@@ -52,7 +52,7 @@ def sort_by_peer(channel: Channel, queues: Mapping[int, SimpleQueue[Message | No
         queue.put(None)
 
 
-class RelayedTransport:
+class RelayedTransport(Transport):
     def __init__(self, channel: Channel, peer: int, arrived: SimpleQueue[Message | None]) -> None:
         self._channel, self._peer, self._arrived = channel, peer, arrived
 
@@ -67,9 +67,3 @@ class RelayedTransport:
             self._arrived.put(None)
             raise LinkLost(self._peer)
         return message
-
-    def backlog(self) -> int:
-        return 0
-
-    def settle(self) -> None:
-        pass

@@ -19,7 +19,6 @@ from mpcpack.compat.parties import registrations
 from mpcpack.packing.values import pack_chunks, pack_values, unpack_buffer, unpack_values
 from mpcpack.runtime.shipping.decorators import recipe_for
 from mpcpack.runtime.shipping.importable import travels_by_value
-from mpcpack.runtime.shipping.subsets import reduce_subset
 from mpcpack.runtime.shipping.unpicklable import culprit
 
 
@@ -88,8 +87,11 @@ class _CallPickler(_Pickler):
             return _first, (obj.values[self._rank], _End())
         if type(obj) is _End:
             self._open_per_ranks -= 1
-        if self._open_per_ranks and (reduced := reduce_subset(obj)) is not NotImplemented:
-            return reduced
+        if self._open_per_ranks and "torch.utils.data" in sys.modules:
+            from mpcpack.runtime.shipping.subsets import reduce_subset
+
+            if (reduced := reduce_subset(obj)) is not NotImplemented:
+                return reduced
         module = obj if isinstance(obj, ModuleType) else None
         if isinstance(obj, FunctionType | type):
             module = sys.modules.get(obj.__module__)  # in a rank, a test's is not a real one

@@ -6,10 +6,15 @@ Inside `per_rank`, the other ranks' rows stay behind.
 import copy
 import operator
 import pickle
-import random
-import sys
 from itertools import pairwise
 from typing import Any
+
+import numpy
+import torch
+from torch.utils import data
+
+from mpcpack.packing.values import pack_values
+from mpcpack.runtime.random_state import random_state
 
 
 class _Rows:
@@ -51,9 +56,6 @@ class _Rows:
 
 def reduce_subset(obj: Any) -> Any:
     """What a pickler's `reducer_override` should give: NotImplemented if this is no Subset."""
-    data = sys.modules.get("torch.utils.data")
-    if data is None:
-        return NotImplemented
     if issubclass(type(obj), data.Subset) and "_narrowed" not in vars(obj):
         part = _only(obj, range(len(obj.indices)))
     elif type(obj) is data.DataLoader and (indices := _sampled(obj)) is not None:
@@ -66,54 +68,39 @@ def reduce_subset(obj: Any) -> Any:
 
 def _sampled(loader: Any) -> Any:
     """The rows that a loader reads, if it reads the same ones in every epoch and names them."""
-    from torch.utils.data import BatchSampler, SubsetRandomSampler
-
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    if type(sampler) is BatchSampler:
+    if type(sampler) is data.BatchSampler:
         sampler = sampler.sampler
-    return sampler.indices if type(sampler) is SubsetRandomSampler else None
+    return sampler.indices if type(sampler) is data.SubsetRandomSampler else None
 
 
 def _only(whole: Any, indices: Any) -> Any:
-    import numpy
-    import torch
-    from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
-
     numbers = [operator.index(index) for index in indices]
     if isinstance(whole, torch.Tensor | numpy.ndarray):
         return _Rows(whole, numbers, is_array=True)
     part: Any = copy.copy(whole)
-    if type(whole) is TensorDataset:
+    if type(whole) is data.TensorDataset:
         part.tensors = tuple(_only(tensor, numbers) for tensor in whole.tensors)
-    elif type(whole) is StackDataset and isinstance(whole.datasets, dict):
+    elif type(whole) is data.StackDataset and isinstance(whole.datasets, dict):
         part.datasets = {key: _only(dataset, numbers) for key, dataset in whole.datasets.items()}
-    elif type(whole) is StackDataset:
+    elif type(whole) is data.StackDataset:
         part.datasets = tuple(_only(dataset, numbers) for dataset in whole.datasets)
-    elif type(whole) is ConcatDataset:
+    elif type(whole) is data.ConcatDataset:
         numbers = [range(len(whole))[number] for number in numbers]
         spans = pairwise([0, *whole.cumulative_sizes])
         part.datasets = [
             _only(dataset, [number - start for number in numbers if start <= number < end])
             for dataset, (start, end) in zip(whole.datasets, spans, strict=True)
         ]
-    elif isinstance(whole, Subset):
+    elif isinstance(whole, data.Subset):
         part.dataset = _only(whole.dataset, [whole.indices[number] for number in numbers])
         part._narrowed = True
     else:
-        before = _generator_states()
+        before = pack_values(random_state())
         part = _Rows(whole, numbers, is_array=False)
-        if _generator_states() != before:
+        if pack_values(random_state()) != before:
             raise TypeError(
                 f"per_rank reads a Subset's rows once, and a {type(whole).__name__} draws them at "
                 "random. Pass it without its random transforms, and apply those on the rank"
             )
     return part
-
-
-def _generator_states() -> bytes:
-    import numpy
-    import torch
-
-    return pickle.dumps(
-        [torch.get_rng_state().numpy(), numpy.random.get_state(), random.getstate()]
-    )

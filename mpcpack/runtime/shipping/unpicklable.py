@@ -1,12 +1,12 @@
 """Finds the part of a call that cannot be pickled, by a name that its author would know."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dis import get_instructions
 from types import FunctionType, MethodType
 from typing import Any
 
 from _mpcpack_hook import nested_code
+from mpcpack._scopes import contents
 
 Part = tuple[str, Any]
 
@@ -68,9 +68,8 @@ def _attributes(instance: Any) -> Iterator[Part]:
 
 def used_by(function: FunctionType) -> Iterator[Part]:
     yield from globals_of(function).items()
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not assigned yet
-            yield name, cell.cell_contents
+    held = map(contents, function.__closure__ or ())
+    yield from zip(function.__code__.co_freevars, held, strict=True)
 
 
 def globals_of(function: FunctionType) -> dict[str, Any]:

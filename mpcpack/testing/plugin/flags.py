@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from mpcpack.errors import explaining
 from mpcpack.testing.defaults import TIMEOUT
 
 _MAX_IDLE = 12
@@ -82,10 +83,8 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         from mpcpack.runtime.options import parse_options
 
-        try:
+        with explaining(f"{_flag(name)}: ", ValueError, pytest.UsageError):
             parse_options(*((value, {}) if name == "world_size" else (2, {name: value})))
-        except ValueError as error:
-            raise pytest.UsageError(f"{_flag(name)}: {error}") from None
     return {"timeout": TIMEOUT, **options}
 
 

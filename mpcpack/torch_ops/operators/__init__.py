@@ -1,14 +1,7 @@
 """The rules and primitives. Importing a module registers its own."""
 
-from mpcpack.torch_ops.operators import (  # noqa: F401
-    arithmetic,
-    curves,
-    indexing,
-    layers,
-    linear,
-    logic,
-    losses,
-    ordering,
-    randomness,
-    reductions,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mpcpack.compat.fast.products import per_axis
 from mpcpack.secret import layout, powers
 from mpcpack.secret.arithmetic import mul
 from mpcpack.secret.comparisons import largest
@@ -34,10 +35,6 @@ from mpcpack.torch_ops.registry import primitive, rule
 Ints = Sequence[int]
 
 
-def _each(numbers: Ints, rank: int) -> list[int]:
-    return list(numbers) * (rank if len(numbers) == 1 else 1)
-
-
 @primitive("convolution")
 def _convolution(
     x: Value,
@@ -51,7 +48,7 @@ def _convolution(
     groups: int,
 ) -> Value:
     stride, padding, dilation, extra = (
-        _each(numbers, x.dim() - 2) for numbers in (stride, padding, dilation, output_padding)
+        per_axis(numbers, x.dim() - 2) for numbers in (stride, padding, dilation, output_padding)
     )
     after = (
         [pad - more for pad, more in zip(padding, extra, strict=True)] if transposed else padding
@@ -66,7 +63,7 @@ def _window_index(
     rank: int, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Tensor:
     kernel, stride, padding, dilation = (
-        _each(numbers, rank) for numbers in (kernel, stride or kernel, padding, dilation)
+        per_axis(numbers, rank) for numbers in (kernel, stride or kernel, padding, dilation)
     )
     return Windows(
         x.shape[-rank:], kernel, stride, dilation, [*padding, *padding], ceil_mode=ceil_mode

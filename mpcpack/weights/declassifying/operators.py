@@ -93,7 +93,7 @@ FOREIGN_OPERATORS = {
 # Classical models keep what they learned in attributes.
 LEARNED_ATTRIBUTES = """base_values class_weights coefficients imputed_value_floats intercepts
     leaf_weights nodes_hitrates nodes_splits nodes_values offset prob_a prob_b rho scale
-    support_vectors target_weights values_floats weights""".split()  # noqa: SIM905
+    support_vectors target_weights values_floats weights""".split()
 
 
 def role_of(operator: str, slot: int) -> tuple[Role, str]:

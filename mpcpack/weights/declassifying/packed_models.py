@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mpcpack.errors import PackError
-from mpcpack.packing.container import blaming_the_bytes, check_version
+from mpcpack.errors import PackError, blaming, explaining
+from mpcpack.packing.container import check_version
 from mpcpack.packing.values import document_kind, pack_document, unpack_document
 from mpcpack.weights.declassifying.flow import Flow
 from mpcpack.weights.declassifying.onnx_models import parse_model, scrub_model
@@ -25,12 +25,9 @@ _Record = dict[str, Any]
 
 
 def declassify_packed(path: Path, scrubber: Scrubber, key: Any) -> bytes:
-    try:
-        with blaming_the_bytes("Its packed model is malformed"):
-            structure, weights = _read(path.read_bytes(), key)
-            _scrub(structure, weights, scrubber)
-    except PackError as error:
-        raise PackError(f"Cannot declassify {path}. {error}") from error
+    with explaining(f"Cannot declassify {path}. ", PackError), blaming("Its packed model"):
+        structure, weights = _read(path.read_bytes(), key)
+        _scrub(structure, weights, scrubber)
     document = {"version": _VERSION, "structure": structure, "weights": weights, "encoded": False}
     return pack_document(_KIND, document)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpcpack._text import printable
 from mpcpack.weights.declassifying.operators import Role
 from mpcpack.weights.declassifying.randomising import Randomiser
 from mpcpack.weights.declassifying.uses import Use
@@ -18,8 +19,7 @@ class Kept:
     reason: str
 
     def __str__(self) -> str:
-        line = f"{self.name}  {self.dtype}{list(self.shape)}  {self.reason}"
-        return line if line.isprintable() else ascii(line)
+        return printable(f"{self.name}  {self.dtype}{list(self.shape)}  {self.reason}")
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from typing import Literal
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from mpcpack.errors import PackError
-from mpcpack.packing.container import blaming_the_bytes
+from mpcpack.errors import PackError, blaming
 
 Layout = Literal["inline", "one-file", "per-tensor"]
 
@@ -39,7 +38,7 @@ def data_file(tensor: TensorProto, folder: Path) -> Path:
 
 
 def read_tensor(tensor: TensorProto, folder: Path | None) -> np.ndarray:
-    with blaming_the_bytes(f"The tensor {tensor.name!r} is damaged", "Export the model again."):
+    with blaming(f"The tensor {tensor.name!r}"):
         if is_external(tensor):
             data = read_external(tensor, folder)
             # A message of its own, because protobuf frees nothing that was once in the model.

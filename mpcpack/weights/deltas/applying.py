@@ -6,8 +6,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from mpcpack.errors import PackError
-from mpcpack.packing.container import blaming_the_bytes
+from mpcpack.errors import PackError, blaming
 from mpcpack.packing.files import atomic_output, create_file, refuse_replacing_inputs
 from mpcpack.weights.deltas.container import Reader
 from mpcpack.weights.deltas.manifest import base_and_spans
@@ -33,7 +32,7 @@ def apply_delta(
         raise FileNotFoundError(f"{base} does not exist.")
     reader = Reader(delta_file)
     manifest = reader.manifest()
-    with blaming_the_bytes(f"{delta_file.path} is truncated or damaged", "Fetch it again."):
+    with blaming(str(delta_file.path)):
         needed, spans = base_and_spans(manifest, base)
     to_read = sum(file.size for file in (delta_file, *needed))
     meter = Meter(progress, to_read + sum(span.size for parts in spans for span in parts))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import xxhash
 
+from mpcpack._text import printable
 from mpcpack.packing.files import atomic_write, refuse_replacing_inputs
 from mpcpack.weights.deltas.container import Writer
 from mpcpack.weights.deltas.manifest import to_json
@@ -26,11 +27,7 @@ class Unmatched:
 
     def __str__(self) -> str:
         what = f"{self.file}  bytes {self.start:,} to {self.start + self.size:,}"
-        return _printable(f"{what}  {self.tensor}" if self.tensor else what)
-
-
-def _printable(line: str) -> str:
-    return line if line.isprintable() else ascii(line)
+        return printable(f"{what}  {self.tensor}" if self.tensor else what)
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class DeltaReport:
         sizes = f"The delta takes {self.delta_bytes:,} bytes for {self.tuned_bytes:,} tuned bytes."
         if self.left_out:
             sizes += "\nLeft out as hidden (--hidden takes them):"
-            sizes += "".join(f"\n  {_printable(name)}" for name in self.left_out)
+            sizes += "".join(f"\n  {printable(name)}" for name in self.left_out)
         if not self.unmatched:
             return f"{sizes}\nEvery byte had a counterpart in the base."
         heading = (

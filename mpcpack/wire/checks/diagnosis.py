@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from mpcpack._text import table
 from mpcpack.errors import DesyncError
 from mpcpack.wire.checks.status import Operand, Report, Step, left_messages, stuck_ranks
 from mpcpack.wire.sites import UNKNOWN_SITE
@@ -50,8 +51,8 @@ def explain(reports: Reports, *, between_hosts: bool = False) -> DesyncError:
     found = _lost_message(reports) or _different_collectives(reports) or _unfit_message(reports)
     steps, hint, culprit = found or _unequal_fingerprints(reports) or _standstill(reports)
     at = f" at step {(steps.get(culprit) or min(steps.values())).number}" if steps else ""
-    rows = [_row(rank, report, steps.get(rank)) for rank, report in reports.items()]
-    lines = [f"the parties went separate ways{at}", *_aligned(rows), hint]
+    rows = [("", *_row(rank, report, steps.get(rank))) for rank, report in reports.items()]
+    lines = [f"the parties went separate ways{at}", *table(rows), hint]
     return DesyncError("\n".join([*lines, _SEED_HINT] if between_hosts else lines), culprit)
 
 
@@ -177,9 +178,4 @@ def _row(rank: int, report: Report, at_fault: Step | None) -> Row:
 
 
 def _with_table(hint: str, title: str, rows: Sequence[Row]) -> str:
-    return "\n".join([hint, title, *_aligned(rows)]) if rows else hint
-
-
-def _aligned(rows: Sequence[Row]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([hint, title, *table([("", *row) for row in rows])]) if rows else hint

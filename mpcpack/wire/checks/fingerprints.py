@@ -10,8 +10,8 @@ Only the outermost call counts. What CrypTen does inside it is the same on every
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from crypten.communicator import DistributedCommunicator
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 
+from mpcpack._scopes import holding
 from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook, Protocols, observable_names, observing
 from mpcpack.wire.checks.digests import (
@@ -42,25 +43,21 @@ _PRIMITIVES = (ArithmeticSharedTensor, BinarySharedTensor)
 _UNKNOWN: Print = (0, 0)  # shares that the program put together itself
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_UNTRACKED = _names("__bool__ __nonzero__ __repr__ from_shares new share")
-_SAME_SECRET = _names(
-    "clone cpu cuda flatten reinterpret reshape shallow_copy squeeze to unsqueeze view"
+_UNTRACKED = frozenset("__bool__ __nonzero__ __repr__ from_shares new share".split())
+_SAME_SECRET = frozenset(
+    "clone cpu cuda flatten reinterpret reshape shallow_copy squeeze to unsqueeze view".split()
 )
-_OPENING = _names("get_plain_text reveal reveal_batch")
+_OPENING = frozenset("get_plain_text reveal reveal_batch".split())
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1, 0)}
-_TAKES_OPERANDS = _names(
-    "add and conv1d conv2d conv_transpose1d conv_transpose2d div dot eq ge ger gt le lt matmul mul "
-    "ne or rsub sub truediv where xor concat divide equal less lift"
+_TAKES_OPERANDS = frozenset(
+    """add and conv1d conv2d conv_transpose1d conv_transpose2d div dot eq ge ger gt le lt matmul mul
+    ne or rsub sub truediv where xor concat divide equal less lift""".split()
 )
 # These encrypt a plain last argument as rank 0's secret, so its value must stay out.
-_ENCRYPTS_PLAINTEXT = _names("scatter setitem")
-_DIM_FIRST = _names(
-    "cumsum flip gather index_add index_select mean narrow prod scatter scatter_add sum unbind "
-    "unfold var"
+_ENCRYPTS_PLAINTEXT = frozenset("scatter setitem".split())
+_DIM_FIRST = frozenset(
+    """cumsum flip gather index_add index_select mean narrow prod scatter scatter_add sum unbind
+    unfold var""".split()
 )
 _ALIASES = {"radd": "add", "rmul": "mul", "rxor": "xor", "rand": "and", "ror": "or"}
 
@@ -105,16 +102,9 @@ def mark_as_new(tensor: Any) -> None:
     _mark(tensor, (mix(_state.new_secrets, -2), 0))
 
 
-@contextmanager
-def as_if_opening(tensors: list[Any]) -> Iterator[None]:
+def as_if_opening(tensors: list[Any]) -> AbstractContextManager[None]:
     """The steps inside the block make the ranks compare the fingerprints of these tensors."""
-    state = _state
-    before = state.subject, state.opens
-    state.subject, state.opens = _general("open", (tensors,), {}), True
-    try:
-        yield
-    finally:
-        state.subject, state.opens = before
+    return holding(_state, subject=_general("open", (tensors,), {}), opens=True)
 
 
 def recent_operands() -> tuple[Operand, ...]:
@@ -311,7 +301,9 @@ def _hook_for(owner: type, name: str) -> Method:
     if name.startswith("__i") and op != "invert":
         op = op[1:]
     op = _ALIASES.get(op, op)
-    return _SPECIAL.get(name) or partial(_operation, op, _rule_for(op, owner is ArithmeticSharedTensor))
+    return _SPECIAL.get(name) or partial(
+        _operation, op, _rule_for(op, owner is ArithmeticSharedTensor)
+    )
 
 
 @cache

@@ -40,6 +40,8 @@ class Transport(Protocol):
 
     def backlog(self) -> int:
         """How many messages in all the peer must take before `settle` returns; 0 for none."""
+        return 0
 
     def settle(self) -> None:
         """Waits until the peer has taken enough for this side to go on."""
+        return

@@ -13,7 +13,7 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 
 from mpcpack import ConversionError, convert
-from mpcpack.models.operators import OPERATORS
+from mpcpack.models.operators.registry import OPERATORS
 
 CLAIMED = sorted({name for name in OPERATORS if "::" not in name} | {"Constant"})
 # Cases in types that docs/operators.md says are refused.

@@ -111,7 +111,7 @@ def test_no_model_changes_unless_it_fits_on_every_party(warm, tmp_path, refused)
             assert not model.encrypted
 
     warm(2).run(lambda: save_shares(crypten.nn.Linear(2, 1).encrypt(), tmp_path))
-    refused(PackError, "weight is [1, 2] in the save and [1, 3] here", load_into_misfit)
+    refused(PackError, "weight is [1, 2] there and [1, 3] here", load_into_misfit)
     refused(TypeError, "CrypTen or torch module", load_shares, tmp_path, "model")
     refused(TypeError, "Pass one model", load_shares, tmp_path, [])
 

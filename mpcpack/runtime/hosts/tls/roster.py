@@ -13,6 +13,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpcpack.errors import explaining
 from mpcpack.runtime.hosts.tls import keys
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.options import MAX_WORLD_SIZE
@@ -79,10 +80,8 @@ class Roster:
 
 def load_roster(file: str | os.PathLike[str], key: str | os.PathLike[str]) -> Roster:
     """Raises ValueError, with the cause, for anything that is amiss in either file."""
-    try:
+    with explaining(f"The roster {file}: ", ValueError):
         members, world_size = _read_members(Path(file))
-    except ValueError as error:
-        raise ValueError(f"The roster {file}: {error}") from None
     private, own = keys.read_key(Path(key))
     ranks = [rank for rank, one in enumerate(members) if keys.public_key(one.certificate) == own]
     if not ranks:
@@ -146,11 +145,9 @@ def _read_members(file: Path) -> tuple[tuple[Member, ...], int]:
         raise ValueError(f"it lists {len(dealers)} dealers, and a job has one.")
     members = []
     for rank, entry in enumerate([*parties, *dealers]):
-        try:
+        name = f" ({entry['name']})" if entry.get("name") else ""
+        with explaining(f"{party_name(rank, len(parties))}{name}: ", ValueError):
             members.append(_member(entry, file.absolute().parent))
-        except ValueError as error:
-            name = f" ({entry['name']})" if entry.get("name") else ""
-            raise ValueError(f"{party_name(rank, len(parties))}{name}: {error}") from None
     for first, second in combinations(members, 2):
         _refuse_alike(first, second)
     return tuple(members), len(parties)

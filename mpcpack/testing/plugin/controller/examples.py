@@ -21,6 +21,7 @@ from mpcpack.testing.defaults import body_of, is_property_test
 from mpcpack.testing.plugin.rank.examples import Data
 from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
+__tracebackhide__ = True
 _SETTINGS = "_hypothesis_internal_use_settings"
 _DATA_IN_RANKS = RankFixture("data", Data)
 
@@ -93,7 +94,6 @@ class ExampleRun:
 
     def check_deadline(self) -> None:
         """Counts the time in the ranks, and not what it took to start them."""
-        __tracebackhide__ = True
         from hypothesis.errors import DeadlineExceeded
 
         taken = timedelta(seconds=max(self._seconds.values(), default=0))
@@ -113,7 +113,6 @@ def each_example_through(
 
     `stale` names the test's fixtures that would carry state from one example to the next.
     """
-    __tracebackhide__ = True
     from hypothesis import HealthCheck, Phase, core, errors, settings
 
     test: Any = getattr(item.obj, "__func__", item.obj)
@@ -132,7 +131,6 @@ def each_example_through(
 
     @wraps(body)
     def each(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         example = ExampleRun(signature.bind_partial(*args, **kwargs), deadline)
         return run(example, partial(body, *args, **kwargs))
 

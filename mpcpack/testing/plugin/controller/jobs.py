@@ -29,6 +29,8 @@ from mpcpack.testing.plugin.rank.harness import Harness
 from mpcpack.testing.plugin.rank.relaying import Relay
 from mpcpack.testing.plugin.rank.unraisable import warning_of_uncaught_exceptions
 
+__tracebackhide__ = True
+
 
 class Jobs:
     def __init__(
@@ -63,7 +65,6 @@ class Jobs:
         is_body: bool,
     ) -> Outcome:
         """Runs a test's body on every rank, or else one call of the `parties` fixture's `run`."""
-        __tracebackhide__ = True
         transfer, options = self._transfer, plan.options
         shared = shared_among([*self._item.funcargs.values(), *transfer.fixtures])
         harness = self._harness(fn, plan, transfer, [*shared, *transfer.fixtures])
@@ -105,7 +106,6 @@ class Jobs:
         when: str = "call",
     ) -> Outcome:
         """Raises whatever pytest should make of the job. Without a reporter that is its error."""
-        __tracebackhide__ = True
         item = self._config.stash[ITEM]  # a later test's, when a shared fixture is torn down
         is_call, example = harness.reporter is None, self._example
         listener = Listener(item, options.world_size, example, when, is_call)
@@ -143,7 +143,6 @@ class Jobs:
         transfer: FixtureTransfer,
         options: Options,
     ) -> None:
-        __tracebackhide__ = True
         failures, endings = ranks.failures, listener.endings.pop(None, [])
         # An exception that no harness has reported came while the job was loaded.
         is_unheard = not endings and any(each.report.kind == "raised" for each in failures)
@@ -167,7 +166,6 @@ class Jobs:
 
     @contextmanager
     def _ranks(self, plan: Plan, shared: list[SharedFixture]) -> Iterator[Ranks]:
-        __tracebackhide__ = True
         options, owner = plan.options, self._item if plan.fresh else self.owner
         config = options.crypten_config()
         shape, setting = shape_of(options, config), (config, options.engine) if shared else None
@@ -184,7 +182,6 @@ class Jobs:
     def _set_up(
         self, fixture: SharedFixture, ranks: Ranks, plan: Plan, config: dict[str, Any]
     ) -> None:
-        __tracebackhide__ = True
         # The teardown comes when this test's fixtures have long put the config back.
         options = replace(plan.options, config=dict(flatten(config)), seed=fixture.seed)
         options = replace(options, faults=(), network=None, record=False)
@@ -193,12 +190,10 @@ class Jobs:
         harness = self._harness(set_up, plan, fixture.transfer, shared_among([fixture.recipe]))
 
         def run(job: Callable[..., Any], when: str) -> None:
-            __tracebackhide__ = True
             with fixture.surroundings():
                 self._send(ranks, replace(harness, fn=job), (), {}, fixture.transfer, options, when)
 
         def tear_down() -> None:
-            __tracebackhide__ = True
             try:
                 run(partial(fixtures.tear_down, fixture.key), "teardown")
             except (Exception, pytest.fail.Exception) as error:

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from itertools import islice, starmap
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from unittest import mock
 
 import pytest
 
-from mpcpack.compat.patching import Method, intercept, wrapping
+from mpcpack._scopes import holding
+from mpcpack.compat.patching import Method, wrapping
 from mpcpack.runtime.shipping.importable import import_path, travels_by_value
 from mpcpack.testing.plugin.rank.patches import Patch, Step
 from mpcpack.wire.sites import is_library_file
@@ -119,8 +119,8 @@ class PatchRecord:
         request.addfinalizer(forget)
         with ExitStack() as undo:
             for owner, names in _ENTRIES.items():
-                for name in names:
-                    undo.enter_context(intercept(owner, name, partial(wrapping, noted)))
+                noting = {name: wrapping(noted, getattr(owner, name)) for name in names}
+                undo.enter_context(holding(owner, **noting))
             yield
 
     def add_decorators(self, test: Callable[..., Any]) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 import pytest
 import torch
 
-from mpcpack.numerics.random_state import drawing_from
 from mpcpack.runtime.parties import Parties
 from mpcpack.runtime.processes.pool import Outcome
+from mpcpack.runtime.random_state import drawing_from
 from mpcpack.testing.case import MultiProcessTestCase
 from mpcpack.testing.defaults import derived_seed, is_property_test, laid_over, running_with
 from mpcpack.testing.plugin import marker, tracebacks
@@ -27,6 +27,7 @@ from mpcpack.testing.plugin.controller.warm_parties import pool_of
 from mpcpack.testing.plugin.flags import SETTINGS
 from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
+__tracebackhide__ = True
 _STATELESS = ("_pytest.python", "mpcpack.testing.plugin")  # parameters, and `parties`
 
 
@@ -39,7 +40,6 @@ class _TrialParties(Parties):
         return self
 
     def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome:
-        __tracebackhide__ = True
         return self._jobs.run(fn, args, kwargs, self._plan, is_body=False)
 
 
@@ -61,7 +61,6 @@ class Trial:
     @cached_property
     def _options(self) -> dict[str, Any]:
         """The marker's, over those of a MultiProcessTestCase, over the flags."""
-        __tracebackhide__ = True
         if complaint := marker.complaint_about(self._item):  # a hook added it after collection
             fail(complaint)
         own = getattr(self._item.instance, "_mpc_options", {})
@@ -90,7 +89,6 @@ class Trial:
         self, definition: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest
     ) -> Iterator[None]:
         """Around a fixture's set-up. One that needs a rank's fixture is put off until then."""
-        __tracebackhide__ = True
         name, function = definition.argname, definition.func
         if inspect.ismethod(function) and isinstance(request.instance, type(function.__self__)):
             function = MethodType(function.__func__, request.instance)
@@ -116,7 +114,6 @@ class Trial:
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        __tracebackhide__ = True
         item = self._item
         if isinstance(case := item.instance, MultiProcessTestCase):
             case._mpc_options, case._mpc_run = self._options, self._run_case
@@ -133,7 +130,6 @@ class Trial:
             self._check_cost()
 
     def _run_case(self, test: Callable[..., Any], given: dict[str, Any]) -> None:
-        __tracebackhide__ = True
         self._plan = self._plan_for(given)
         self._jobs.owner = self._item.getparent(pytest.Class)
         if is_property_test(self._item.obj):
@@ -143,7 +139,6 @@ class Trial:
             self._run_body(test, {})
 
     def run_if_for_ranks(self) -> bool:
-        __tracebackhide__ = True
         item, fn = self._item, self._item.obj
         if item.config.getoption("trace", False):
             fn = getattr(fn, "__wrapped__", fn)  # pytest's wrapper would debug this process
@@ -169,7 +164,6 @@ class Trial:
         return True
 
     def _example(self, example: examples.ExampleRun, run_here: Callable[[], Any]) -> Any:
-        __tracebackhide__ = True
         with self._jobs.within(example):
             if self._body is None:
                 torch.default_generator.manual_seed(self._seed)  # Hypothesis seeds the others
@@ -181,7 +175,6 @@ class Trial:
             return self._run_body(fn, self._transfer.drawn | named)
 
     def _run_body(self, fn: Callable[..., Any], named: dict[str, Any]) -> None:
-        __tracebackhide__ = True
         with self._transfer.with_rank_fixtures_on_self(fn):
             results = self._jobs.run(fn, (), named, self._plan, is_body=True).results
         if result := next(filter(None, results), None):
@@ -190,7 +183,6 @@ class Trial:
         self._check_cost()
 
     def _check_cost(self) -> None:
-        __tracebackhide__ = True
         if complaint := self._jobs.tab.complaint(self._plan.limits):
             fail(complaint)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import pytest
 
+from mpcpack._text import table
 from mpcpack.testing.plugin.controller import costs
 from mpcpack.testing.plugin.flags import Flags
 
@@ -55,8 +56,7 @@ class CostSummary:
         for name, group in groups:
             rounds, size = (sum(cost[field] for cost in group) for field in ("rounds", "bytes"))
             rows.append((f"{rounds:,}", f"{size:,}", name))
-        first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-        return [f"{rounds:>{first}}  {size:>{second}}  {name}" for rounds, size, name in rows]
+        return table(rows, right=(0, 1))
 
 
 def _tests(count: int) -> str:

@@ -13,13 +13,14 @@ from crypten.communicator import InProcessCommunicator
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor, beaver, converters
 
+from mpcpack._scopes import holding
 from mpcpack.compat.patching import Method
 from mpcpack.compat.standing_in import standing_alone
-from mpcpack.compat.stubs import observable, observing
+from mpcpack.compat.stubs import Hook, observable, observing
 from mpcpack.errors import MpcpackError
 from mpcpack.numerics.settings import Settings, using_settings
 from mpcpack.runtime import identity
-from mpcpack.runtime.ranges.watcher import Watcher, calling
+from mpcpack.runtime.ranges.watcher import Watcher
 from mpcpack.wire.steps import off_the_record
 
 # These choose how parties cooperate, never what they compute.
@@ -74,22 +75,18 @@ def _as_rank_0(share: Method, self: Any, *args: Any, src: Any = 0, **kwargs: Any
 
 def _as_one_party(protocol: Method, *args: Any, **kwargs: Any) -> Any:
     """For those of CrypTen's protocols that take each party's share in turn."""
-    communicator = crypten.communicator.get()
-    world_size, communicator.world_size = communicator.world_size, 1
-    try:
+    with holding(crypten.communicator.get(), world_size=1):
         return protocol(*args, **kwargs)
-    finally:
-        communicator.world_size = world_size
 
 
-_HOOKS = calling(
+_HOOKS: list[Hook] = [
     (ArithmeticSharedTensor, "__init__", _as_rank_0),
     (BinarySharedTensor, "__init__", _as_rank_0),
     (converters, "_A2B", _as_one_party),
     (MPCTensor, "_eqz_2PC", lambda _, x: x._ltz().add((-x)._ltz()).neg().add(1)),
     (beaver, "truncate", lambda _, x, y: _as_one_party(x.div_, y)),
     (MPCTensor, "__repr__", lambda _, x: f"MPCTensor(simulated, {x.get_plain_text()})"),
-)
+]
 for _owner, _name, _ in _HOOKS:
     observable(_owner, _name)
 

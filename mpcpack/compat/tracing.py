@@ -1,12 +1,19 @@
-"""What needs to be changed while one of torch's exporters runs."""
+"""What needs to be changed while torch traces or exports a call."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcpack.compat.patching import replacing
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports torch's compiler, which takes a second
 
 
 def _unflatten(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:

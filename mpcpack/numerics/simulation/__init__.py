@@ -1,1 +1,0 @@
-"""Secret arithmetic in one process, without parties."""
