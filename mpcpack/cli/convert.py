@@ -1,5 +1,3 @@
-"""`mpcpack convert`."""
-
 from pathlib import Path
 
 import click

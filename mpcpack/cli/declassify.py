@@ -1,5 +1,3 @@
-"""`mpcpack declassify`."""
-
 from pathlib import Path
 from typing import Any
 

@@ -1,10 +1,10 @@
-"""`mpcpack delta create` and `mpcpack delta apply`."""
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import click
+
+from mpcpack import weights
 
 _PATH = click.Path(path_type=Path)
 _force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
@@ -38,10 +38,10 @@ def create(base: Path, tuned: Path, out: Path, hidden: bool, force: bool) -> Non
 
     A delta is not encryption. The report lists the bytes that are readable without BASE.
     """
-    from mpcpack.weights.deltas.creating import create_delta
-
-    with _progress_bar("Creating") as progress:
-        report = create_delta(base, tuned, out, overwrite=force, hidden=hidden, progress=progress)
+    with _progress_bar("Creating") as bar:
+        report = weights.create_delta(
+            base, tuned, out, overwrite=force, hidden=hidden, progress=bar
+        )
     click.echo(report)
 
 
@@ -54,8 +54,6 @@ def create(base: Path, tuned: Path, out: Path, hidden: bool, force: bool) -> Non
 @_force
 def apply(base: Path, delta: Path, out: Path, force: bool) -> None:
     """Rebuild the tuned file or folder from BASE and DELTA, byte for byte."""
-    from mpcpack.weights.deltas.applying import apply_delta
-
-    with _progress_bar("Applying") as progress:
-        apply_delta(base, delta, out, overwrite=force, progress=progress)
+    with _progress_bar("Applying") as bar:
+        weights.apply_delta(base, delta, out, overwrite=force, progress=bar)
     click.echo(f"Wrote {click.format_filename(out)}; its checksums match the tuned original.")

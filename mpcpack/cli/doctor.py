@@ -82,7 +82,6 @@ def _examine_rank() -> tuple[list[tuple[str, str, str]], float]:
     """Runs in each of two parties: the patches in force there, and a product of their secrets."""
     import crypten
 
-    patches: list[tuple[str, str, str]]
     patches = [(patch.kind, patch.name, patch.reason) for patch in compat.active_patches()]
     patches += [("not applied", patch.name, str(why)) for patch, why in compat.skipped_patches()]
     own = _FACTORS[crypten.communicator.get().get_rank()]

@@ -1,5 +1,3 @@
-"""`mpcpack inspect`."""
-
 from pathlib import Path
 
 import click

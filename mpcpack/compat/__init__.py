@@ -11,12 +11,11 @@ __all__ = ["active_patches", "handovers", "repairing", "skipped_patches"]
 
 # The modules that register patches. Of two repairs to one thing, the later wraps the earlier.
 _PATCHES = {
-    "fast": ("config", "tensors", "submodules"),
-    "config": ("patches",),
-    "files": ("unpickling", "loading", "tuple_cache"),
+    "fast": ("config", "shares", "kernels", "submodules"),
+    "files": ("config", "unpickling", "loading", "tuple_cache"),
     "launching": ("masks", "forked_parties"),
     "tensors": ("engine", "limits", "encoding", "precision", "operations"),
-    "autograd": ("graph", "parameters", "recording", "formulas", "layers", "losses", "functions"),
+    "autograd": ("graph", "parameters", "recording", "layers", "losses", "functions"),
     "calls": ("torch_calls", "methods"),
     "torch_training": ("patches",),
 }

@@ -8,3 +8,7 @@
 A Program is all that is public about a model. Its steps name functions in operators/, which
 call torch's own on public tensors and secrets alike.
 """
+
+import lazy_loader
+
+__getattr__ = lazy_loader.attach(__name__, ["conversion"])[0]

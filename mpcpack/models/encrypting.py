@@ -21,13 +21,8 @@ from mpcpack.models.shares.agreement import on_every_party, own_rank
 from mpcpack.models.slots import first_names, slots, state_of
 from mpcpack.models.weight_modules import finite
 from mpcpack.secret.layout import flat, pieces
-from mpcpack.secret.values import (
-    Secret,
-    differentiable,
-    gradient_precision,
-    is_secret,
-    widened,
-)
+from mpcpack.secret.publics import widened
+from mpcpack.secret.values import Secret, differentiable, gradient_precision, is_secret
 from mpcpack.torch_ops.methods import inside
 
 Net = TypeVar("Net", bound=torch.nn.Module)

@@ -15,7 +15,8 @@ from mpcpack.runtime.environment import shows_progress
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.comparisons import equal, negation, truth
-from mpcpack.secret.values import Value, is_secret, lift
+from mpcpack.secret.scales import lift
+from mpcpack.secret.values import Value, is_secret
 
 _BAR_WIDTH = 30
 

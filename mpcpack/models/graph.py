@@ -18,7 +18,9 @@ from mpcpack.models.program import Input, Operation, Program
 from mpcpack.models.slots import copy_module, named_tensors
 from mpcpack.models.weight_modules import RunningVariance, Weight
 from mpcpack.secret.layout import clone
-from mpcpack.secret.values import Value, differentiable, is_secret, lift, widened
+from mpcpack.secret.publics import widened
+from mpcpack.secret.scales import lift
+from mpcpack.secret.values import Value, differentiable, is_secret
 
 
 def _labelled(value: Value, dtype: torch.dtype) -> Value:

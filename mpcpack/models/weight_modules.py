@@ -8,7 +8,8 @@ import torch
 
 from mpcpack.secret.arithmetic import add
 from mpcpack.secret.powers import rsqrt
-from mpcpack.secret.values import INFINITY, Value, representable, widened
+from mpcpack.secret.publics import INFINITY, representable, widened
+from mpcpack.secret.values import Value
 
 
 def finite(tensor: torch.Tensor) -> torch.Tensor:

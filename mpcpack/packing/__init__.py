@@ -5,3 +5,7 @@
 
 Nothing here imports torch, NumPy or CrypTen until a value needs it.
 """
+
+import lazy_loader
+
+__getattr__ = lazy_loader.attach(__name__, ["arrays", "pickling", "tensors"])[0]

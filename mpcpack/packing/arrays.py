@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from mpcpack.packing.container import damaged, element_count
-from mpcpack.packing.nodes import Node, NodeReader, NodeWriter
+from mpcpack.packing.container import Node, damaged, element_count
+from mpcpack.packing.reading import Reader
+from mpcpack.packing.writing import Writer
 
 # Bytes that mean the same in any process. NumPy's own grammar also admits pointers.
 _TYPE_STRING = re.compile(r"[<>|][biufcSUVMm]\d{1,10}(\[\w{1,16}\])?")
@@ -39,7 +40,7 @@ def _describe(dtype: np.dtype) -> Any:
     return description if rebuilt == dtype and dtype.metadata is None else None
 
 
-def write(writer: NodeWriter, value: Any) -> Node:
+def write(writer: Writer, value: Any) -> Node:
     """The node for one of NumPy's values, or None if it has no native form."""
     if type(value) is np.str_:
         return ["numpy.str", writer.node(str.__str__(value))]
@@ -64,12 +65,12 @@ def write(writer: NodeWriter, value: Any) -> Node:
     return ["numpy.array", writer.node(description), shape, index, fortran]
 
 
-def _read_dtype(reader: NodeReader, description: Node) -> np.dtype:
+def _read_dtype(reader: Reader, description: Node) -> np.dtype:
     return _dtype_from(reader.value(description))
 
 
 def _read_array(
-    reader: NodeReader, description: Node, shape: list[int], index: int, fortran: bool
+    reader: Reader, description: Node, shape: list[int], index: int, fortran: bool
 ) -> np.ndarray:
     dtype, data = _read_dtype(reader, description), reader.take(index)
     if len(data) != element_count(shape) * dtype.itemsize:
@@ -82,7 +83,7 @@ def _read_array(
     return array.T if fortran else array
 
 
-def _read_scalar(reader: NodeReader, description: Node, data: Node) -> Any:
+def _read_scalar(reader: Reader, description: Node, data: Node) -> Any:
     (scalar,) = np.frombuffer(reader.value(data), _read_dtype(reader, description)).copy()
     return scalar
 

@@ -15,6 +15,7 @@ from xxhash import xxh3_128
 
 from mpcpack.errors import PackError
 
+Node = Any  # a part of the structure
 Chunk = bytes | memoryview
 
 VERSION = "1"

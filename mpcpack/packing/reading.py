@@ -5,11 +5,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+from mpcpack import packing
 from mpcpack.errors import PackError
-from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Container, damaged, too_deep
+from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Container, Node, damaged, too_deep
 from mpcpack.packing.memory import address_of
 from mpcpack.packing.model_state import PendingModels
-from mpcpack.packing.nodes import Node
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAX_EQUAL_HASHES = 1000
@@ -74,13 +74,9 @@ class Reader:
             case "range" | "slice":
                 return _steps(tag, *self.values(fields))
         if tag.startswith("torch."):
-            from mpcpack.packing import tensors
-
-            return tensors.READERS[tag](self, *fields)
+            return packing.tensors.READERS[tag](self, *fields)
         if tag.startswith("numpy."):
-            from mpcpack.packing import arrays
-
-            return arrays.READERS[tag](self, *fields)
+            return packing.arrays.READERS[tag](self, *fields)
         raise damaged(f"the structure has the unknown tag {tag[:40]!r}")
 
     def values(self, nodes: list[Node]) -> list[Any]:

@@ -12,8 +12,9 @@ import torch
 
 from mpcpack.errors import PackError
 from mpcpack.packing import memory
-from mpcpack.packing.container import MAX_DIMENSIONS, damaged, element_count
-from mpcpack.packing.nodes import Node, NodeReader, NodeWriter
+from mpcpack.packing.container import MAX_DIMENSIONS, Node, damaged, element_count
+from mpcpack.packing.reading import Reader
+from mpcpack.packing.writing import Writer
 
 
 def _name(constant: object) -> str:
@@ -61,7 +62,7 @@ def is_more_than_data(value: Any) -> bool:
     return type(value) is torch.nn.Parameter
 
 
-def write(writer: NodeWriter, value: Any) -> Node:
+def write(writer: Writer, value: Any) -> Node:
     """The node for one of torch's values, or None if it has no native form."""
     cls = type(value)
     if cls is torch.Tensor or cls is torch.nn.Parameter:
@@ -77,7 +78,7 @@ def write(writer: NodeWriter, value: Any) -> Node:
     return None
 
 
-def _write_tensor(writer: NodeWriter, tensor: torch.Tensor) -> Node:
+def _write_tensor(writer: Writer, tensor: torch.Tensor) -> Node:
     layout = _name(tensor.layout)
     if tensor.is_meta or tensor.is_nested or (layout != "strided" and layout not in _SPARSE_PARTS):
         return None
@@ -97,7 +98,7 @@ def _write_tensor(writer: NodeWriter, tensor: torch.Tensor) -> Node:
     return ["torch.requires_grad", node] if tensor.requires_grad else node
 
 
-def _write_dense(writer: NodeWriter, tensor: torch.Tensor) -> list[Node]:
+def _write_dense(writer: Writer, tensor: torch.Tensor) -> list[Node]:
     dtype, shape = _name(tensor.dtype), list(tensor.shape)
     tensor = tensor.clone() if tensor._is_zerotensor() else tensor
     tensor = tensor.contiguous()
@@ -107,7 +108,7 @@ def _write_dense(writer: NodeWriter, tensor: torch.Tensor) -> list[Node]:
     return [dtype, shape, writer.payload(data, dtype, shape, tensor.element_size())]
 
 
-def _write_quantized(writer: NodeWriter, tensor: torch.Tensor) -> Node:
+def _write_quantized(writer: Writer, tensor: torch.Tensor) -> Node:
     if tensor.qscheme() == torch.per_tensor_affine:
         scheme = [None, writer.node(tensor.q_scale()), tensor.q_zero_point()]
     else:
@@ -119,14 +120,14 @@ def _write_quantized(writer: NodeWriter, tensor: torch.Tensor) -> Node:
     return ["torch.quantized", *_write_dense(writer, tensor), *scheme]
 
 
-def _take(reader: NodeReader, dtype: str, shape: list[int], index: int) -> memoryview:
+def _take(reader: Reader, dtype: str, shape: list[int], index: int) -> memoryview:
     data = reader.take(index)
     if len(data) != _stored_bytes(dtype, shape):
         raise damaged("a tensor's shape does not match its size")
     return data
 
 
-def _read_dense(reader: NodeReader, dtype: str, shape: list[int], index: int) -> torch.Tensor:
+def _read_dense(reader: Reader, dtype: str, shape: list[int], index: int) -> torch.Tensor:
     data = _take(reader, dtype, shape, index)
     if reader.may_view(data, DTYPES[dtype].itemsize):
         # Through NumPy, because torch.frombuffer would let the owner close or resize the buffer.
@@ -142,7 +143,7 @@ def _filled(tensor: torch.Tensor, data: memoryview) -> torch.Tensor:
 
 
 def _read_quantized(
-    reader: NodeReader, dtype: str, shape: list[int], index: int, axis: Any, scale: Node, zero: Node
+    reader: Reader, dtype: str, shape: list[int], index: int, axis: Any, scale: Node, zero: Node
 ) -> torch.Tensor:
     data = _take(reader, dtype, shape, index)
     if dtype not in _QUANTIZED:
@@ -163,7 +164,7 @@ def _read_quantized(
 
 
 def _read_sparse(
-    reader: NodeReader, layout: str, shape: list[int], coalesced: bool, *nodes: Node
+    reader: Reader, layout: str, shape: list[int], coalesced: bool, *nodes: Node
 ) -> torch.Tensor:
     element_count(shape)
     if len(nodes) != len(_SPARSE_PARTS[layout]):
@@ -190,13 +191,13 @@ def _sort_rows(starts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return by_index.gather(-1, rows.argsort(stable=True))
 
 
-def _read_size(reader: NodeReader, *sizes: int) -> torch.Size:
+def _read_size(reader: Reader, *sizes: int) -> torch.Size:
     if len(sizes) > MAX_DIMENSIONS:
         raise damaged(f"a size has more than {MAX_DIMENSIONS} dimensions")
     return torch.Size(sizes)
 
 
-def _read_result(reader: NodeReader, name: str, *nodes: Node) -> Any:
+def _read_result(reader: Reader, name: str, *nodes: Node) -> Any:
     items = reader.values(list(nodes))
     if not all(item is None or isinstance(item, torch.Tensor) for item in items):
         raise damaged("the result of a torch function holds something other than tensors")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from mpcpack import packing
 from mpcpack.errors import PackError, blaming
 from mpcpack.packing import memory
 from mpcpack.packing.container import Chunk, Container, too_deep, write_container
@@ -34,7 +35,7 @@ def unpack_values(packed: Packed, model: Any = None, *, allow_pickle: bool = Fal
     for several models, pass a list. `allow_pickle=True` lets the bytes run any code, so it is
     for bytes that you trust. Damaged bytes, or a model that does not fit, raise PackError.
     """
-    return _unpack(packed, _VALUES, _dill_loads if allow_pickle else None, model)
+    return _unpack(packed, _VALUES, packing.pickling.loads if allow_pickle else None, model)
 
 
 def pack_chunks(values: object, *, pickler: Pickler | None = None) -> list[Chunk]:
@@ -45,7 +46,7 @@ def pack_chunks(values: object, *, pickler: Pickler | None = None) -> list[Chunk
     should call `refuse_encrypted` on all that it meets.
     """
     writer = Writer(models_by_name=pickler is None, attributes=pickler is not None)
-    return _pack(values, _VALUES, pickler or _dill_dumps, writer)
+    return _pack(values, _VALUES, pickler or (lambda rest: packing.pickling.dumps(rest)), writer)
 
 
 def unpack_buffer(buffer: Any, *, unpickler: Unpickler | None = None) -> Any:
@@ -121,15 +122,3 @@ def _refuse_pickle(objects: object) -> bytes:
         f"Cannot store {_type_names(objects)} here. Use tensors, arrays, numbers, strings, bytes "
         "and tuples, lists, dicts or sets of them."
     )
-
-
-def _dill_dumps(objects: object) -> bytes:
-    from mpcpack.packing import pickling
-
-    return pickling.dumps(objects)
-
-
-def _dill_loads(data: bytes) -> object:
-    from mpcpack.packing import pickling
-
-    return pickling.loads(data)

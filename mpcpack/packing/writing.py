@@ -17,10 +17,10 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from mpcpack import packing
 from mpcpack.packing import model_state
-from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Chunk, Payload, too_deep
+from mpcpack.packing.container import MAX_DEPTH, MAX_RANGE_BITS, Chunk, Node, Payload, too_deep
 from mpcpack.packing.encrypted import is_crypten_model, refuse_encrypted
-from mpcpack.packing.nodes import Node
 
 _MAX_INLINE_TEXT = 1024
 _MAX_INLINE_BYTES = 32
@@ -98,14 +98,10 @@ class Writer:
         refuse_encrypted(value)
         library = str(type(value).__module__).partition(".")[0]
         if library == "torch" and "torch" in sys.modules:
-            from mpcpack.packing import tensors
-
-            if not (self._attributes and tensors.is_more_than_data(value)):
-                return tensors.write(self, value)
+            if not (self._attributes and packing.tensors.is_more_than_data(value)):
+                return packing.tensors.write(self, value)
         elif library == "numpy":
-            from mpcpack.packing import arrays
-
-            return arrays.write(self, value)
+            return packing.arrays.write(self, value)
         elif self._models_by_name and is_crypten_model(value):
             return ["model", self.node(model_state.state_of(value))]
         return None

@@ -51,11 +51,6 @@ def place_of(ops: Operations, rows: int, *wins: Share) -> Share:
     return place.T
 
 
-def largest_and_place(ops: Operations, x: Share) -> tuple[Share, Share]:
-    peak, *wins = tournament(ops, x)
-    return peak, place_of(ops, len(x), *wins)
-
-
 def _exponentials(ops: Operations, x: Share, bits: int) -> tuple[Share, Share]:
     peak = tournament(ops, x)[0][..., None]
     return peak, powers.decay(ops, x - peak, bits, _TERM_BITS)

@@ -13,6 +13,7 @@ from mpcpack.runtime.shipping.calls import require_callable
 from mpcpack.wire.cost import Cost
 from mpcpack.wire.records import Event
 
+__tracebackhide__ = True
 Result = TypeVar("Result")
 
 
@@ -47,7 +48,6 @@ class Parties:
 
     def run(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> list[Result]:
         """Calls `fn(*args, **kwargs)` on every rank, and returns the results in rank order."""
-        __tracebackhide__ = True
         require_callable(fn)
         with self._pool.lock:
             self._require_open()
@@ -77,7 +77,6 @@ class Parties:
         return f"<Parties world_size={self.world_size}{', closed' if self._closed else ''}>"
 
     def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome:
-        __tracebackhide__ = True
         return self._pool.run(fn, args, kwargs, self._options)
 
     def _require_open(self) -> None:
@@ -92,7 +91,6 @@ def launch(
 
     The options are those of `Parties`. Any failure raises PartyError.
     """
-    __tracebackhide__ = True
     with closing(Parties(world_size, **options)) as parties:
         return parties.run(fn, *args)
 
@@ -111,7 +109,6 @@ def run_multiprocess(
     def decorate(fn: Callable[..., Result]) -> Callable[..., list[Result]]:
         @functools.wraps(fn)
         def on_all_ranks(*args: Any, **kwargs: Any) -> list[Result]:
-            __tracebackhide__ = True
             with closing(Parties(world_size, **options)) as parties:
                 return parties.run(fn, *args, **kwargs)
 
@@ -138,7 +135,6 @@ def run_party(
     config folder, and talk over mutual TLS. Beside the options of `Parties` there are `interface`
     and `join_timeout`. With provider="TTP", the rank `world_size` is the dealer, and ignores `fn`.
     """
-    __tracebackhide__ = True
     from mpcpack.runtime.hosts.joining import own_result, parse_cluster
 
     given = {**options, "secret": secret}
@@ -160,7 +156,6 @@ def join(
     is the local "host:port", where that is not the roster's. Beside the options of `Parties`, less
     `seed` and `transport`, there are `join_timeout` and `allow_different_programs`.
     """
-    __tracebackhide__ = True
     from mpcpack.runtime.hosts.joining import own_result, parse_membership
 
     return own_result(*parse_membership(roster, key, listen, options), (fn, args, {}))

@@ -14,24 +14,10 @@ from mpcpack.compat.fast.products import PRODUCTS
 from mpcpack.protocols import public_factors
 from mpcpack.protocols.operations import as_array
 from mpcpack.secret.layout import locally, move_axis, reshape, total, unbroadcast, unsqueeze
-from mpcpack.secret.values import (
-    Public,
-    Secret,
-    Value,
-    as_public,
-    common_bits,
-    differentiable,
-    fixed_ring,
-    from_ring,
-    from_share,
-    is_secret,
-    lift,
-    parts,
-    precision,
-    representable,
-    share_with,
-    step,
-)
+from mpcpack.secret.publics import as_public, representable
+from mpcpack.secret.scales import common_bits, lift
+from mpcpack.secret.steps import fixed_ring, from_ring, from_share, share_with, step
+from mpcpack.secret.values import Public, Secret, Value, differentiable, is_secret, parts, precision
 
 _ONE = torch.ones((), dtype=torch.float64)
 

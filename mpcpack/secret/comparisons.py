@@ -10,40 +10,12 @@ from mpcpack import protocols
 from mpcpack.compat.fast.shares import is_first_party
 from mpcpack.protocols import Operations, Share, statistics
 from mpcpack.protocols.operations import LIMIT, as_array
+from mpcpack.secret import layout, values
 from mpcpack.secret.arithmetic import add, mul, neg, sub
-from mpcpack.secret.layout import (
-    concat,
-    move_axis,
-    narrow,
-    reshape,
-    summed,
-    take,
-    unbind,
-    unsqueeze,
-)
-from mpcpack.secret.values import (
-    Public,
-    Secret,
-    Value,
-    as_public,
-    common_bits,
-    differentiable,
-    encoded,
-    fixed,
-    fraction_bits,
-    from_ring,
-    is_fractional,
-    is_secret,
-    is_whole,
-    parts,
-    precision,
-    reinterpret,
-    representable,
-    ring,
-    ring_rows,
-    share_with,
-    step,
-)
+from mpcpack.secret.publics import as_public, encoded, is_fractional, representable
+from mpcpack.secret.scales import common_bits, fixed, reinterpret
+from mpcpack.secret.steps import from_ring, ring, ring_rows, share_with, step
+from mpcpack.secret.values import Public, Secret, Value, differentiable, is_secret, parts
 
 
 def _bound(public: Public, bits: int, towards: Callable[..., torch.Tensor]) -> torch.Tensor:
@@ -84,7 +56,7 @@ def _equal(a: Secret, b: Value) -> Secret:
     negative, under_one = protocols.current().below(as_array(difference), (0, 1)).bits
     result = under_one - negative
     if not is_secret(b):  # no secret equals a bound that lies between two of its values
-        bits = fraction_bits(a)
+        bits = values.fraction_bits(a)
         result *= (_bound(b, bits, torch.ceil) == _bound(b, bits, torch.floor)).numpy()
     return from_ring(result, difference.shape, 0)
 
@@ -108,7 +80,7 @@ def truth(x: Value) -> Value:
     """A boolean as a bool tensor or a whole secret. Users share theirs in fixed point."""
     if not is_secret(x):
         return x.bool()
-    return x if is_whole(x) else less(0.5, x)
+    return x if values.is_whole(x) else less(0.5, x)
 
 
 def negation(bit: Value) -> Value:
@@ -186,9 +158,9 @@ def minimum(a: Value, b: Value) -> Value:
 
 def clamp(x: Secret, low: float, high: float, *, closed: bool = True) -> Secret:
     """In one batch of comparisons. The gradient passes at the bounds if they are `closed`."""
-    unit = 2.0 ** -max(fraction_bits(x), precision())
+    unit = 2.0 ** -max(values.fraction_bits(x), values.precision())
     bounds = [low, high + unit] if closed else [low + unit, max(high, low + unit)]
-    under, not_over = unbind(below(x, bounds))
+    under, not_over = layout.unbind(below(x, bounds))
     edges = add(select(under, low, 0), select(not_over, 0, high))
     return add(mul(x, sub(not_over, under)), edges)
 
@@ -197,9 +169,9 @@ def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combines neighbours along the last axis, in logarithmically many steps, until it is gone."""
     while (size := x.shape[-1]) > 1:
         left = torch.arange(0, size - 1, 2)
-        pairs = combine(take(x, -1, left), take(x, -1, left + 1))
-        x = concat([pairs, narrow(x, -1, size - 1, 1)], -1) if size % 2 else pairs
-    return reshape(x, x.shape[:-1])
+        pairs = combine(layout.take(x, -1, left), layout.take(x, -1, left + 1))
+        x = layout.concat([pairs, layout.narrow(x, -1, size - 1, 1)], -1) if size % 2 else pairs
+    return layout.reshape(x, x.shape[:-1])
 
 
 @step("tournament")
@@ -222,20 +194,16 @@ def largest(x: Value) -> Value:
     if not is_secret(x):
         return x.max(-1).values
     shape, (peak, *wins) = x.shape, _tournament(x)
-    return differentiable(peak, (x, lambda grad: mul(_place(shape, *wins), unsqueeze(grad, -1))))
-
-
-@step("largest_and_place")
-def _largest_and_place(x: Secret) -> tuple[Secret, Secret]:
-    rows, bits = ring_rows(x)
-    peak, place = protocols.current().as_one(statistics.largest_and_place, rows)
-    return from_ring(peak.copy(), x.shape[:-1], bits), from_ring(place, x.shape, 0)
+    return differentiable(
+        peak, (x, lambda grad: mul(_place(shape, *wins), layout.unsqueeze(grad, -1)))
+    )
 
 
 def largest_and_place(x: Secret) -> tuple[Secret, Secret]:
     """Also the one-hot code of the first maximum."""
-    peak, place = _largest_and_place(x)
-    return differentiable(peak, (x, lambda grad: mul(place, unsqueeze(grad, -1)))), place
+    peak, *wins = _tournament(x)
+    place = _place(x.shape, *wins)
+    return differentiable(peak, (x, lambda grad: mul(place, layout.unsqueeze(grad, -1)))), place
 
 
 @step("largest_and_label")
@@ -268,13 +236,15 @@ def floor(x: Value) -> Value:
     """A secret result is whole, and has no gradient."""
     if not is_secret(x):
         return x.floor()
-    return x if is_whole(x) else _floor(x)
+    return x if values.is_whole(x) else _floor(x)
 
 
 def _digit(number: Secret, count: int, unit: int) -> Secret:
     """The one-hot code of `number // unit`, in a new last axis; all zeros if out of range."""
-    under = move_axis(below(number, [digit * unit - 0.5 for digit in range(count + 1)]), 0, -1)
-    return sub(narrow(under, -1, 1, count), narrow(under, -1, 0, count))
+    under = layout.move_axis(
+        below(number, [digit * unit - 0.5 for digit in range(count + 1)]), 0, -1
+    )
+    return sub(layout.narrow(under, -1, 1, count), layout.narrow(under, -1, 0, count))
 
 
 def one_hot(index: Secret, size: int) -> Secret:
@@ -285,10 +255,12 @@ def one_hot(index: Secret, size: int) -> Secret:
     index = index.shallow_copy()
     if size <= 16:
         either_end = _digit(add(index, size), 2 * size, 1)
-        return add(narrow(either_end, -1, 0, size), narrow(either_end, -1, size, size))
+        return add(
+            layout.narrow(either_end, -1, 0, size), layout.narrow(either_end, -1, size, size)
+        )
     index = add(index, mul(less(index, -0.5), size))
     base = math.isqrt(size - 1) + 1
     high = _digit(index, base, base)
-    low = _digit(sub(index, summed(mul(high, torch.arange(base) * base), -1)), base, 1)
-    both = mul(unsqueeze(high, -1), unsqueeze(low, -2))
-    return narrow(reshape(both, (*index.shape, base * base)), -1, 0, size)
+    low = _digit(sub(index, layout.summed(mul(high, torch.arange(base) * base), -1)), base, 1)
+    both = mul(layout.unsqueeze(high, -1), layout.unsqueeze(low, -2))
+    return layout.narrow(layout.reshape(both, (*index.shape, base * base)), -1, 0, size)

@@ -7,7 +7,8 @@ from torch.nn import functional
 
 from mpcpack.protocols import Operations, Share, powers
 from mpcpack.secret.arithmetic import mul, neg, sub
-from mpcpack.secret.values import Secret, Value, differentiable, elementwise, is_secret
+from mpcpack.secret.steps import elementwise
+from mpcpack.secret.values import Secret, Value, differentiable, is_secret
 
 Curve = Callable[[Value], Value]
 Exact = Callable[[torch.Tensor], torch.Tensor]

@@ -17,18 +17,9 @@ from mpcpack.protocols import Share, sorting
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, matmul, mul, transposed
 from mpcpack.secret.comparisons import less, one_hot
-from mpcpack.secret.values import (
-    Secret,
-    Value,
-    common_bits,
-    differentiable,
-    from_ring,
-    is_secret,
-    require_within,
-    ring,
-    share_with,
-    step,
-)
+from mpcpack.secret.scales import common_bits
+from mpcpack.secret.steps import from_ring, require_within, ring, share_with, step
+from mpcpack.secret.values import Secret, Value, differentiable, is_secret
 
 _ONE_HOT_ELEMENTS = 2**24  # bounds the memory of a secret look-up in a large table
 _WORDS_PER_STAGE = 5000  # as many take about as long as a stage's rounds do

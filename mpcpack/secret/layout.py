@@ -14,18 +14,10 @@ import torch
 
 from mpcpack import protocols
 from mpcpack.compat.autograd.views import positions
-from mpcpack.secret.values import (
-    Secret,
-    Value,
-    as_public,
-    common_bits,
-    differentiable,
-    from_share,
-    is_secret,
-    parts,
-    share_with,
-    step,
-)
+from mpcpack.secret.publics import as_public
+from mpcpack.secret.scales import common_bits
+from mpcpack.secret.steps import from_share, share_with, step
+from mpcpack.secret.values import Secret, Value, differentiable, is_secret, parts
 
 
 def locally(name: str, linear: Callable[..., torch.Tensor]) -> Callable[..., Secret]:

@@ -3,16 +3,8 @@
 from mpcpack import protocols
 from mpcpack.protocols import statistics
 from mpcpack.secret.arithmetic import dot, mean, mul, sub
-from mpcpack.secret.values import (
-    Secret,
-    differentiable,
-    fixed_ring,
-    from_ring,
-    gradient_precision,
-    ring_rows,
-    rowwise,
-    step,
-)
+from mpcpack.secret.steps import fixed_ring, from_ring, ring_rows, rowwise, step
+from mpcpack.secret.values import Secret, differentiable, gradient_precision
 
 _mean_square = rowwise("mean_square", statistics.mean_square)
 _length = rowwise("length", statistics.root_mean_square)

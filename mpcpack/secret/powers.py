@@ -9,20 +9,9 @@ from mpcpack.secret.arithmetic import add, mul, neg, over_public, sub
 from mpcpack.secret.comparisons import floor, less, when_negative
 from mpcpack.secret.curves import curve, joined
 from mpcpack.secret.layout import move_axis, total, unbroadcast
-from mpcpack.secret.values import (
-    Secret,
-    Value,
-    as_public,
-    differentiable,
-    elementwise,
-    from_ring,
-    is_secret,
-    parts,
-    precision,
-    ring,
-    rowwise,
-    step,
-)
+from mpcpack.secret.publics import as_public
+from mpcpack.secret.steps import elementwise, from_ring, ring, rowwise, step
+from mpcpack.secret.values import Secret, Value, differentiable, is_secret, parts, precision
 
 
 def _decay(ops: Operations, x: Share, bits: int) -> Share:

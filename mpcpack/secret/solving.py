@@ -6,17 +6,11 @@ import crypten
 import torch
 
 from mpcpack.secret.arithmetic import add, matmul, mul, neg, sub, transposed
-from mpcpack.secret.comparisons import (
-    absolute,
-    fold,
-    label_of_largest,
-    largest,
-    one_hot,
-    polarity,
-)
+from mpcpack.secret.comparisons import absolute, fold, label_of_largest, largest, one_hot, polarity
 from mpcpack.secret.layout import broadcast, concat, narrow, total, unbroadcast, unsqueeze
 from mpcpack.secret.powers import divide, log
-from mpcpack.secret.values import Value, differentiable, fixed, is_secret, precision
+from mpcpack.secret.scales import fixed
+from mpcpack.secret.values import Value, differentiable, is_secret, precision
 
 _ROW_PEAK = 256  # rows are scaled to this, so that their small entries keep some digits
 _REFINEMENTS = 2

@@ -4,13 +4,8 @@ import numpy as np
 
 from mpcpack import protocols
 from mpcpack.protocols import sorting
-from mpcpack.secret.values import (
-    Secret,
-    differentiable,
-    from_ring,
-    ring_rows,
-    step,
-)
+from mpcpack.secret.steps import from_ring, ring_rows, step
+from mpcpack.secret.values import Secret, differentiable
 
 
 def sort(x: Secret, descending: bool, *, indices: bool) -> tuple[Secret, ...]:

@@ -17,7 +17,8 @@ from mpcpack.packing.values import pack_values, unpack_values
 from mpcpack.runtime.shipping.calls import PerRank
 from mpcpack.secret.comparisons import less
 from mpcpack.secret.layout import summed
-from mpcpack.secret.values import Secret, from_ring, precision, ring, step
+from mpcpack.secret.steps import from_ring, ring, step
+from mpcpack.secret.values import Secret, precision
 from mpcpack.tables import matching
 from mpcpack.tables.reading import Outline, Table, read
 

@@ -17,6 +17,7 @@ from mpcpack.runtime.options import parse_options
 from mpcpack.runtime.processes.console import Console
 from mpcpack.runtime.processes.forking import start_fork_server
 from mpcpack.runtime.processes.pool import Pool
+from mpcpack.runtime.rank.uplink import send_notice
 from mpcpack.runtime.shipping.calls import why_it_cannot_travel
 from mpcpack.testing.defaults import TIMEOUT, body_of, inherited, running_with
 
@@ -81,8 +82,6 @@ class _SkipListener(Console):
 
 
 def _run_or_skip(test: RankTest, options: dict[str, Any]) -> None:
-    from mpcpack.runtime.rank.uplink import send_notice
-
     try:
         with running_with(options):
             test()

@@ -6,3 +6,7 @@
 
 Tracing runs torch's own code on dummies, so every argument means what it means to torch.
 """
+
+import lazy_loader
+
+__getattr__ = lazy_loader.attach(__name__, ["calls", "methods", "optimizers"])[0]

@@ -18,12 +18,13 @@ from mpcpack import protocols
 from mpcpack._scopes import holding
 from mpcpack.compat.autograd.losses import binary_cross_entropy, flipped
 from mpcpack.compat.fast.products import per_axis
-from mpcpack.compat.fast.tensors import wrapped
+from mpcpack.compat.fast.shares import wrapped
 from mpcpack.compat.patching import Method
 from mpcpack.compat.tensors.operations import var_arguments
 from mpcpack.secret import comparisons, curves, layout, powers, windows
 from mpcpack.secret.arithmetic import BILINEAR, matmul, mean, mul, neg, over_public, sub
-from mpcpack.secret.values import Secret, Value, is_secret, parts, require_within
+from mpcpack.secret.steps import require_within
+from mpcpack.secret.values import Secret, Value, is_secret, parts
 from mpcpack.torch_ops.calls import call
 from mpcpack.torch_ops.registry import PRIMITIVES, axes_of
 

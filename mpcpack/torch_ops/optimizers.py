@@ -16,15 +16,8 @@ from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.comparisons import absolute, less, maximum, select, when_negative
 from mpcpack.secret.layout import clone, flat, pieces, stack, summed, unbind
 from mpcpack.secret.powers import divide, sqrt
-from mpcpack.secret.values import (
-    Secret,
-    Value,
-    fraction_bits,
-    gradient_precision,
-    is_secret,
-    reinterpret,
-    with_bits,
-)
+from mpcpack.secret.scales import reinterpret, with_bits
+from mpcpack.secret.values import Secret, Value, fraction_bits, gradient_precision, is_secret
 
 Settings = dict[str, Any]
 State = dict[str, Any]

@@ -8,7 +8,8 @@ import crypten
 import torch
 
 from mpcpack.secret.layout import reshape
-from mpcpack.secret.values import Value, lift
+from mpcpack.secret.scales import lift
+from mpcpack.secret.values import Value
 from mpcpack.torch_ops.refusals import NOT_A_NUMBER, Refusal
 
 

@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mpcpack.compat.tracing import DispatchMode
-from mpcpack.secret.values import Value, require_within
+from mpcpack.secret.steps import require_within
+from mpcpack.secret.values import Value
 from mpcpack.torch_ops import refusals
 from mpcpack.torch_ops.coercion import coerce
 from mpcpack.torch_ops.memory import Memory, storage_of

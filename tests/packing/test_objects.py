@@ -77,7 +77,7 @@ def test_several_models_load_in_order_or_not_at_all():
         ),
         (
             lambda: crypten.nn.Sequential(*network().children(), crypten.nn.Linear(3, 1)),
-            "2.weight is missing",
+            "2.weight is absent there",
         ),
     ],
 )

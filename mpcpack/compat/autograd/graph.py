@@ -22,8 +22,7 @@ from crypten.mpc import MPCTensor
 from mpcpack._scopes import contents
 from mpcpack.compat.dtypes import label_of, set_dtype
 from mpcpack.compat.fast.config import setting
-from mpcpack.compat.fast.shares import shared
-from mpcpack.compat.fast.tensors import wrapped
+from mpcpack.compat.fast.shares import shared, wrapped
 from mpcpack.compat.patching import Patch
 from mpcpack.compat.stubs import Protocols
 from mpcpack.compat.tensors.engine import as_crypten, is_native

@@ -20,7 +20,6 @@ from crypten.common import functions
 from crypten.gradients import FUNCTION_REGISTRY, BaseAutogradContext
 from crypten.mpc import MPCTensor
 
-from mpcpack.compat import handovers
 from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import inherit
 from mpcpack.compat.autograd.recording import is_needed, record
@@ -28,6 +27,7 @@ from mpcpack.compat.calls import moves, results, routes, writes
 from mpcpack.compat.calls.torch_calls import has_secret, torchs_attribute, torchs_method
 from mpcpack.compat.dtypes import from_numpy, promoted, set_dtype
 from mpcpack.compat.fast.config import setting
+from mpcpack.compat.handovers import torch_ops
 from mpcpack.compat.patching import Method, Patch
 from mpcpack.compat.tensors.engine import as_crypten, is_native
 
@@ -78,7 +78,7 @@ def _front(name: str, own: Method | None) -> Method:
         if is_move:
             return moves.move(name, x, *args, **kwargs)
         is_ours = is_arithmetic and (is_native() or _is_wrong(name, x, args, kwargs))
-        native = is_ours and handovers.methods().TABLE.get(name)
+        native = is_ours and torch_ops.methods.TABLE.get(name)
         result = native(x, *args, **kwargs) if native else NotImplemented
         if result is NotImplemented:
             result = _cryptens(name, own, x, *args, **kwargs)
@@ -186,7 +186,7 @@ def _to(original: Method, x: MPCTensor, *args: Any, **kwargs: Any) -> Any:
 def _update(original: Method, model: crypten.nn.Module, *args: Any, **kwargs: Any) -> None:
     if model.encrypted and is_native():
         assert model.training, "module not in training mode"
-        return handovers.optimizers().update_parameters(model, *args, **kwargs)
+        return torch_ops.optimizers.update_parameters(model, *args, **kwargs)
     return original(model, *args, **kwargs)
 
 

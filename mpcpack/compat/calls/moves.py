@@ -14,7 +14,7 @@ from crypten.mpc import MPCTensor
 from mpcpack.compat.autograd import views
 from mpcpack.compat.autograd.graph import attach, inherit, is_computed, is_recording, locally
 from mpcpack.compat.dtypes import label_of, set_dtype
-from mpcpack.compat.fast.tensors import wrapped
+from mpcpack.compat.fast.shares import wrapped
 from mpcpack.compat.tensors.engine import in_cryptens_code
 from mpcpack.compat.tensors.operations import take_along
 

@@ -13,7 +13,7 @@ from crypten import CrypTensor
 from crypten.mpc import MPCTensor
 from torch.nn import utils
 
-from mpcpack.compat import handovers
+from mpcpack.compat.handovers import torch_ops
 from mpcpack.compat.patching import Method, Patch, wrapping
 
 __tracebackhide__ = True
@@ -36,7 +36,7 @@ _adam = Patch("adam", "CrypTen's only optimizer was SGD.")
 
 
 def torchs_method(name: str, secret: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return handovers.calls().call(
+    return torch_ops.calls.call(
         getattr(torch.Tensor, name), (secret, *args), kwargs, f"Tensor.{name}"
     )
 
@@ -50,7 +50,7 @@ def _torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
     if func in _INDEXING and isinstance(args[1], CrypTensor):
         # Torch took the secret for a list of indices on its way here, and is about to warn.
         warnings.filterwarnings("ignore", "Using a non-tuple sequence", UserWarning)
-    return handovers.calls().call(func, args, kwargs or {})
+    return torch_ops.calls.call(func, args, kwargs or {})
 
 
 def _is_binary(value: Any) -> bool:
@@ -60,7 +60,7 @@ def _is_binary(value: Any) -> bool:
 def _operator(name: str) -> Method:
     def apply(self: Any, *others: Any) -> Any:
         if name in ("__rdiv__", "__rtruediv__"):  # torch's go through a reciprocal, and lose digits
-            return handovers.calls().call(torch.div, (*others, self), {}, f"Tensor.{name}")
+            return torch_ops.calls.call(torch.div, (*others, self), {}, f"Tensor.{name}")
         if name == "__pow__" and isinstance(others[0], int) and others[0] < 0:
             self = self if self.dtype.is_floating_point else self.float()
         return torchs_method(name, self, *others)
@@ -70,7 +70,7 @@ def _operator(name: str) -> Method:
 
 def torchs_attribute(self: Any, name: str) -> Any:
     if name in _PROPERTIES:
-        return handovers.calls().call(_getter(name), (self,), {}, f"Tensor.{name}")
+        return torch_ops.calls.call(_getter(name), (self,), {}, f"Tensor.{name}")
     if name.startswith("_") or not inspect.isroutine(getattr(torch.Tensor, name, None)):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
     return partial(torchs_method, name, self)
@@ -149,7 +149,7 @@ def _clip(original: Method, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         return original(parameters, *args, **kwargs)
     listed = [parameters] if isinstance(parameters, CrypTensor) else list(parameters)
     if has_secret(listed):
-        return getattr(handovers.optimizers(), original.__name__)(listed, *args, **kwargs)
+        return getattr(torch_ops.optimizers, original.__name__)(listed, *args, **kwargs)
     is_generator = isinstance(parameters, GeneratorType)  # torch warns of an empty one
     return original((each for each in listed) if is_generator else listed, *args, **kwargs)
 
@@ -165,7 +165,7 @@ def _clip_inside_no_grad() -> None:
 def _optimizer(name: str) -> Any:
     if name not in ("Adam", "AdamW"):
         raise AttributeError(f"module 'crypten.optim' has no attribute {name!r}")
-    return getattr(handovers.optimizers(), name)
+    return getattr(torch_ops.optimizers, name)
 
 
 _adam.sets(crypten.optim, __getattr__=_optimizer)

@@ -12,15 +12,7 @@ from crypten import CrypTensor
 from crypten.encoder import FixedPointEncoder
 from crypten.mpc import MPCTensor
 
-from mpcpack.compat.autograd import views
-from mpcpack.compat.autograd.graph import (
-    inherit,
-    is_computed,
-    is_recording,
-    locally,
-    tensors_in,
-    version_of,
-)
+from mpcpack.compat.autograd import graph, views
 from mpcpack.compat.autograd.recording import is_needed
 from mpcpack.compat.calls import moves
 from mpcpack.compat.dtypes import dtype_of, label_of, promoted, set_dtype
@@ -50,7 +42,7 @@ def _as_secret(value: Any, target: MPCTensor, dtype: torch.dtype | None) -> MPCT
 
 def _refine(target: MPCTensor, bits: int) -> None:
     aliases = views.aliases_of(target)
-    finer = locally("rescale", torch.bitwise_left_shift, aliases[0], bits, bits=bits)
+    finer = graph.locally("rescale", torch.bitwise_left_shift, aliases[0], bits, bits=bits)
     aliases[0].share.copy_(finer.share)
     for alias in aliases:
         set_dtype(alias, label_of(alias)).encoder = finer.encoder
@@ -58,15 +50,15 @@ def _refine(target: MPCTensor, bits: int) -> None:
 
 def remember_origin(part: MPCTensor, source: MPCTensor, index: Any) -> None:
     """For a part that is a view in torch, but a copy here since its index is secret."""
-    watched = [source, *tensors_in([index])]
-    part._origin = source, index, [(tensor, version_of(tensor)) for tensor in watched]
+    watched = [source, *graph.tensors_in([index])]
+    part._origin = source, index, [(tensor, graph.version_of(tensor)) for tensor in watched]
 
 
 def write(target: MPCTensor, index: Any, value: Any, *, casts: bool = True) -> None:
     """Unless it `casts`, a target of integers takes on the dtype of a value that is not."""
     owner, is_cryptens = views.owner_of(target), in_cryptens_code.get()
     origin = vars(owner).get("_origin")
-    if origin and any(version_of(tensor) != version for tensor, version in origin[2]):
+    if origin and any(graph.version_of(tensor) != version for tensor, version in origin[2]):
         raise NotImplementedError(
             "Cannot write to x[i], for a secret i, after x or i has changed: x would not follow. "
             "Write x[i] = ... instead, or work on x[i].clone()."
@@ -86,9 +78,9 @@ def write(target: MPCTensor, index: Any, value: Any, *, casts: bool = True) -> N
     if not (casts or torch.can_cast(dtype_of(value), dtype)):
         for alias in views.aliases_of(target):
             set_dtype(alias, promoted([target, value]))
-    if is_recording():
+    if graph.is_recording():
         views.record_write(target, index, value)
-        inherit(views.base_of(target), (value,))
+        graph.inherit(views.base_of(target), (value,))
     if origin:
         origin[0][origin[1]] = owner
         remember_origin(owner, *origin[:2])
@@ -99,7 +91,7 @@ def in_place(name: str, x: MPCTensor, *args: Any, **kwargs: Any) -> MPCTensor:
     __tracebackhide__ = True
     operand = x
     if is_needed(x, *args, *kwargs.values()):
-        if x.requires_grad and not is_computed(x):
+        if x.requires_grad and not graph.is_computed(x):
             raise RuntimeError(
                 f"Autograd is not supported for in-place functions on a leaf that requires grad. "
                 f"Call {name}_ under crypten.no_grad(), or use {name}."

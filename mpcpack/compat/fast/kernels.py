@@ -13,6 +13,7 @@ from functools import cache
 import torch
 
 from mpcpack.compat.fast.shares import CPU, empty
+from mpcpack.compat.patching import Patch
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -28,6 +29,7 @@ _TORCH_HANDICAP = 1.5  # the race fits the cache, which flatters torch's unblock
 # Up to this size CrypTen never starts torch's threads, which would hang a process forked later.
 _SERIAL_ELEMENTS = 2**15
 
+_loops = Patch("compiled-loops", "torch's int64 matmul keeps no sums in registers.", "speed-up")
 # Kernels beside torch's own, each with the shortest side of a product that it is worth using for.
 challengers: dict[Kernel, int] = {}
 
@@ -71,6 +73,7 @@ def native_kernel(amx: bool = False) -> Kernel:
     return natively
 
 
+@_loops.runs
 def enter_native_kernels() -> None:
     from mpcpack.compat.fast._native import has_amx
 

@@ -9,8 +9,8 @@ import torch
 from crypten.mpc import MPCTensor
 from crypten.mpc.provider.provider import TupleProvider
 
-from mpcpack.compat import handovers
 from mpcpack.compat.fast.config import setting
+from mpcpack.compat.handovers import torch_ops
 from mpcpack.compat.patching import Method, Patch
 
 # True in CrypTen's own methods and gradients, which count on its own rules for `data` and writes.
@@ -71,5 +71,5 @@ def _call_model(original: Method, model: crypten.nn.Module, /, *args: Any, **kwa
     __tracebackhide__ = True
     if not model.encrypted or setting("mpc", "engine") == "crypten":
         return original(model, *args, **kwargs)
-    with handovers.methods().inside(model):
+    with torch_ops.methods.inside(model):
         return original(model, *args, **kwargs)

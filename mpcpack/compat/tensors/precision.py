@@ -12,8 +12,8 @@ from crypten.encoder import FixedPointEncoder
 from crypten.mpc import MPCTensor
 from crypten.mpc.primitives import ArithmeticSharedTensor, converters
 
-from mpcpack.compat import handovers
 from mpcpack.compat.dtypes import from_numpy
+from mpcpack.compat.handovers import torch_ops
 from mpcpack.compat.patching import Method, Patch
 from mpcpack.compat.tensors.engine import is_native
 from mpcpack.compat.tensors.limits import check_product
@@ -76,7 +76,7 @@ def _natively(op: str, tensor: Any, y: Any, inplace: bool, options: Any = None) 
     """For a program that computes on CrypTen's primitives themselves."""
     if not isinstance(y, ArithmeticSharedTensor | torch.Tensor | int | float):
         raise TypeError(f"Cannot {op} {type(y)} with {type(tensor)}")
-    result = handovers.methods().on_primitives(op, tensor, y, options)
+    result = torch_ops.methods.on_primitives(op, tensor, y, options)
     return _finish(tensor, result, result.encoder, inplace)
 
 

@@ -7,9 +7,9 @@ import torch
 from crypten import CrypTensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from mpcpack.compat import handovers
 from mpcpack.compat.autograd.parameters import follow, require_a_secret_step
 from mpcpack.compat.fast.config import setting
+from mpcpack.compat.handovers import torch_ops
 from mpcpack.compat.patching import Method, Patch
 
 _optimizers = Patch(
@@ -67,7 +67,7 @@ def _ours_for_secrets(original: Method, self: Any, *args: Any, **kwargs: Any) ->
     follow(self)  # its module may have been encrypted since, as load_shares does
     is_cryptens = isinstance(self, crypten.optim.SGD) and setting("mpc", "engine") == "crypten"
     is_ours = _holds_secrets(self) and not is_cryptens
-    chosen = getattr(handovers.optimizers(), original.__name__) if is_ours else original
+    chosen = getattr(torch_ops.optimizers, original.__name__) if is_ours else original
     return chosen(self, *args, **kwargs)
 
 

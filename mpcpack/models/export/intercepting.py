@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -41,10 +42,7 @@ def quietly() -> Iterator[None]:
 
 def callers() -> Iterator[FrameType]:
     """From the innermost outwards."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
+    return (frame for frame, _ in walk_stack(sys._getframe(1)))
 
 
 def layer_finder(root: nn.Module) -> Callable[[], str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_model
 
 from mpcpack.errors import ConversionError, explaining
 
@@ -46,8 +47,6 @@ def _torch_model(home: str, name: str) -> torch.nn.Module:
 
 
 def _load_weights(model: torch.nn.Module, path: Path) -> None:
-    from safetensors.torch import load_model
-
     with explaining(f"Cannot load {path} as the model's state dict. ", Exception, ConversionError):
         if path.suffix == ".safetensors":
             load_model(model, path)

@@ -22,7 +22,7 @@ from mpcpack.models.export.rewrites import REWRITES
 from mpcpack.models.onnx.reading import ROOT
 from mpcpack.models.onnx.secrecy import Role
 from mpcpack.models.slots import copy_module, first_names
-from mpcpack.secret.values import widened
+from mpcpack.secret.publics import widened
 from mpcpack.wire.sites import user_site
 
 _TO_NUMBER = {"__bool__", "__int__", "__float__", "__index__", "item"}

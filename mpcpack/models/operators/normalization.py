@@ -11,7 +11,9 @@ from torch.nn import functional
 from mpcpack.models.operators.registry import Context, operator, operators
 from mpcpack.secret import layout
 from mpcpack.secret.arithmetic import add, mul, sub
-from mpcpack.secret.values import Value, is_secret, lift, widened
+from mpcpack.secret.publics import widened
+from mpcpack.secret.scales import lift
+from mpcpack.secret.values import Value, is_secret
 
 
 def _per_channel(vector: Value, like: Value) -> Value:

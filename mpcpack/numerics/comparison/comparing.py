@@ -23,6 +23,7 @@ from mpcpack.runtime.parties import Parties, launch
 from mpcpack.runtime.ranges.findings import PRECISION, Finding
 from mpcpack.runtime.ranges.watcher import InSimulation, Watcher
 
+__tracebackhide__ = True
 _UNSIMULATED = "The function needs other parties, so it was not simulated and has no ranges."
 _NO_SECRETS = (
     "Nothing was encrypted, so this comparison says nothing about CrypTen. Pass the data as "
@@ -183,7 +184,6 @@ def compare_quietly(
     config: Any = None,
     **options: Any,
 ) -> Comparison:
-    __tracebackhide__ = True
     if parties is None:
         world_size = 2 if world_size is None else world_size
         engine = parse_options(world_size, {**options, "config": config}).engine
@@ -224,7 +224,6 @@ def compare(fn: Any, *inputs: Any, world_size: int | None = None, **options: Any
             `parties=` to use warm parties, with their own settings, instead of fresh ones, and
             `reference=` for the plain function, where `fn` works on shares.
     """
-    __tracebackhide__ = True
     comparison = compare_quietly(fn, inputs, world_size=world_size, **options)
     print(comparison)
     return comparison
@@ -265,7 +264,6 @@ def simulate(
     decides the rounding. `config` and `engine` override the active settings. A result that does
     not fit raises RangeError, unless `check_overflow` is False.
     """
-    __tracebackhide__ = True
     parse_options(world_size, {"seed": seed, "engine": engine, "check_overflow": check_overflow})
     program, watcher = prepare(fn, inputs), InSimulation() if check_overflow else Watcher()
     with simulating(active_settings(config, engine), world_size, seed or 0), watcher.watching():

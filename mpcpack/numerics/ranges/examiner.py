@@ -16,7 +16,7 @@ from mpcpack.runtime.ranges import rules
 from mpcpack.runtime.ranges.findings import CallSite, Finding
 from mpcpack.runtime.ranges.referee import Share
 from mpcpack.runtime.ranges.rules import Array, Step, largest
-from mpcpack.secret.values import INFINITY
+from mpcpack.secret.publics import INFINITY
 
 Repeat = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 

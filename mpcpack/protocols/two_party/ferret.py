@@ -11,16 +11,7 @@ import numpy as np
 
 from mpcpack.protocols.two_party import loops
 from mpcpack.protocols.two_party.link import Link
-from mpcpack.protocols.two_party.loops import (
-    CHUNK,
-    DEPTH,
-    ONE,
-    TABLE,
-    TREES,
-    WEIGHT,
-    Blocks,
-    Words,
-)
+from mpcpack.protocols.two_party.loops import CHUNK, DEPTH, ONE, TABLE, TREES, WEIGHT, Blocks, Words
 
 # With DEPTH, TABLE and WEIGHT this is emp-ot's ferret_b9. docs/two-party.md has its security.
 NOISE = 2400

@@ -5,6 +5,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -72,6 +73,9 @@ class Dealer:
             yield from _RECIPES[request[0]](self, *request[1:])
         except Exception as error:  # NumPy and torch have checked the sizes, each in its way
             raise ValueError(f"The dealer cannot make {request!s:.120}: {error}") from None
+
+    def answer(self, body: bytes) -> Corrections:
+        return chain.from_iterable(map(self.deal, read_requests(body)))
 
     def run(self, call: "OwnCall") -> tuple[Layout | str, Corrections]:
         """A user's function. If it fails, nothing is dealt, and its traceback stands for shapes."""

@@ -5,20 +5,11 @@ import math
 import operator
 import pickle
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 
 from mpcpack._by_value import Pickled
-from mpcpack.protocols.with_dealer.dealer import (
-    Corrections,
-    Dealer,
-    Layout,
-    OwnCall,
-    Request,
-    Shape,
-    read_requests,
-)
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, Layout, OwnCall, Request
 from mpcpack.wire.mailbox import SERVICE, Mailbox
 from mpcpack.wire.steps import Steps, off_the_record
 
@@ -53,7 +44,7 @@ class OwnDealer:
         for _ in self._corrections:  # a recipe that deals nothing has yet to draw its masks
             raise AssertionError("a protocol left part of its recipe unused")
 
-    def take(self, shape: Shape) -> np.ndarray:
+    def take(self, shape: int | Sequence[int]) -> np.ndarray:
         return next(self._corrections).reshape(shape)
 
 
@@ -79,7 +70,7 @@ class RemoteDealer:
         with off_the_record():
             return json.loads(self._steps.collect_from_dealer(_MESSAGE_BYTES)[1].tobytes())
 
-    def take(self, shape: Shape) -> np.ndarray:
+    def take(self, shape: int | Sequence[int]) -> np.ndarray:
         count = shape if isinstance(shape, int) else math.prod(shape)
         if count and not len(self._unread):
             _, body = self._steps.collect_from_dealer(max(2 * _MESSAGE_BYTES, 8 * count))
@@ -118,7 +109,7 @@ def _send(mailbox: Mailbox, corrections: Corrections) -> None:
 
 def answer(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:
     """The dealer's process answers one message from rank 0."""
-    _send(mailbox, chain.from_iterable(map(dealer.deal, read_requests(body))))
+    _send(mailbox, dealer.answer(body))
 
 
 def run_code(mailbox: Mailbox, dealer: Dealer, body: bytes) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, OwnCall, read_requests, recipe
+from mpcpack.protocols.with_dealer.dealer import Corrections, Dealer, OwnCall, recipe
 from mpcpack.protocols.with_dealer.supply import RemoteDealer
 
 
@@ -20,16 +20,13 @@ class ServerSupply(RemoteDealer):
         self._unread = self._client.ttp_request("corrections", None, text).numpy()
 
     def ask_to_run(self, call: OwnCall, module: str) -> str:
-        return (
-            "CrypTen's TTPServer runs no code that it is sent. Start the job with mpcpack.launch()."
-        )
+        return "CrypTen's TTPServer runs no code that it is sent. Use mpcpack.launch()."
 
 
 def corrections(server: Any, text: str) -> torch.Tensor:
     if "dealer" not in vars(server):
         server.dealer = Dealer(server.keys)
-    requests = read_requests(text.encode())
-    parts = [part.ravel() for request in requests for part in server.dealer.deal(request)]
+    parts = [part.ravel() for part in server.dealer.answer(text.encode())]
     return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *parts]))
 
 

@@ -43,7 +43,6 @@ class _Server(TTPServer):
         self.generators = self.generators_cuda = list(map(dealt_stream, keys))
 
     # With one party, CrypTen's sum of the other parties' shares is None.
-
     def _get_additive_PRSS(self, *args: Any, **kwargs: Any) -> Any:
         total = super()._get_additive_PRSS(*args, **kwargs)
         return 0 if total is None else total

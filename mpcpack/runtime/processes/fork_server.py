@@ -18,6 +18,7 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, NoReturn
 
 _MOST_DESCRIPTORS = 16
@@ -55,7 +56,7 @@ def main(control_descriptor: int, lifeline: int, preload: str) -> NoReturn:
 
 class _Server:
     def __init__(self, control: socket.socket, import_failure: str | None) -> None:
-        self._control = control
+        self._control, self._forking = control, import_module("multiprocess").get_context("fork")
         self._import_failure = import_failure
         self._ranks: dict[socket.socket, Any] = {}
         self._signals, self._signal_writer = socket.socketpair()
@@ -78,15 +79,13 @@ class _Server:
                 process.join()
 
     def _start_rank(self, control: socket.socket) -> None:
-        import multiprocess
-
         from mpcpack.runtime.processes.forking import NAME_BYTES
 
         name, descriptors, _, _ = socket.recv_fds(control, NAME_BYTES, _MOST_DESCRIPTORS)
         if not name:
             raise EOFError
         status, passed = socket.socket(fileno=descriptors[0]), descriptors[1:]
-        process = multiprocess.get_context("fork").Process(
+        process = self._forking.Process(
             target=self._become_rank, args=(passed,), name=name.decode().rstrip()
         )
         self._ranks[status] = process
@@ -123,13 +122,11 @@ class _Server:
                 process.close()
 
     def _become_rank(self, descriptors: list[int]) -> None:
-        import multiprocess
-
         from mpcpack import _system
         from mpcpack.runtime.rank import loop
 
         os.setpgid(0, 0)
-        _system.end_with_parent(multiprocess.parent_process())
+        _system.end_with_parent(self._forking.parent_process())
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for connection in (self._control, self._signals, self._signal_writer, *self._ranks):

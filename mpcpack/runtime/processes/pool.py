@@ -24,6 +24,7 @@ from mpcpack.runtime.shipping.calls import ship_call, unpack_reply
 from mpcpack.wire.conditions import StepOptions
 from mpcpack.wire.cost import Cost, Ledger, add_up
 from mpcpack.wire.records import Event, Span
+from mpcpack.wire.transports.shm import create_memory
 
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 600.0  # the fork server's import on a cold network disk is the slow part
@@ -99,12 +100,9 @@ class Pool:
             # Rank 0 gets the bound socket itself: no other interface, and no race for the port.
             listener = cleanup.enter_context(socket.create_server((_LOOPBACK, 0)))
             shared = []
-            if shape.transport == "shm":
-                from mpcpack.wire.transports.shm import create_memory
-
-                if (memory := create_memory(processes)) is not None:
-                    shared.append(memory)
-                    cleanup.callback(os.close, memory)
+            if shape.transport == "shm" and (memory := create_memory(processes)) is not None:
+                shared.append(memory)
+                cleanup.callback(os.close, memory)
             address = _LOOPBACK, listener.getsockname()[1]
             seats = [Seat(rank, *shape, *address, _START_SECONDS) for rank in range(processes)]
             descriptors = [[*shared, listener.fileno()], *[shared] * (processes - 1)]

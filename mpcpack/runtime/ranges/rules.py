@@ -66,7 +66,7 @@ def _of_positive(function: Callable[[Array], Array]) -> Rule:
     )
 
 
-_ORDERING = "tournament", "largest_and_place", "largest_and_label", "softmax", "log_sum_exp", "sort"
+_ORDERING = "tournament", "largest_and_label", "softmax", "log_sum_exp", "sort"
 
 RULES = {
     "add": Rule(np.add, 2, is_sum=True),

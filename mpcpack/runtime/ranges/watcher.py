@@ -25,7 +25,8 @@ from mpcpack.runtime.ranges.findings import CallSite, Finding
 from mpcpack.runtime.ranges.referee import Entry, Ruling, Sighting, Sightings, overflow_error
 from mpcpack.runtime.ranges.rules import RULES, Array, Step
 from mpcpack.runtime.shipping.calls import pack_reply
-from mpcpack.secret.values import as_public, is_secret, parts, precision
+from mpcpack.secret.publics import as_public
+from mpcpack.secret.values import is_secret, parts, precision
 from mpcpack.wire.checks import fingerprints
 from mpcpack.wire.sites import current_layer, is_library_file, user_site
 from mpcpack.wire.steps import Steps

@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from mpcpack.runtime.identity import current_party
 from mpcpack.testing.defaults import running_with
-from mpcpack.testing.plugin import _unrewritten, flags, sniffing  # noqa: F401
+from mpcpack.testing.plugin import _unrewritten, controller, flags, sniffing  # noqa: F401
 
 if TYPE_CHECKING:
     from mpcpack.runtime.parties import Parties
-    from mpcpack.testing.plugin.controller.patches import PatchRecord
     from mpcpack.testing.plugin.controller.running import Trial
 
 _TRIAL = pytest.StashKey["Trial"]()  # in the config's stash, while an MPC test runs
-_PATCHES = pytest.StashKey["PatchRecord"]()  # in a run that has MPC tests
+_PATCHES = pytest.StashKey["controller.patches.PatchRecord"]()  # in a run that has MPC tests
 _MARKER_HELP = (
     "mpc(world_size=2, engine=, provider=, config=, timeout=, seed=, transport=, checks=, "
     "network=, faults=, record=, fresh=False, check_overflow=, max_rounds=, max_bytes=): "
@@ -50,9 +50,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[flags.SETTINGS] = settings = flags.read(config)
     wants_costs = settings.show_cost or settings.cost_save or settings.cost_compare
     if wants_costs and not hasattr(config, "workerinput"):
-        from mpcpack.testing.plugin.controller.summary import CostSummary
-
-        config.pluginmanager.register(CostSummary(config, settings), "mpc-costs")
+        config.pluginmanager.register(controller.summary.CostSummary(config, settings), "mpc-costs")
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
@@ -82,20 +80,17 @@ def pytest_collectstart(collector: pytest.Collector) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc.definition.get_closest_marker("mpc"):
-        from mpcpack.testing.plugin.marker import expand_lists
-
-        expand_lists(metafunc)
+        controller.marker.expand_lists(metafunc)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
-    for item in report.result:
-        if isinstance(item, pytest.Function) and item.get_closest_marker("mpc"):
-            from mpcpack.testing.plugin.marker import complaint_about
-
-            if complaint := complaint_about(item):
-                return pytest.CollectReport(report.nodeid, "failed", complaint, None)
+    for item in (each for each in report.result if isinstance(each, pytest.Function)):
+        if item.get_closest_marker("mpc") and (
+            complaint := controller.marker.complaint_about(item)
+        ):
+            return pytest.CollectReport(report.nodeid, "failed", complaint, None)
     return report
 
 
@@ -115,17 +110,13 @@ def _is_mpc_test(item: pytest.Item) -> bool:
     return bool(case and item.cls and issubclass(item.cls, case.MultiProcessTestCase))
 
 
-def _patches_of(config: pytest.Config) -> "PatchRecord":
-    from mpcpack.testing.plugin.controller.patches import PatchRecord
-
-    return config.stash.setdefault(_PATCHES, PatchRecord())
+def _patches_of(config: pytest.Config) -> "controller.patches.PatchRecord":
+    return config.stash.setdefault(_PATCHES, controller.patches.PatchRecord())
 
 
 def _trial_of(item: pytest.Function) -> "Trial":
     if _TRIAL not in item.config.stash:
-        from mpcpack.testing.plugin.controller.running import Trial
-
-        item.config.stash[_TRIAL] = Trial(item, _patches_of(item.config))
+        item.config.stash[_TRIAL] = controller.running.Trial(item, _patches_of(item.config))
     return item.config.stash[_TRIAL]
 
 
@@ -183,9 +174,7 @@ def pytest_runtest_makereport(
     if (trial := item.config.stash.get(_TRIAL, None)) is not None:
         trial.amend(report, call)
     elif call.excinfo is not None and "_mpc_verdict" in vars(call.excinfo.value):
-        from mpcpack.testing.plugin.controller.verdicts import amend
-
-        amend(item, report, call, None)  # a shared fixture's teardown
+        controller.verdicts.amend(item, report, call, None)  # a shared fixture's teardown
     return report
 
 
@@ -212,7 +201,6 @@ def _mpc_rank() -> None:
 @pytest.fixture(scope="session")
 def party(_mpc_rank: None) -> Any:
     """This rank's `mpcpack.Party`. A test or fixture that asks for it runs on every rank."""
-    from mpcpack.runtime.identity import current_party
     from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
     return RankFixture("party", current_party)

@@ -8,24 +8,15 @@ import crypten
 import torch
 from torch import Tensor
 
-from mpcpack.secret import powers
+from mpcpack.secret import powers, values
 from mpcpack.secret.arithmetic import add, mul, neg, sub
 from mpcpack.secret.comparisons import absolute, below, floor, less, negation, polarity
 from mpcpack.secret.curves import curve
 from mpcpack.secret.layout import summed, unbroadcast
-from mpcpack.secret.values import (
-    Value,
-    as_public,
-    common_bits,
-    differentiable,
-    fraction_bits,
-    is_secret,
-    is_whole,
-    lift,
-    precision,
-    reinterpret,
-    require_within,
-)
+from mpcpack.secret.publics import as_public
+from mpcpack.secret.scales import common_bits, lift, reinterpret
+from mpcpack.secret.steps import require_within
+from mpcpack.secret.values import Value, is_secret
 from mpcpack.torch_ops import tracing
 from mpcpack.torch_ops.refusals import Refusal
 from mpcpack.torch_ops.registry import primitive, rule
@@ -64,13 +55,15 @@ def _flat(function: Callable[..., Value]) -> Callable[..., Value]:
         def zeros(shape: torch.Size) -> Callable[[Value], Value]:
             return lambda _: lift(torch.zeros(shape))
 
-        return differentiable(result, *[(x, zeros(x.shape)) for x in operands if is_secret(x)])
+        return values.differentiable(
+            result, *[(x, zeros(x.shape)) for x in operands if is_secret(x)]
+        )
 
     return evaluate
 
 
 def sign(x: Value) -> Value:
-    return sub(1, summed(below(x, [0, 2.0 ** -fraction_bits(x)]), 0))
+    return sub(1, summed(below(x, [0, 2.0 ** -values.fraction_bits(x)]), 0))
 
 
 def _floor_quotient(a: Value, b: Value) -> Value:
@@ -80,7 +73,7 @@ def _floor_quotient(a: Value, b: Value) -> Value:
     negative = less(a, 0) if is_secret(a) else (a < 0).long()
     # For a negative a, floor(a / b) = -1 - floor((-a - one step) / b).
     mirror = sub(1, mul(negative, 2))
-    size = sub(mul(a, mirror), mul(negative, 2.0 ** -max(common_bits(a, b), precision())))
+    size = sub(mul(a, mirror), mul(negative, 2.0 ** -max(common_bits(a, b), values.precision())))
     return sub(mul(powers.whole_quotient(size, b), mirror), negative)
 
 
@@ -94,9 +87,9 @@ rule("ceil")(lambda x: -(-x).floor())
 @primitive("trunc")
 @_flat
 def _trunc(x: Value) -> Value:
-    if is_whole(x):
+    if values.is_whole(x):
         return x
-    bits = fraction_bits(x)
+    bits = values.fraction_bits(x)
     return floor(add(x, reinterpret(mul(less(x, 0), 2**bits - 1), bits)))
 
 
@@ -167,7 +160,7 @@ def _power(x: Value, exponent: Value) -> Value:
         size = absolute(x) if is_secret(x) else x.abs().masked_fill(x == 0, 1)
         return unbroadcast(mul(grad, mul(y, powers.log(size))), exponent.shape)
 
-    return differentiable(result, (x, of_base), (exponent, of_exponent))
+    return values.differentiable(result, (x, of_base), (exponent, of_exponent))
 
 
 @rule("pow")

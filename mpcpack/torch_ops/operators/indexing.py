@@ -13,7 +13,8 @@ from mpcpack.secret import indexing, layout
 from mpcpack.secret.arithmetic import add, mul
 from mpcpack.secret.comparisons import maximum, minimum, one_hot
 from mpcpack.secret.indexing import add_up, from_start, gather, gather_elements, pick, scatter
-from mpcpack.secret.values import Value, is_secret, require_within
+from mpcpack.secret.steps import require_within
+from mpcpack.secret.values import Value, is_secret
 from mpcpack.torch_ops import refusals, tracing
 from mpcpack.torch_ops.plans import as_secret
 from mpcpack.torch_ops.refusals import Refusal

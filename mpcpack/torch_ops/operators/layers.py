@@ -14,20 +14,10 @@ from mpcpack.secret.arithmetic import mul
 from mpcpack.secret.comparisons import largest
 from mpcpack.secret.convolution import convolve, convolve_transposed, with_bias
 from mpcpack.secret.norms import standardize, unit_rms
-from mpcpack.secret.values import (
-    INFINITY,
-    Value,
-    differentiable,
-    fraction_bits,
-    reinterpret,
-)
-from mpcpack.secret.windows import (
-    PADDING,
-    Windows,
-    adaptive_index,
-    window_sums,
-    without_padding,
-)
+from mpcpack.secret.publics import INFINITY
+from mpcpack.secret.scales import reinterpret
+from mpcpack.secret.values import Value, differentiable, fraction_bits
+from mpcpack.secret.windows import PADDING, Windows, adaptive_index, window_sums, without_padding
 from mpcpack.torch_ops import tracing
 from mpcpack.torch_ops.operators.reductions import first_largest
 from mpcpack.torch_ops.registry import primitive, rule

@@ -8,41 +8,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mpcpack.secret import comparisons
 from mpcpack.secret.arithmetic import add, mul, sub
-from mpcpack.secret.comparisons import (
-    clamp,
-    equal,
-    less,
-    maximum,
-    minimum,
-    negation,
-    relu,
-    select,
-    truth,
-)
 from mpcpack.secret.layout import broadcast, unbroadcast
 from mpcpack.secret.values import Value, differentiable, is_secret
 from mpcpack.torch_ops.refusals import Refusal
 from mpcpack.torch_ops.registry import primitive, rule
 
-primitive("lt")(less)
-primitive("gt")(lambda a, b: less(b, a))
-primitive("le")(lambda a, b: negation(less(b, a)))
-primitive("ge")(lambda a, b: negation(less(a, b)))
-primitive("eq")(equal)
-primitive("ne")(lambda a, b: negation(equal(a, b)))
-primitive("relu")(relu)
+primitive("lt")(comparisons.less)
+primitive("gt")(lambda a, b: comparisons.less(b, a))
+primitive("le")(lambda a, b: comparisons.negation(comparisons.less(b, a)))
+primitive("ge")(lambda a, b: comparisons.negation(comparisons.less(a, b)))
+primitive("eq")(comparisons.equal)
+primitive("ne")(lambda a, b: comparisons.negation(comparisons.equal(a, b)))
+primitive("relu")(comparisons.relu)
 rule("signbit")(lambda x: x < 0)
 
 
 def _bits(combine: Callable[..., Value]) -> Callable[..., Value]:
     def evaluate(*operands: Value) -> Value:
-        return combine(*(truth(x) if is_secret(x) else torch.as_tensor(x).long() for x in operands))
+        return combine(
+            *(comparisons.truth(x) if is_secret(x) else torch.as_tensor(x).long() for x in operands)
+        )
 
     return evaluate
 
 
-primitive("bitwise_not")(_bits(negation))
+primitive("bitwise_not")(_bits(comparisons.negation))
 primitive("bitwise_and")(_bits(mul))
 primitive("bitwise_or")(_bits(lambda a, b: sub(add(a, b), mul(a, b))))
 primitive("bitwise_xor")(_bits(lambda a, b: sub(add(a, b), mul(mul(a, b), 2))))
@@ -61,7 +53,7 @@ def _of_masks_only(*operands: Any) -> Tensor:
 
 @primitive("where.self")
 def _where(condition: Value, a: Value, b: Value, *, results: Any) -> Value:
-    return broadcast(select(truth(condition), a, b), results[0].shape)
+    return broadcast(comparisons.select(comparisons.truth(condition), a, b), results[0].shape)
 
 
 @rule("masked_fill")
@@ -79,7 +71,7 @@ def _sharing_ties(extreme: Callable[..., Value], direction: int) -> Callable[...
 
         def gradient(x: Value, other: Value) -> Callable[[Value], Value]:
             def of_x(grad: Value) -> Value:
-                lead = mul(sub(less(other, x), less(x, other)), direction)
+                lead = mul(sub(comparisons.less(other, x), comparisons.less(x, other)), direction)
                 return unbroadcast(mul(mul(grad, add(lead, 1)), 0.5), x.shape)
 
             return of_x
@@ -89,8 +81,8 @@ def _sharing_ties(extreme: Callable[..., Value], direction: int) -> Callable[...
     return evaluate
 
 
-primitive("maximum", "fmax")(_sharing_ties(maximum, 1))
-primitive("minimum", "fmin")(_sharing_ties(minimum, -1))
+primitive("maximum", "fmax")(_sharing_ties(comparisons.maximum, 1))
+primitive("minimum", "fmin")(_sharing_ties(comparisons.minimum, -1))
 
 
 def _are_bounds(low: Any, high: Any) -> bool:
@@ -105,8 +97,8 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     return x if high is None else torch.where(x > high, high, x)
 
 
-primitive("clamp")(lambda x, low, high: clamp(x, low, high))
-primitive("hardtanh")(lambda x, low=-1, high=1: clamp(x, low, high, closed=False))
+primitive("clamp")(lambda x, low, high: comparisons.clamp(x, low, high))
+primitive("hardtanh")(lambda x, low=-1, high=1: comparisons.clamp(x, low, high, closed=False))
 rule("hardsigmoid")(lambda x: functional.hardtanh(x, -3, 3) / 6 + 0.5)
 rule("hardswish")(lambda x: x * functional.hardsigmoid(x))
 

@@ -10,7 +10,8 @@ from mpcpack.secret import curves, powers
 from mpcpack.secret.arithmetic import add, mul, sub
 from mpcpack.secret.comparisons import relu
 from mpcpack.secret.layout import reshape
-from mpcpack.secret.values import Secret, Value, common_bits, precision, with_bits
+from mpcpack.secret.scales import common_bits, with_bits
+from mpcpack.secret.values import Secret, Value, precision
 from mpcpack.torch_ops.registry import primitive, rule
 from mpcpack.torch_ops.tracing import within
 

@@ -10,16 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpcpack.compat.autograd.graph import is_recording
-from mpcpack.secret import powers
+from mpcpack.secret import comparisons, powers
 from mpcpack.secret.arithmetic import mean, mul, neg, sub
-from mpcpack.secret.comparisons import (
-    fold,
-    largest,
-    largest_and_label,
-    largest_and_place,
-    less,
-    negation,
-)
 from mpcpack.secret.layout import gather_axes, running_total, total, unsqueeze
 from mpcpack.secret.norms import length, mean_square
 from mpcpack.secret.values import Value, differentiable
@@ -49,7 +41,7 @@ for _name in ("cumsum", "mean", "prod", "sum"):
 
 primitive("sum")(lambda x, dim=None, keepdim=False: total(x, axes_of(x, dim)))
 primitive("mean")(lambda x, dim=None, keepdim=False: mean(x, axes_of(x, dim)))
-primitive("prod")(lambda x, dim=None, keepdim=False: fold(_rows(x, dim), mul))
+primitive("prod")(lambda x, dim=None, keepdim=False: comparisons.fold(_rows(x, dim), mul))
 primitive("logsumexp")(lambda x, dim, keepdim=False: powers.log_sum_exp(_rows(x, dim)))
 primitive("cumsum")(lambda x, dim: running_total(x, dim) if x.dim() else x)
 
@@ -68,11 +60,11 @@ def _amax(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     """As in torch, equal maxima share the gradient."""
     rows = _rows(x, dim)
     with crypten.no_grad():
-        result = unsqueeze(largest(rows), -1)
+        result = unsqueeze(comparisons.largest(rows), -1)
     peak = result.shallow_copy()
 
     def gradient(grad: Value) -> Value:
-        winners = negation(less(rows, peak))
+        winners = comparisons.negation(comparisons.less(rows, peak))
         return mul(powers.divide(grad, total(winners, [-1])), winners)
 
     return differentiable(result, (rows, gradient))
@@ -93,8 +85,8 @@ def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
 def first_largest(rows: Value, labels: Tensor) -> tuple[Value, Value]:
     """The maximum over the last axis and the label there, from one tournament."""
     if not is_recording():
-        return largest_and_label(rows, labels)
-    peak, place = largest_and_place(rows)
+        return comparisons.largest_and_label(rows, labels)
+    peak, place = comparisons.largest_and_place(rows)
     return peak, total(mul(place, labels), [-1])
 
 

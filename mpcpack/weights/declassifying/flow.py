@@ -9,13 +9,8 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from mpcpack.errors import PackError
-from mpcpack.weights.declassifying.operators import (
-    FOREIGN_OPERATORS,
-    INTEGER_PRODUCTS,
-    LEARNED_ATTRIBUTES,
-    Role,
-    role_of,
-)
+from mpcpack.weights.declassifying import operators
+from mpcpack.weights.declassifying.operators import Role
 
 _LISTS = (AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS)
 _DATA = (AttributeProto.FLOATS, AttributeProto.STRING)
@@ -156,14 +151,14 @@ class Flow:
             for graph in graphs:
                 self._graph(graph, scope, outer, [self._source() for _ in graph.input])
             _join_operator(node.op_type, known, attributes, inputs, outputs)
-            if node.op_type in INTEGER_PRODUCTS:
+            if node.op_type in operators.INTEGER_PRODUCTS:
                 self._products += outputs
 
     def _attribute(self, node: NodeProto, name: str, message: AttributeProto, known: bool) -> None:
         holds_tensor = message.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
         is_classical = node.domain == "ai.onnx.ml" or node.op_type == "TfIdfVectorizer"
         is_listed = message.type in _LISTS and (is_classical or not known)
-        if is_classical and name.removesuffix("_as_tensor") in LEARNED_ATTRIBUTES:
+        if is_classical and name.removesuffix("_as_tensor") in operators.LEARNED_ATTRIBUTES:
             edge = Edge(Role.WEIGHT, node.op_type)
         elif not known and (holds_tensor or message.type in _DATA):
             edge = Edge(Role.UNKNOWN, node.op_type)
@@ -178,8 +173,8 @@ class Flow:
 
 
 def _is_known(node: NodeProto) -> bool:
-    if node.domain in FOREIGN_OPERATORS:
-        return node.op_type in FOREIGN_OPERATORS[node.domain]
+    if node.domain in operators.FOREIGN_OPERATORS:
+        return node.op_type in operators.FOREIGN_OPERATORS[node.domain]
     return onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
 
 
@@ -196,7 +191,8 @@ def _join_operator(
     operator: str, known: bool, attributes: _Attributes, inputs: list[Value], outputs: list[Value]
 ) -> None:
     roles = [
-        role_of(operator, i) if known else (Role.UNKNOWN, operator) for i in range(len(inputs))
+        operators.role_of(operator, i) if known else (Role.UNKNOWN, operator)
+        for i in range(len(inputs))
     ]
     by_role = defaultdict(list)
     for value, (role, _) in zip(inputs, roles, strict=True):

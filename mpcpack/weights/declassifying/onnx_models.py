@@ -11,16 +11,10 @@ from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, hel
 
 from mpcpack.errors import PackError
 from mpcpack.packing.files import atomic_output, refuse_replacing_inputs, scratch_folder
+from mpcpack.weights.declassifying import tensor_data
 from mpcpack.weights.declassifying.flow import Flow, Stored
 from mpcpack.weights.declassifying.randomising import is_integer
 from mpcpack.weights.declassifying.scrubbing import Scrubber
-from mpcpack.weights.declassifying.tensor_data import (
-    Layout,
-    TensorWriter,
-    data_file,
-    is_external,
-    read_tensor,
-)
 from mpcpack.weights.declassifying.uses import find_uses
 
 _PROVENANCE = ("training_info", "producer_name", "producer_version", "domain", "model_version")
@@ -73,7 +67,11 @@ def _stored_in(model: ModelProto, flow: Flow) -> list[Stored]:
 
 
 def scrub_model(
-    model: ModelProto, flow: Flow, scrubber: Scrubber, folder: Path | None, writer: TensorWriter
+    model: ModelProto,
+    flow: Flow,
+    scrubber: Scrubber,
+    folder: Path | None,
+    writer: tensor_data.TensorWriter,
 ) -> None:
     def scrub(stored: Stored, values: np.ndarray, sparse: bool = False) -> np.ndarray | None:
         uses = find_uses(stored.values, is_float=not is_integer(values.dtype))
@@ -88,11 +86,11 @@ def scrub_model(
                 message.CopyFrom(helper.make_attribute(message.name, new.tolist()))
             continue
         if sparse := isinstance(message, SparseTensorProto):
-            indices = read_tensor(message.indices, folder)
+            indices = tensor_data.read_tensor(message.indices, folder)
             scrubber.keep(stored.name, indices, "indices of a sparse tensor")
             writer.write(message.indices, indices, may_move=False)
             message = message.values
-        values = read_tensor(message, folder)
+        values = tensor_data.read_tensor(message, folder)
         new = scrub(stored, values, sparse)
         if message.data_type != TensorProto.STRING:
             writer.write(message, values if new is None else new, may_move=not sparse)
@@ -109,18 +107,24 @@ def declassify_onnx(
     out: Path,
     stream: BinaryIO,
     scrubber: Scrubber,
-    layout: Layout | None,
+    layout: tensor_data.Layout | None,
     overwrite: bool,
 ) -> None:
     """Writes the copy to `stream`, which is to become `out`, and its external data beside that."""
     model = parse_model(path.read_bytes(), path)
     tensors = (each for each in _messages(model) if isinstance(each, TensorProto))
-    data_files = {data_file(tensor, path.parent) for tensor in tensors if is_external(tensor)}
+    data_files = {
+        tensor_data.data_file(tensor, path.parent)
+        for tensor in tensors
+        if tensor_data.is_external(tensor)
+    }
     refuse_replacing_inputs(out, data_files)
-    like_input: Layout = "per-tensor" if len(data_files) > 1 else "one-file"
+    like_input: tensor_data.Layout = "per-tensor" if len(data_files) > 1 else "one-file"
 
     with scratch_folder(out) as scratch, ExitStack() as outputs:
-        writer = TensorWriter(scratch, out.name, layout or like_input, moves_out=bool(layout))
+        writer = tensor_data.TensorWriter(
+            scratch, out.name, layout or like_input, moves_out=bool(layout)
+        )
         scrub_model(model, Flow(model), scrubber, path.parent, writer)
         try:
             stream.write(model.SerializeToString())

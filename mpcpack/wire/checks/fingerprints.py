@@ -22,16 +22,8 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor
 from mpcpack._scopes import holding
 from mpcpack.compat.patching import Method
 from mpcpack.compat.stubs import Hook, Protocols, observable_names, observing
-from mpcpack.wire.checks.digests import (
-    MASK,
-    broadcast_factors,
-    digest,
-    mix,
-    operand_digest,
-    plain_dims,
-    plain_index,
-    text_digest,
-)
+from mpcpack.wire.checks import digests
+from mpcpack.wire.checks.digests import MASK, mix
 from mpcpack.wire.checks.status import Operand
 from mpcpack.wire.sites import user_site
 
@@ -149,7 +141,7 @@ def _precision_of(primitive: Any) -> int:
 
 
 def _operand(op: str, value: Any) -> int:
-    applied, state = operand_digest(op, value), _state
+    applied, state = digests.operand_digest(op, value), _state
     state.operand_count += 1
     state.operands.append((state.operand_count, op, applied, user_site()))
     return applied
@@ -167,14 +159,16 @@ def _linear(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
         else:
             other_secrets, other_operands = 0, _operand(op, other)
             other_shape = getattr(other, "shape", ())
-        own, theirs = (1, 1) if other_shape == shape else broadcast_factors(shape, other_shape)
+        own, theirs = (
+            (1, 1) if other_shape == shape else digests.broadcast_factors(shape, other_shape)
+        )
         secrets = own * secrets + theirs * other_sign * other_secrets
         operands = own * operands + theirs * other_sign * other_operands
     return secrets & MASK, operands & MASK, _precision_of(args[0])
 
 
 def _general(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
-    secrets, operands, precision = text_digest(op), 0, 0
+    secrets, operands, precision = digests.text_digest(op), 0, 0
     values = [*args, *(kwargs[name] for name in sorted(kwargs))] if kwargs else list(args)
     if values and isinstance(values[0], list | tuple):
         values[:1] = values[0]
@@ -192,7 +186,7 @@ def _general(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
         if op in _TAKES_OPERANDS:
             operands = mix(operands, _operand(op, value))
         elif not _may_be_secret(op, value, is_last=place == len(values) - 1):
-            secrets = mix(secrets, digest(value))
+            secrets = mix(secrets, digests.digest(value))
     return secrets, operands, precision
 
 
@@ -204,14 +198,14 @@ def _may_be_secret(op: str, value: Any, *, is_last: bool) -> bool:
 
 def _indexing(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     tensor, index, *rest = args
-    return _general(op, (tensor, plain_index(index, tensor._tensor.size()), *rest), kwargs)
+    return _general(op, (tensor, digests.plain_index(index, tensor._tensor.size()), *rest), kwargs)
 
 
 def _along_dims(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
     count, end = args[0]._tensor.dim(), 2 if op in _DIM_FIRST else len(args)
     if "dim" in kwargs:
-        kwargs = {**kwargs, "dim": plain_dims(kwargs["dim"], count)}
-    return _general(op, (args[0], *plain_dims(args[1:end], count), *args[end:]), kwargs)
+        kwargs = {**kwargs, "dim": digests.plain_dims(kwargs["dim"], count)}
+    return _general(op, (args[0], *digests.plain_dims(args[1:end], count), *args[end:]), kwargs)
 
 
 def _mark(result: Any, lineage: Print, source: Any = None) -> None:
@@ -257,7 +251,7 @@ def _opened(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Described:
 
 
 def _copying(method: Method, self: Any, other: Any) -> Any:
-    _, factor = broadcast_factors(self._tensor.size(), other._tensor.size())
+    _, factor = digests.broadcast_factors(self._tensor.size(), other._tensor.size())
     secrets, operands = _print_of(other)
     _set_print(self, (factor * secrets & MASK, factor * operands & MASK))
     return method(self, other)

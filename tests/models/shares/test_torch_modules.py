@@ -69,7 +69,9 @@ def test_a_module_of_another_build_is_refused_and_left_alone(warm, tmp_path):
         save_shares(encrypt_module(Net(0)), tmp_path)
         with pytest.raises(TypeError, match="only your own code can build"):
             load_shares(tmp_path)
-        with pytest.raises(PackError, match=r"head.weight is \[3, 3\], tied to rnn.weight_ih in"):
+        with pytest.raises(
+            PackError, match=r"head.weight is \[3, 3\], tied to rnn.weight_ih there"
+        ):
             load_shares(tmp_path, untied := Net(0, tied=False))
         assert isinstance(untied.head.weight, nn.Parameter)
 

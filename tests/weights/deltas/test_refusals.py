@@ -66,7 +66,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused(delta, refused):
         delta.write_bytes(whole[:place])
         refused("not a delta|truncated or damaged")
         delta.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
-        refused("not a delta|truncated or damaged|Upgrade")
+        refused("not a delta|truncated or damaged|damaged or malformed|Upgrade")
 
 
 @pytest.mark.parametrize("name", ["../escaped", "{tmp}/escaped", "sub/../../escaped", ".", "a\0"])

@@ -15,7 +15,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
+import hypothesis
 import pytest
+from hypothesis import HealthCheck, Phase, control, core, errors, settings, strategies
 
 from mpcpack.testing.defaults import body_of, is_property_test
 from mpcpack.testing.plugin.rank.examples import Data
@@ -30,9 +32,7 @@ class ExampleRun:
     """Passes on to Hypothesis what the ranks say during one example."""
 
     def __init__(self, call: inspect.BoundArguments, deadline: timedelta | None) -> None:
-        from hypothesis.control import current_build_context
-
-        self._context, self.deadline = current_build_context(), deadline
+        self._context, self.deadline = control.current_build_context(), deadline
         self.is_final: bool = self._context.is_final
         self._call = call
         self._interruption: BaseException | None = None  # Hypothesis has given up on a draw
@@ -43,15 +43,13 @@ class ExampleRun:
 
     def arguments(self, is_method: bool) -> dict[str, Any]:
         """The example's, by name, as the ranks are to get them."""
-        from hypothesis.strategies import DataObject
-
         parameters = self._call.signature.parameters
         named: dict[str, Any] = {}
         for name, value in list(self._call.arguments.items())[is_method:]:
             is_rest = parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             named.update(value if is_rest else {name: value})
         for name, value in named.items():
-            if isinstance(value, DataObject):
+            if isinstance(value, strategies.DataObject):
                 self._data, named[name] = value, _DATA_IN_RANKS
             elif type(value).__name__ == "ArtificialRandom":  # st.randoms(): it draws when used
                 named[name] = random.Random(value.getrandbits(64))
@@ -69,11 +67,10 @@ class ExampleRun:
 
     def draw(self, rank: int, number: int, strategy: Any, label: Any) -> bytes:
         """The example's nth value from `st.data()`, pickled, or nothing if it ends here."""
-        from hypothesis.control import _current_build_context as context
-
         if number == len(self._drawn):
             try:
-                with context.with_value(self._context):  # an inline rank has the main thread
+                # An inline rank has the main thread.
+                with control._current_build_context.with_value(self._context):
                     self._drawn.append(cloudpickle.dumps(self._data.draw(strategy, label=label)))
             except BaseException as error:
                 self._interruption = error
@@ -81,8 +78,6 @@ class ExampleRun:
         return self._drawn[number]
 
     def pass_on(self) -> None:
-        import hypothesis
-
         if self._interruption is not None:
             raise self._interruption from None
         for rank, notes in sorted(self._notes.items()):
@@ -94,12 +89,10 @@ class ExampleRun:
 
     def check_deadline(self) -> None:
         """Counts the time in the ranks, and not what it took to start them."""
-        from hypothesis.errors import DeadlineExceeded
-
         taken = timedelta(seconds=max(self._seconds.values(), default=0))
         # As in Hypothesis: an example that is barely late would not fail again on replay.
         if self.deadline is not None and taken > self.deadline * (1 if self.is_final else 1.25):
-            raise DeadlineExceeded(taken, self.deadline)
+            raise errors.DeadlineExceeded(taken, self.deadline)
 
 
 @contextmanager
@@ -113,8 +106,6 @@ def each_example_through(
 
     `stale` names the test's fixtures that would carry state from one example to the next.
     """
-    from hypothesis import HealthCheck, Phase, core, errors, settings
-
     test: Any = getattr(item.obj, "__func__", item.obj)
     body, given = body_of(test), getattr(test, _SETTINGS)
     # Hypothesis's own check would also object to those that every example gets anew.

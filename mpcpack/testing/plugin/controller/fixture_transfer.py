@@ -15,7 +15,7 @@ from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.pool import Pool
 from mpcpack.runtime.shipping.calls import ship_call
 from mpcpack.testing.defaults import is_property_test
-from mpcpack.testing.plugin.controller.examples import bare
+from mpcpack.testing.plugin import controller
 from mpcpack.testing.plugin.controller.patches import PatchRecord
 from mpcpack.testing.plugin.rank import builtin_fixtures, endings
 from mpcpack.testing.plugin.rank.fixtures import RankFixture, attributes_of
@@ -65,7 +65,7 @@ class FixtureTransfer:
             for base in getattr(self._item.cls, "__mro__", ()):
                 for name, member in list(vars(base).items()):
                     if isinstance(member, FunctionType) and is_property_test(member):
-                        patches.setattr(base, name, bare(member))
+                        patches.setattr(base, name, controller.examples.bare(member))
             yield
 
     def _prepared(self, name: str, value: Any) -> Any:

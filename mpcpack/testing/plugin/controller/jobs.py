@@ -8,21 +8,21 @@ from typing import Any
 
 import pytest
 
+from mpcpack import numerics
 from mpcpack.compat.settings import flatten
 from mpcpack.errors import PartyError
 from mpcpack.runtime.options import Options
 from mpcpack.runtime.processes.pool import Outcome, shape_of
 from mpcpack.testing.defaults import derived_seed, inherited, running_with
-from mpcpack.testing.plugin import tracebacks
+from mpcpack.testing.plugin import controller, tracebacks
 from mpcpack.testing.plugin.controller.costs import Tab
-from mpcpack.testing.plugin.controller.examples import ExampleRun
 from mpcpack.testing.plugin.controller.fixture_transfer import FixtureTransfer
 from mpcpack.testing.plugin.controller.listening import Listener
+from mpcpack.testing.plugin.controller.marker import Plan
 from mpcpack.testing.plugin.controller.shared_fixtures import SharedFixture, shared_among
 from mpcpack.testing.plugin.controller.verdicts import fail, judge, report_subtest
 from mpcpack.testing.plugin.controller.warm_parties import Owner, Ranks, WarmParties
 from mpcpack.testing.plugin.flags import ITEM, SETTINGS
-from mpcpack.testing.plugin.marker import Plan
 from mpcpack.testing.plugin.rank import fixtures
 from mpcpack.testing.plugin.rank.endings import Reporter
 from mpcpack.testing.plugin.rank.harness import Harness
@@ -39,12 +39,12 @@ class Jobs:
         self._item, self._config = item, item.config
         self._transfer, self._pool, self._seed = transfer, pool, seed
         self._count = 0
-        self._example: ExampleRun | None = None
+        self._example: controller.examples.ExampleRun | None = None
         self.tab = Tab(item)
         self.owner: Owner = None
 
     @contextmanager
-    def within(self, example: ExampleRun) -> Iterator[None]:
+    def within(self, example: "controller.examples.ExampleRun") -> Iterator[None]:
         """Every example has the same seeds, so that one fails alike whichever came before it."""
         self._example, self._count = example, 0
         try:
@@ -73,9 +73,7 @@ class Jobs:
         harness.trace = is_body and self._config.getoption("trace", False)
         harness.reporter = harness.reporter if is_body else None
         if self._config.stash[SETTINGS].check_ranges:
-            from mpcpack.numerics import checking_ranges
-
-            harness.checks.append(checking_ranges)
+            harness.checks.append(numerics.checking_ranges)
         self._count += 1
         if options.seed is None:
             options = replace(options, seed=derived_seed(self._seed, self._count))

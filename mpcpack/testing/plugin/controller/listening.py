@@ -12,9 +12,10 @@ from typing import Any
 import pytest
 from _pytest.assertion import util as assertions  # see relaying.py
 
+from mpcpack._scopes import holding
 from mpcpack.runtime.identity import party_name
 from mpcpack.runtime.processes.console import Console, Stream
-from mpcpack.testing.plugin.controller.examples import ExampleRun
+from mpcpack.testing.plugin import controller
 from mpcpack.testing.plugin.rank.endings import Ending, Subtest
 
 _QUIT = ("q", "quit", "exit")
@@ -28,7 +29,7 @@ class Listener(Console):
         self,
         item: pytest.Function,
         world_size: int,
-        example: ExampleRun | None,
+        example: "controller.examples.ExampleRun | None",
         when: str,
         in_test_process: bool,
     ) -> None:
@@ -124,7 +125,7 @@ class Listener(Console):
 
     @contextmanager
     def debugging(self, rank: int) -> Iterator[None]:
-        with self._uncaptured(stdin=True):
+        with self._uncaptured(stdin=True), holding(self, _debugging=True):
             if self._post_mortem is not None:
                 writer = self._config.get_terminal_writer()
                 writer.line()
@@ -132,12 +133,8 @@ class Listener(Console):
                 self._post_mortem.detail.toterminal(writer)
                 writer.sep(">", f"entering PDB on rank {rank}")
                 self._post_mortem = None
-            self._debugging = True
-            try:
-                yield
-            finally:
-                self._debugging = False
-                sys.stdout.flush()
+            yield
+            sys.stdout.flush()
 
     def prompt(self, rank: int, text: str) -> str | None:
         line = None if self.quit_debugger else super().prompt(rank, text)

@@ -16,8 +16,8 @@ from mpcpack.runtime.processes.pool import Outcome
 from mpcpack.runtime.random_state import drawing_from
 from mpcpack.testing.case import MultiProcessTestCase
 from mpcpack.testing.defaults import derived_seed, is_property_test, laid_over, running_with
-from mpcpack.testing.plugin import marker, tracebacks
-from mpcpack.testing.plugin.controller import examples
+from mpcpack.testing.plugin import controller, tracebacks
+from mpcpack.testing.plugin.controller import marker
 from mpcpack.testing.plugin.controller.fixture_transfer import FixtureTransfer
 from mpcpack.testing.plugin.controller.jobs import Jobs
 from mpcpack.testing.plugin.controller.patches import PatchRecord
@@ -123,7 +123,7 @@ class Trial:
                 asked = inspect.signature(item.obj).parameters if self._has_parties else ()
                 stale = [name for name in self._made_for_this_test if name in asked]
                 around.enter_context(
-                    examples.each_example_through(self._example, item, self._seed, stale)
+                    controller.examples.each_example_through(self._example, item, self._seed, stale)
                 )
             yield
         if self._has_parties:
@@ -156,14 +156,16 @@ class Trial:
         if self._has_parties and not for_ranks:
             return False
         if is_property_test(fn):
-            self._body = examples.bare(fn), self._transfer.prepare(named)
+            self._body = controller.examples.bare(fn), self._transfer.prepare(named)
             self._patches.add_decorators(fn)
             fn(**named)
         else:
             self._run_body(fn, self._transfer.prepare(named))
         return True
 
-    def _example(self, example: examples.ExampleRun, run_here: Callable[[], Any]) -> Any:
+    def _example(
+        self, example: "controller.examples.ExampleRun", run_here: Callable[[], Any]
+    ) -> Any:
         with self._jobs.within(example):
             if self._body is None:
                 torch.default_generator.manual_seed(self._seed)  # Hypothesis seeds the others

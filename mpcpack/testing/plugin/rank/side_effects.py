@@ -57,8 +57,8 @@ def with_side_effects(
         present = _settings() if changed else {}
         for key in changed:
             if present.get(key) == before.get(key):  # or else a narrower fixture had the last word
-                setter, *name = key
-                setter(*name, after.get(key))
+                setter, *which = key
+                setter(*which, after.get(key))
         module = sys.modules.get(namespace.get("__name__", ""))
         if module is not None and not inspect.ismodule(module):  # this job's copy of it
             vars(module).update(new_globals)

@@ -1,4 +1,4 @@
-"""The repairs to CrypTen's config."""
+"""Reading and pickling CrypTen's config."""
 
 import pkgutil
 from typing import Any

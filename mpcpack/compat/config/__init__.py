@@ -1,3 +1,0 @@
-"""Reading and copying CrypTen's config."""
-
-import crypten  # noqa: F401  (so that patching never meets a half-imported module of this package)
