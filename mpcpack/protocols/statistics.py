@@ -28,10 +28,10 @@ def _tournament(ops: Operations, *rows: Share) -> tuple[list[Share], list[Share]
     return [row[0] for row in alive], wins
 
 
-def tournament(ops: Operations, x: Share) -> list[Share]:
-    """The maximum, and then each round's wins."""
+def tournament(ops: Operations, x: Share, with_place: bool = False) -> list[Share]:
+    """The maximum, and then each round's wins, or the winner's place."""
     [peak], wins = _tournament(ops, x)
-    return [peak, *wins]
+    return [peak, place_of(ops, len(x), *wins)] if with_place else [peak, *wins]
 
 
 def largest_and_label(ops: Operations, x: Share, labels: Share) -> list[Share]:

@@ -175,10 +175,10 @@ def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
 
 
 @step("tournament")
-def _tournament(x: Secret) -> list[Secret]:
+def _tournament(x: Secret, with_place: bool = False) -> list[Secret]:
     rows, bits = ring_rows(x)
-    peak, *wins = protocols.current().as_one(statistics.tournament, rows)
-    wins = [from_ring(won, won.shape, 0) for won in wins]
+    peak, *wins = protocols.current().as_one(statistics.tournament, rows, with_place)
+    wins = [from_ring(won, x.shape if with_place else won.shape, 0) for won in wins]
     return [from_ring(peak.copy(), x.shape[:-1], bits), *wins]
 
 
@@ -201,8 +201,7 @@ def largest(x: Value) -> Value:
 
 def largest_and_place(x: Secret) -> tuple[Secret, Secret]:
     """Also the one-hot code of the first maximum."""
-    peak, *wins = _tournament(x)
-    place = _place(x.shape, *wins)
+    peak, place = _tournament(x, True)
     return differentiable(peak, (x, lambda grad: mul(place, layout.unsqueeze(grad, -1)))), place
 
 

@@ -57,9 +57,7 @@ COMPOSED = {
     "log": lambda party, x, _: powers.log(party, x, 16, 16),
     "sqrt": lambda party, x, _: powers.sqrt(party, x, 16),
     "divide": lambda party, x, y: powers.divide(party, x, y, 16, 16, 16),
-    "argmax": lambda party, x, _: statistics.place_of(
-        party, len(x), *statistics.tournament(party, x)[1:]
-    ),
+    "argmax": lambda party, x, _: statistics.tournament(party, x, True),
     "softmax": lambda party, x, _: statistics.softmax(party, x, 16),
     "mean square": lambda party, x, _: statistics.mean_square(party, x, 16, 3),
     "unit rms": lambda party, x, _: statistics.unit_rms(party, x, 16, 1e-5),

@@ -193,15 +193,10 @@ def test_public_matrices_keep_their_digits(among, parties, x, digits, places, la
     assert_within_a_unit(run.result, exact, (places > 64) * abs(x / 2**65).sum() + 1e-9)
 
 
-def largest_and_place(party, x):
-    peak, *wins = statistics.tournament(party, x)
-    return peak, statistics.place_of(party, len(x), *wins)
-
-
 @quick
 @given(party_counts, ring(62))
 def test_the_first_maximum_wins(among, parties, x):
-    peak, place = among(parties, largest_and_place, x[None]).result
+    peak, place = among(parties, statistics.tournament, x[None], True).result
     assert peak == x.max()
     assert (place[0] == (np.arange(len(x)) == x.argmax())).all()
 

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from mpcpack.runtime.identity import current_party
 from mpcpack.testing.defaults import running_with
 from mpcpack.testing.plugin import _unrewritten, controller, flags, sniffing  # noqa: F401
 
@@ -201,6 +200,7 @@ def _mpc_rank() -> None:
 @pytest.fixture(scope="session")
 def party(_mpc_rank: None) -> Any:
     """This rank's `mpcpack.Party`. A test or fixture that asks for it runs on every rank."""
+    from mpcpack.runtime.identity import current_party
     from mpcpack.testing.plugin.rank.fixtures import RankFixture
 
     return RankFixture("party", current_party)
