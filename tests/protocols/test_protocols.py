@@ -196,7 +196,7 @@ def test_public_matrices_keep_their_digits(among, parties, x, digits, places, la
 @quick
 @given(party_counts, ring(62))
 def test_the_first_maximum_wins(among, parties, x):
-    peak, place = among(parties, statistics.tournament, x[None], True).result
+    peak, place = among(parties, lambda ops, x: statistics.tournament(ops, x, True), x[None]).result
     assert peak == x.max()
     assert (place[0] == (np.arange(len(x)) == x.argmax())).all()
 
