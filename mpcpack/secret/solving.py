@@ -10,10 +10,12 @@ from mpcpack.secret.comparisons import absolute, fold, label_of_largest, largest
 from mpcpack.secret.layout import broadcast, concat, narrow, total, unbroadcast, unsqueeze
 from mpcpack.secret.powers import divide, log
 from mpcpack.secret.scales import fixed
+from mpcpack.secret.steps import step
 from mpcpack.secret.values import Value, differentiable, is_secret, precision
 
 _ROW_PEAK = 256  # rows are scaled to this, so that their small entries keep some digits
 _REFINEMENTS = 2
+_require_solved = step("solve")(lambda *_: ())  # for the range check; it sends nothing
 
 
 class _Eliminated(NamedTuple):
@@ -46,15 +48,15 @@ def _eliminate(a: Value) -> _Eliminated:
     columns = unsqueeze(largest(transposed(absolute(a))), -1)
     work = concat([divide(a, transposed(columns)), broadcast(identity, a.shape)], -1)
     pivots, swaps = [], []
-    for step in range(size):
-        here = identity[:, step : step + 1]
-        candidates = absolute(narrow(transposed(narrow(work, -1, step, 1)), -1, step, size - step))
-        chosen = one_hot(label_of_largest(candidates, torch.arange(step, size)), size)
+    for k in range(size):
+        here = identity[:, k : k + 1]
+        candidates = absolute(narrow(transposed(narrow(work, -1, k, 1)), -1, k, size - k))
+        chosen = one_hot(label_of_largest(candidates, torch.arange(k, size)), size)
         row = matmul(chosen, work)
-        work = add(work, mul(sub(here, transposed(chosen)), sub(row, narrow(work, -2, step, 1))))
-        pivots.append(narrow(row, -1, step, 1))
-        swaps.append(sub(1, narrow(chosen, -1, step, 1)))
-        work = sub(work, mul(sub(narrow(work, -1, step, 1), here), divide(row, pivots[-1])))
+        work = add(work, mul(sub(here, transposed(chosen)), sub(row, narrow(work, -2, k, 1))))
+        pivots.append(narrow(row, -1, k, 1))
+        swaps.append(sub(1, narrow(chosen, -1, k, 1)))
+        work = sub(work, mul(sub(narrow(work, -1, k, 1), here), divide(row, pivots[-1])))
     inverse = narrow(work, -1, size, size)
     return _Eliminated(rows, columns, inverse, concat(pivots, -2), concat(swaps, -2))
 
@@ -67,7 +69,8 @@ def solve(a: Value, b: Value) -> Value:
         eliminated = _eliminate(fixed(a))
         x = eliminated.solve(b)
         for _ in range(_REFINEMENTS):
-            x = add(x, eliminated.solve(sub(b, matmul(a, x))))
+            x = add(x, correction := eliminated.solve(sub(b, matmul(a, x))))
+        _require_solved(correction, x, eliminated.pivots)
     solution = x.shallow_copy()
 
     def of_b(grad: Value) -> Value:

@@ -1,7 +1,10 @@
 """Linear systems."""
 
+import crypten
 import pytest
 import torch
+
+import mpcpack
 
 
 def conditioned(size, condition, scale=1.0):
@@ -28,3 +31,23 @@ def test_the_stated_condition_holds_at_small_and_large_scales(differences):
     b = a @ torch.linspace(-1, 1, 8, dtype=torch.float64)
     b = (b * 2**16).round() / 2**16
     assert differences({"solve": (torch.linalg.solve, a, b)}, gradients=False, atol=0.01) == {}
+
+
+@pytest.mark.parametrize("run", [mpcpack.simulate, mpcpack.launch])
+@pytest.mark.parametrize(
+    "singular",
+    [torch.tensor([[1.0, 2], [2, 4]]), torch.zeros(2, 2), conditioned(5, 1e12, 100)],
+    ids=["a repeated row", "zeros", "but for rounding"],
+)
+def test_a_singular_matrix_has_no_inverse(run, singular):
+    batch = torch.stack([torch.eye(len(singular)), singular.float()])
+    with pytest.raises(mpcpack.RangeError, match=r"test_solving\.py:\d+: the matrix is singular"):
+        run(lambda: torch.linalg.inv(crypten.cryptensor(batch)).get_plain_text())
+
+
+def test_a_singular_matrix_has_a_determinant():
+    singular = torch.tensor([[1.0, 2], [2, 4]])
+    found = mpcpack.simulate(
+        lambda: torch.linalg.det(crypten.cryptensor(singular)).get_plain_text()
+    )
+    assert abs(found) < 1e-3

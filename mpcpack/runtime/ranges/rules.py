@@ -40,7 +40,9 @@ class Rule(NamedTuple):
     operands: int = 1
     is_sum: bool = False  # nothing is truncated, so the whole ring serves
     is_product: bool = False
-    bounds: Callable[..., tuple[float, float, str]] | None = None  # torch's, on the operand
+    bounds: Callable[..., tuple[float, float, str]] | None = None  # torch's
+    bounded: Callable[..., Array] = lambda x, *_: x  # what they hold for, from the operands
+    remedy: str = "A secret is always a finite number. Clamp, shift or mask the input first."
 
 
 def _quotient(a: Array, b: Array) -> Array:
@@ -64,6 +66,12 @@ def _of_positive(function: Callable[[Array], Array]) -> Rule:
         lambda x, *_: np.where(x > 0, function(x), 0),
         bounds=lambda *_: (0, math.inf, "the operand is negative"),
     )
+
+
+def _unsettled(correction: Array, x: Array, pivots: Array) -> Array:
+    """By what part of itself the last refinement moved each solution."""
+    moved, size = (np.abs(each).max((-2, -1)) for each in (correction, x))
+    return np.atleast_1d(np.where(pivots.all((-2, -1)), moved / (1 + size), 1))
 
 
 _ORDERING = "tournament", "largest_and_label", "softmax", "log_sum_exp", "sort"
@@ -92,6 +100,13 @@ RULES = {
     "rsqrt": _of_positive(lambda x: x**-0.5),
     "mean_square": Rule(lambda x, divisor: np.square(x).sum(-1) / divisor),
     **dict.fromkeys(("length", "unit_rms"), Rule(lambda x, *_: np.linalg.norm(x, axis=-1))),
+    "solve": Rule(
+        lambda *_: np.empty(0),
+        operands=3,
+        bounds=lambda: (0, 0.05, "the matrix is singular, or too nearly so for this precision"),
+        bounded=_unsettled,
+        remedy="Add a multiple of the identity to it, or use more fractional bits.",
+    ),
     "require_within": Rule(
         lambda *_: np.empty(0), bounds=lambda low, high, what: (low, high, f"torch refuses {what}")
     ),
@@ -135,11 +150,10 @@ def fault_in(step: Step, numbers: Sequence[Array]) -> Finding | None:
     if rule.bounds is not None:
         low, high, problem = rule.bounds(*step.parameters)
         noise = min(0.25, 2.0 ** (5 - min(step.bits, 20)))  # rounding can push a zero below zero
-        for outside in (numbers[0] < low - noise, numbers[0] > high + noise):
-            if outside.any():
-                remedy = "A secret is always a finite number. Clamp, shift or mask the input first."
-                value = largest(numbers[0][outside])
-                return place_of(step).finding("domain", value, (low, high), problem, remedy)
+        values = rule.bounded(*numbers)
+        if (outside := (values < low - noise) | (values > high + noise)).any():
+            value = largest(values[outside])
+            return place_of(step).finding("domain", value, (low, high), problem, rule.remedy)
     # No result of a product exceeds that of its operands' norms, which is far quicker to find.
     if rule.is_product and math.prod(np.vdot(x, x) + 1 for x in numbers) < step.limit**2:
         return None
