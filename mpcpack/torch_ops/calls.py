@@ -1,6 +1,5 @@
 """One call of a torch function or method: finds its plan, runs it, and hands out the results."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -34,7 +33,7 @@ _PLAIN = (
 _MOST_PLANS, _MOST_BYTES = 1024, 2**28
 _CASTS = {Tensor.long: torch.int64, Tensor.int: torch.int32, Tensor.bool: torch.bool}
 
-_plans: OrderedDict[Any, tuple[Plan, int]] = OrderedDict()
+_plans: dict[Any, tuple[Plan, int]] = {}  # the last used is last
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...] | None:
@@ -143,14 +142,14 @@ def _trace(function: Callable[..., Any], arguments: _Arguments) -> Plan:
 
 def _plan_for(function: Callable[..., Any], arguments: _Arguments) -> Plan:
     key = function, arguments.key
-    if key in _plans and not arguments.has_objects:
-        _plans.move_to_end(key)
-        return _plans[key][0]
+    if not arguments.has_objects and (known := _plans.pop(key, None)):
+        _plans[key] = known
+        return known[0]
     plan = _trace(function, arguments)
     if plan.repeatable and not arguments.has_objects:
         _plans[key] = plan, plan.nbytes
         while len(_plans) > _MOST_PLANS or sum(size for _, size in _plans.values()) > _MOST_BYTES:
-            _plans.popitem(last=False)
+            del _plans[next(iter(_plans))]
     return plan
 
 
